@@ -1,0 +1,42 @@
+# Every target gets the same flags, so that it can reuse one of two precompiled headers.
+
+function(isograd_common target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${target} PRIVATE -pthread -Wall -Wextra)
+  # GCC 15 raises this falsely inside std::vector.
+  target_compile_options(${target} PRIVATE -Wno-free-nonheap-object)
+  target_compile_definitions(${target} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  target_link_libraries(${target} PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+endfunction()
+
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/empty.cpp CONTENT "")
+foreach(kind light torch)
+  add_library(pch_${kind} OBJECT ${PROJECT_BINARY_DIR}/generated/empty.cpp)
+  isograd_common(pch_${kind})
+  target_precompile_headers(pch_${kind} PRIVATE <nlohmann/json.hpp> <algorithm> <chrono> <filesystem> <set> <sstream>)
+endforeach()
+target_link_libraries(pch_torch PRIVATE LibTorch::cpu)
+target_precompile_headers(pch_torch PRIVATE <ATen/ATen.h>)
+
+# isograd_target(NAME [TORCH] [PROGRAM | MODULE] SOURCES ... USES ...): a static library unless said otherwise.
+function(isograd_target name)
+  cmake_parse_arguments(ARG "TORCH;PROGRAM;MODULE" "" "SOURCES;USES" ${ARGN})
+  if(ARG_PROGRAM)
+    add_executable(${name} ${ARG_SOURCES})
+  elseif(ARG_MODULE)
+    add_library(${name} MODULE ${ARG_SOURCES})
+  else()
+    add_library(${name} STATIC ${ARG_SOURCES})
+  endif()
+  isograd_common(${name})
+  target_link_libraries(${name} PUBLIC ${ARG_USES})
+  if(ARG_TORCH)
+    target_link_libraries(${name} PUBLIC LibTorch::cpu)
+  endif()
+  # A module is position-independent code, which the precompiled headers are not.
+  if(ARG_TORCH AND NOT ARG_MODULE)
+    target_precompile_headers(${name} REUSE_FROM pch_torch)
+  elseif(NOT ARG_MODULE)
+    target_precompile_headers(${name} REUSE_FROM pch_light)
+  endif()
+endfunction()

@@ -1,0 +1,3 @@
+foreach(folder support plan protocol comm parallel faults trace judge measure worker launch cli)
+  add_subdirectory(${folder})
+endforeach()

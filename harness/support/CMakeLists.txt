@@ -1,0 +1,1 @@
+isograd_target(support SOURCES files.cpp json.cpp system.cpp table.cpp text.cpp)

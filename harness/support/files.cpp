@@ -1,0 +1,103 @@
+#include "harness/support/files.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "harness/support/text.hpp"
+
+namespace isograd {
+
+File::File(fs::path path, int flags)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) raise("open", errno);
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void File::raise(std::string_view action, int code) const {
+  throw std::system_error(code, std::generic_category(), cat("cannot ", action, ' ', printable(path_.string())));
+}
+
+void File::write(const void* data, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t count = ::write(descriptor_, static_cast<const char*>(data) + done, bytes - done);
+    if (count < 0 && errno != EINTR) raise("write", errno);
+    done += static_cast<size_t>(std::max<ssize_t>(count, 0));
+  }
+}
+
+void File::read_at(void* data, size_t bytes, size_t offset) const {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(data) + done, bytes - done, static_cast<off_t>(offset + done));
+    if (count == 0) raise("read", ENODATA);
+    if (count < 0 && errno != EINTR) raise("read", errno);
+    done += static_cast<size_t>(std::max<ssize_t>(count, 0));
+  }
+}
+
+void File::reserve(size_t bytes) {
+  const int code = posix_fallocate(descriptor_, 0, static_cast<off_t>(bytes));
+  if (code != 0) raise("write", code);
+}
+
+void File::sync() {
+  if (fsync(descriptor_) != 0) raise("write", errno);
+}
+
+std::string read_file(const fs::path& path) {
+  const File file(path, O_RDONLY);
+  std::string text;
+  std::array<char, 65536> buffer{};
+  // Read to the end, not to the size: pipes and /proc have none.
+  while (true) {
+    const ssize_t count = read(file.descriptor(), buffer.data(), buffer.size());
+    if (count == 0) return text;
+    if (count > 0) {
+      text.append(buffer.data(), static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw std::system_error(errno, std::generic_category(), cat("cannot read ", printable(path.string())));
+    }
+  }
+}
+
+std::string read_tail(const fs::path& path, size_t lines) {
+  std::error_code error;
+  const size_t size = fs::file_size(path, error);
+  if (error) return {};
+  std::string text(std::min<size_t>(size, 16384), '\0');
+  File(path, O_RDONLY).read_at(text.data(), text.size(), size - text.size());
+  std::vector<std::string> all = split(trim(text), '\n');
+  all.erase(all.begin(), all.end() - static_cast<std::ptrdiff_t>(std::min(lines, all.size())));
+  return join(all, "\n");
+}
+
+void write_atomically(const fs::path& path, std::string_view text, Durability durability) {
+  const fs::path partial = path.string() + ".partial";
+  try {
+    File file(partial, O_WRONLY | O_CREAT | O_TRUNC);
+    file.write(text.data(), text.size());
+    if (durability == Durability::Machine) file.sync();
+    fs::rename(partial, path);
+  } catch (const std::system_error&) {
+    std::error_code ignored;
+    fs::remove(partial, ignored);
+    throw;
+  }
+}
+
+FileLock::FileLock(const fs::path& path) : file_(path, O_RDWR | O_CREAT) {
+  while (flock(file_.descriptor(), LOCK_EX) != 0) {
+    if (errno != EINTR) throw std::system_error(errno, std::generic_category(), cat("cannot lock ", path.string()));
+  }
+}
+
+}  // namespace isograd

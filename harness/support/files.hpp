@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace isograd {
+
+namespace fs = std::filesystem;
+
+/// An open file descriptor, closed on destruction. Every failure is a std::system_error that names the path.
+class File {
+ public:
+  File(fs::path path, int flags);
+  File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  void write(const void* data, size_t bytes);
+  void read_at(void* data, size_t bytes, size_t offset) const;
+  /// Takes disk space now, so that a full disk cannot fail a later write.
+  void reserve(size_t bytes);
+  void sync();
+
+ private:
+  [[noreturn]] void raise(std::string_view action, int code) const;
+
+  fs::path path_;
+  int descriptor_;
+};
+
+std::string read_file(const fs::path& path);
+/// The last lines of a file, from its last 16 kB; empty if there is no such file.
+std::string read_tail(const fs::path& path, size_t lines);
+
+enum class Durability { Process, Machine };
+/// Readers see the old file or the whole new one, even if this process, or with `Machine` the machine, dies.
+void write_atomically(const fs::path& path, std::string_view text, Durability durability = Durability::Process);
+
+/// Holds an exclusive advisory lock on a file, and waits for it.
+class FileLock {
+ public:
+  explicit FileLock(const fs::path& path);
+
+ private:
+  File file_;
+};
+
+}  // namespace isograd

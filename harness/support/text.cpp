@@ -1,0 +1,164 @@
+#include "harness/support/text.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <iomanip>
+#include <numeric>
+
+namespace isograd {
+namespace {
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), size_t{0});
+  for (size_t i = 0; i < a.size(); ++i) {
+    size_t diagonal = row[0];
+    row[0] = i + 1;
+    for (size_t j = 0; j < b.size(); ++j) {
+      const size_t replaced = diagonal + (a[i] == b[j] ? 0 : 1);
+      diagonal = row[j + 1];
+      row[j + 1] = std::min({replaced, row[j] + 1, row[j + 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+/// The length of the printable UTF-8 character that starts the text, or 0.
+size_t printable_length(std::string_view text) {
+  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U; };
+  if (byte(0) < 0x80) return byte(0) >= 0x20 && byte(0) != 0x7f ? 1 : 0;
+  const bool c1_control = byte(0) == 0xc2 && byte(1) < 0xa0;
+  if (byte(0) < 0xc2 || byte(0) > 0xf4 || c1_control) return 0;
+  const size_t length = 2 + static_cast<size_t>(byte(0) >= 0xe0) + static_cast<size_t>(byte(0) >= 0xf0);
+  for (size_t i = 1; i < length; ++i) {
+    if ((byte(i) & 0xc0U) != 0x80) return 0;
+  }
+  return length;
+}
+
+std::string scaled(double value, double base, const std::array<std::string_view, 6>& units) {
+  size_t unit = 0;
+  for (; std::abs(value) >= 999.5 && unit + 1 < units.size(); ++unit) value /= base;
+  return cat(significant(value), units.at(unit));
+}
+
+}  // namespace
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t end = text.find(separator); end != std::string_view::npos; end = text.find(separator)) {
+    parts.emplace_back(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  parts.emplace_back(text);
+  return parts;
+}
+
+std::string trim(std::string_view text) {
+  constexpr std::string_view blank = " \t\r\n";
+  const size_t first = text.find_first_not_of(blank);
+  if (first == std::string_view::npos) return {};
+  return std::string(text.substr(first, text.find_last_not_of(blank) - first + 1));
+}
+
+std::string lower(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return result;
+}
+
+std::optional<int64_t> parse_integer(std::string_view text) {
+  const std::string digits = trim(text);
+  int64_t value = 0;
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  if (error != std::errc{} || stop != end) return std::nullopt;
+  return value;
+}
+
+std::string quote(std::string_view text) {
+  constexpr size_t longest = 200;
+  return cat('"', printable(text.substr(0, longest)), text.size() > longest ? "..." : "", '"');
+}
+
+std::string printable(std::string_view text) {
+  std::ostringstream out;
+  while (!text.empty()) {
+    const size_t length = printable_length(text);
+    if (length > 0) {
+      out << text.substr(0, length);
+    } else {
+      out << "\\x" << std::hex << std::setw(2) << std::setfill('0') << +static_cast<unsigned char>(text[0]);
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return out.str();
+}
+
+std::string shell_word(std::string_view text) {
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("_-+=,./:@").find(static_cast<char>(c)) != std::string_view::npos;
+  };
+  // zsh expands a leading "=".
+  if (!text.empty() && text[0] != '=' && std::ranges::all_of(text, plain)) return std::string(text);
+  return cat('\'', join(split(text, '\''), "'\\''"), '\'');
+}
+
+std::string suggest(std::string_view word, const std::vector<std::string>& choices) {
+  const std::string typed = lower(word.substr(0, 64));
+  const auto distance = [&](const std::string& choice) { return edit_distance(typed, choice); };
+  const auto nearest = std::ranges::min_element(choices, {}, distance);
+  if (nearest != choices.end() && distance(*nearest) <= std::max<size_t>(1, (typed.size() + 1) / 3)) {
+    return cat("did you mean \"", *nearest, "\"?");
+  }
+  return cat("use ", join(choices, ", ", " or "));
+}
+
+bool glob_matches(const std::string& pattern, const std::string& text) {
+  return fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
+}
+
+std::string count_of(int64_t count, std::string_view noun) { return cat(count, ' ', noun, count == 1 ? "" : "s"); }
+
+std::string numbered(std::string_view noun, std::vector<int> numbers) {
+  std::ranges::sort(numbers);
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  std::vector<std::string> runs;
+  for (size_t first = 0; first < numbers.size();) {
+    size_t last = first;
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    if (last - first < 2) last = first;
+    runs.push_back(last == first ? cat(numbers[first]) : cat(numbers[first], " to ", numbers[last]));
+    first = last + 1;
+  }
+  return cat(noun, numbers.size() == 1 ? " " : "s ", some_of(runs, 8));
+}
+
+std::string some_of(const std::vector<std::string>& names, size_t most) {
+  if (names.size() <= most) return join(names, ", ", " and ");
+  const std::vector<std::string> first(names.begin(), names.begin() + static_cast<std::ptrdiff_t>(most));
+  return cat(join(first), " and ", names.size() - most, " more");
+}
+
+std::string fixed(double value, int decimals) { return cat(std::fixed, std::setprecision(decimals), value); }
+
+std::string significant(double value, int digits) { return cat(std::setprecision(digits), value); }
+
+std::string format_bytes(double bytes) { return scaled(bytes, 1000, {" B", " kB", " MB", " GB", " TB", " PB"}); }
+
+std::string format_count(double count) { return scaled(count, 1000, {"", "k", "M", "B", "T", "P"}); }
+
+std::string format_seconds(double seconds) {
+  if (seconds >= 99.95) return cat(fixed(seconds, 0), " s");
+  if (seconds >= 0.9995) return cat(fixed(seconds, 1), " s");
+  return cat(significant(seconds * 1e3), " ms");
+}
+
+std::string format_percent(double share) { return cat(fixed(share * 100, 0), '%'); }
+
+}  // namespace isograd

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace isograd {
+
+template <class... Parts>
+std::string cat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+/// With `last`, the final separator differs: "a, b or c".
+template <class Items>
+std::string join(const Items& items, std::string_view separator = ", ", std::string_view last = {}) {
+  std::ostringstream out;
+  size_t index = 0;
+  for (const auto& item : items) {
+    if (index > 0) out << (index + 1 == std::size(items) && !last.empty() ? last : separator);
+    out << item;
+    ++index;
+  }
+  return out.str();
+}
+
+std::vector<std::string> split(std::string_view text, char separator);
+std::string trim(std::string_view text);
+std::string lower(std::string_view text);
+std::optional<int64_t> parse_integer(std::string_view text);
+
+/// In double quotes, shortened, and with control characters escaped: for a user's value in a message.
+std::string quote(std::string_view text);
+/// Control characters and invalid UTF-8 become escapes, so that the text cannot drive a terminal.
+std::string printable(std::string_view text);
+/// One word for a POSIX shell.
+std::string shell_word(std::string_view text);
+
+/// The fix for an unknown word: `did you mean "x"?` if a choice is close, else the list of choices.
+std::string suggest(std::string_view word, const std::vector<std::string>& choices);
+bool glob_matches(const std::string& pattern, const std::string& text);
+
+/// "1 rank", "2 ranks".
+std::string count_of(int64_t count, std::string_view noun);
+/// "rank 3", "ranks 0, 2 and 4 to 7".
+std::string numbered(std::string_view noun, std::vector<int> numbers);
+/// The first few names, then "and N more".
+std::string some_of(const std::vector<std::string>& names, size_t most = 3);
+
+std::string fixed(double value, int decimals);
+std::string significant(double value, int digits = 3);
+std::string format_bytes(double bytes);
+/// "950", "12.3k", "4.95M".
+std::string format_count(double count);
+std::string format_seconds(double seconds);
+std::string format_percent(double share);
+
+}  // namespace isograd
