@@ -1,0 +1,1 @@
+isograd_target(plan SOURCES case.cpp cost_memory.cpp cost_time.cpp cost_traffic.cpp document.cpp fault_catalog.cpp fit_layout.cpp key_reader.cpp layout.cpp mesh.cpp model.cpp program.cpp rank_plan.cpp schedule.cpp simulate.cpp suite.cpp workload_keys.cpp ${PROJECT_BINARY_DIR}/generated/builtin_suites.cpp USES support)

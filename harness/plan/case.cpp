@@ -1,0 +1,161 @@
+#include "harness/plan/case.hpp"
+
+#include <iomanip>
+
+#include "harness/plan/fault_catalog.hpp"
+#include "harness/plan/key_reader.hpp"
+#include "harness/plan/workload_keys.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/hash.hpp"
+
+namespace isograd {
+namespace {
+
+using Words = std::vector<std::string>;
+
+bool among(const std::string& word, const Words& words) { return std::ranges::count(words, word) > 0; }
+
+void read_layouts(KeyReader& keys, Case& c) {
+  const auto world = static_cast<int>(keys.integer("world", 0, 1, largest_world));
+  c.layout = parse_layout(keys.text("layout", "single"), world > 0 ? std::optional(world) : std::nullopt);
+  keys.record("layout", c.layout.text(), false);
+  keys.record("world", c.layout.world_size(), true);
+  if (!keys.has("resume_from")) {
+    if (keys.has("resume_step")) refuse("resume_step is given, but nothing is resumed; add resume_from with a layout");
+    return;
+  }
+  const std::string text = keys.text("resume_from", "");
+  c.resume_from =
+      parse_layout(text, text.find("-1") != std::string::npos ? std::optional(c.layout.world_size()) : std::nullopt);
+  keys.record("resume_from", c.resume_from->text(), false);
+  c.resume_step = static_cast<int>(keys.integer("resume_step", 1, 1, 100000));
+}
+
+/// The fewest rows with which the layout has its default micro-batches.
+int64_t rows_wanted(const Layout& layout) {
+  const int open = layout.pp > 1 ? 2 * layout.pp : 1;
+  return int64_t{layout.dp()} * layout.accumulate * (layout.microbatches > 0 ? layout.microbatches : open);
+}
+
+void read_procedure(KeyReader& keys, Case& c) {
+  c.steps = static_cast<int>(keys.integer("steps", std::max(3, c.resume_step + 2), 1, 100000));
+  if (c.resume_from && c.resume_step >= c.steps) {
+    refuse("resume_step is ", c.resume_step, ", but the run ends after ", count_of(c.steps, "step"),
+           ", so nothing would be resumed; use steps=", c.resume_step + 1, " or more");
+  }
+  c.warmup_steps = static_cast<int>(keys.integer("warmup_steps", 1, 0, 100000));
+  c.timed_steps = static_cast<int>(keys.integer("timed_steps", 3, 0, 100000));
+  c.gate_balance = keys.boolean("gate_balance", false);
+  c.timeout = keys.real("timeout", 120, 0.1, 1e6);
+}
+
+Expectation read_expectation(const Json& given) {
+  require_keys(given, {"status", "finding", "reason"}, "\"expect\"");
+  KeyReader keys(given);
+  const Words statuses = {"pass", "fail", "error", "unsupported"};
+  if (!keys.has("status")) refuse("\"expect\" has no status; add \"status\" with ", join(statuses, ", ", " or "));
+  Expectation expect{statuses[keys.choice("status", statuses)], keys.texts("finding"), keys.text("reason", "")};
+  if (expect.status != "pass" && trim(expect.reason).empty()) {
+    refuse("\"expect\" says ", quote(expect.status),
+           " with no reason; add \"reason\", so that readers of the report know why");
+  }
+  if (expect.status == "pass" && !expect.findings.empty()) {
+    refuse("\"expect\" names a finding, but a pass has none; use the status fail or error, or remove \"finding\"");
+  }
+  return expect;
+}
+
+std::string id_part(const std::string& key, const Json& value) {
+  if (key == "optimizer") return value.get<std::string>();
+  if (key == "inject") return "inject-" + value.get<std::string>();
+  if (value.is_boolean()) return value.get<bool>() ? key : "un" + key;
+  std::string text = value.is_array() ? join(value.get<Words>(), "+") : dump(value);
+  if (key == "data") text = fs::path(value.get<std::string>()).filename().string();
+  std::erase_if(text, [](char c) { return c == '"' || c == '*'; });
+  std::ranges::replace_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '+'; }, '_');
+  return cat(key, value.is_number() ? "" : "-", text);
+}
+
+std::string make_id(const Case& c) {
+  Words parts = {c.engine, c.workload.model.name, c.config["precision"].get<std::string>(), c.layout.slug()};
+  if (c.resume_from) parts.push_back("from-" + c.resume_from->slug());
+  const auto name = c.config["name"].get<std::string>();
+  // How long a case runs and how it is supervised do not make it another case.
+  const Words silent = {"engine", "model",        "precision",   "layout",       "resume_from", "name",
+                        "steps",  "warmup_steps", "timed_steps", "gate_balance", "timeout",     "expect"};
+  for (const std::string& key : case_keys()) {
+    if (name.empty() && among(key, c.chosen) && !among(key, silent)) parts.push_back(id_part(key, c.config[key]));
+  }
+  if (!name.empty()) parts.push_back(name);
+  return join(parts, ".");
+}
+
+}  // namespace
+
+const std::vector<std::string>& case_keys() {
+  static const Words keys = [] {
+    Words all = {"layout", "world", "engine", "name"};
+    all.insert(all.end(), workload_keys().begin(), workload_keys().end());
+    all.insert(all.end(), {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "gate_balance",
+                           "timeout", "inject", "expect"});
+    return all;
+  }();
+  return keys;
+}
+
+Case resolve_case(const Json& keys) {
+  require_keys(keys, case_keys(), "a case");
+  KeyReader reader(keys);
+  Case c;
+  const Words engines = {"native"};
+  c.engine = engines[reader.choice("engine", engines)];
+  reader.text("name", "");
+  read_layouts(reader, c);
+  c.workload = read_workload(reader, std::max(rows_wanted(c.layout), c.resume_from ? rows_wanted(*c.resume_from) : 1));
+  fit_layout(c.layout, c.workload);
+  if (c.resume_from) fit_layout(*c.resume_from, c.workload);
+  read_procedure(reader, c);
+  if (reader.has("inject")) {
+    c.inject = fault_names()[reader.choice("inject", fault_names())];
+    reader.record("inject", c.inject, false);
+    require_fault_applies(c);
+  }
+  if (reader.has("expect")) {
+    c.expect = read_expectation(reader.raw("expect"));
+    reader.record("expect", reader.raw("expect"), false);
+  }
+  c.config = reader.resolved();
+  c.chosen = reader.chosen();
+  c.id = make_id(c);
+  return c;
+}
+
+Json subject_config(const Case& c) {
+  Json config = c.config;
+  for (const char* key : {"inject", "expect", "name"}) config.erase(key);
+  return config;
+}
+
+std::string workload_hash(const Case& c) {
+  Json identity;
+  for (const std::string& key : workload_keys()) identity[key] = c.config.value(key, Json());
+  if (!c.workload.text_file.empty()) identity["data"] = hash_text(read_file(c.workload.text_file));
+  return cat(std::hex, std::setw(16), std::setfill('0'), hash_text(dump(identity)));
+}
+
+std::vector<std::string> reproduce_arguments(const Case& c) {
+  Words arguments = {"--model", c.workload.model.name, "--layout", c.layout.text()};
+  for (const std::string& key : c.chosen) {
+    if (among(key, {"model", "layout", "expect"})) continue;
+    const Json& value = c.config[key];
+    const std::string text = value.is_string() ? value.get<std::string>() : dump(value);
+    if (among(key, {"engine", "precision", "inject", "steps", "seed", "timeout"})) {
+      arguments.insert(arguments.end(), {"--" + key, text});
+    } else {
+      arguments.insert(arguments.end(), {"--set", cat(key, '=', text)});
+    }
+  }
+  return arguments;
+}
+
+}  // namespace isograd

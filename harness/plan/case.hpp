@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/plan/layout.hpp"
+#include "harness/plan/workload.hpp"
+#include "harness/support/json.hpp"
+
+namespace isograd {
+
+struct Expectation {
+  std::string status = "pass";
+  std::vector<std::string> findings;  ///< The first finding must be one of these. Empty allows any.
+  std::string reason;
+};
+
+/// One run of one workload under one layout, with every key resolved and checked.
+struct Case {
+  std::string id;
+  std::string engine;
+  Workload workload;
+  Layout layout;
+  /// A resume case trains `resume_step` steps under this layout, saves, and goes on under `layout`.
+  std::optional<Layout> resume_from;
+  int resume_step = 0;
+  int steps = 0;  ///< Traced and judged.
+  int warmup_steps = 0;
+  int timed_steps = 0;
+  bool gate_balance = false;
+  double timeout = 0;
+  std::string inject;
+  Expectation expect;
+
+  /// Every key with its value. Resolving it again gives the same case.
+  Json config;
+  /// The keys whose values are not the defaults.
+  std::vector<std::string> chosen;
+
+  const Layout& layout_at(int step) const { return resume_from && step < resume_step ? *resume_from : layout; }
+  int world_size() const { return std::max(layout.world_size(), resume_from ? resume_from->world_size() : 1); }
+};
+
+const std::vector<std::string>& case_keys();
+
+/// Fills in defaults and checks everything that can be checked without running. Throws UsageError.
+Case resolve_case(const Json& keys);
+
+/// Throws UsageError if the workload cannot be cut this way. Chooses the micro-batch count if it is open.
+void fit_layout(Layout& layout, const Workload& workload);
+
+/// The case as the judge may know it: without the injected fault and what the suite expects.
+Json subject_config(const Case& c);
+
+/// Equal for two cases only if they train the same model on the same data in the same way.
+std::string workload_hash(const Case& c);
+
+/// The arguments of `isograd run` that run this case alone, with nothing expected of it.
+std::vector<std::string> reproduce_arguments(const Case& c);
+
+}  // namespace isograd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "harness/plan/rank_plan.hpp"
+
+namespace isograd {
+
+/// Whole-array bytes in one step, under "group/operation", such as "dp_shard/all_gather" or "pp/send".
+using Payloads = std::map<std::string, int64_t>;
+
+struct PredictedTraffic {
+  Payloads payloads;
+  double bytes_sent = 0;  ///< What leaves the rank under ring algorithms.
+};
+
+PredictedTraffic predict_traffic(const Workload& workload, const RankPlan& plan);
+
+struct PredictedMemory {
+  // Held between steps. These are exact.
+  int64_t parameters = 0;  ///< Master weights and working copies.
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  /// The most that a step adds: saved activations, gathered units and unreduced gradients. An estimate, since it
+  /// leaves out the kernels' scratch space.
+  int64_t transient = 0;
+
+  int64_t peak() const { return parameters + gradients + optimizer + transient; }
+};
+
+PredictedMemory predict_memory(const Workload& workload, const RankPlan& plan);
+
+/// The FLOPs of one stage's segments for one token, recomputation included.
+double stage_flops_per_token(const Workload& workload, const Layout& layout, int stage);
+
+/// The share of the stages' time spent idle, with each task costed by its FLOPs and links that take no time.
+double predict_bubble(const Workload& workload, const Layout& layout, const Schedule& schedule);
+
+}  // namespace isograd

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <set>
+
+#include "harness/plan/cost.hpp"
+
+namespace isograd {
+namespace {
+
+class MemoryModel {
+ public:
+  MemoryModel(const Workload& workload, const RankPlan& plan)
+      : workload_(workload),
+        plan_(plan),
+        model_(workload.model),
+        master_(master_bytes(workload.precision)),
+        working_(working_bytes(workload.precision)) {}
+
+  PredictedMemory predict() {
+    for (const Unit& unit : plan_.units) {
+      for (const Bucket& bucket : unit.buckets) add_state(bucket);
+    }
+    for (const Instruction& instruction : plan_.program) follow(instruction);
+    return memory_;
+  }
+
+ private:
+  void add_state(const Bucket& bucket) {
+    const int64_t shard = bucket.shard.size() * master_;
+    if (plan_.layout.zero == 3) {
+      memory_.parameters += shard;
+    } else {
+      // At full precision the master shard is a part of the working copy.
+      memory_.parameters += bucket.low_precision ? shard + bucket.size * working_ : bucket.size * master_;
+    }
+    if (!bucket.trainable) return;
+    memory_.gradients += plan_.layout.zero >= 2 ? shard : bucket.size * master_;
+    memory_.optimizer += shard * workload_.optimizer.state_tensors();
+  }
+
+  int64_t gathered(int unit) const {
+    int64_t bytes = 0;
+    for (const Bucket& bucket : plan_.units[unit].buckets)
+      bytes += bucket.size * (bucket.low_precision ? working_ : master_);
+    return bytes;
+  }
+
+  int64_t unreduced(int unit) const {
+    int64_t bytes = 0;
+    for (const Bucket& bucket : plan_.units[unit].buckets) bytes += bucket.trainable ? bucket.size * master_ : 0;
+    return plan_.layout.zero >= 2 ? bytes : 0;
+  }
+
+  /// What a segment keeps from forward for backward.
+  int64_t saved(const Instruction& instruction, bool recompute) const {
+    const ModelDims& dims = model_.dims;
+    const SegmentKind kind = model_.segments[instruction.target].kind;
+    const int64_t tokens = plan_.rows[instruction.pass].size() * workload_.seq_len;
+    const int64_t stream = plan_.local_tokens(tokens).size() * dims.hidden;
+    const auto split = [&](int64_t width) {
+      return tokens * Range{0, width}.part(plan_.tp_index, plan_.tp.size()).size();
+    };
+    if (kind == SegmentKind::Embedding) return 0;
+    if (kind == SegmentKind::Head) return stream * (master_ + working_) + split(dims.vocab) * working_;
+    if (recompute) return stream * master_;
+    // Queries, keys, values and the result, with queries and keys once more after RoPE.
+    const int64_t kv = dims.kv_heads * dims.head_dim();
+    const int64_t attention = split(dims.is_llama() ? 3 * dims.hidden + 3 * kv : 2 * dims.hidden + 2 * kv);
+    const int64_t feed_forward = split(dims.ffn) * (dims.is_llama() ? 4 : 2);
+    return stream * (master_ + working_) + (kind == SegmentKind::Attention ? attention : feed_forward) * working_;
+  }
+
+  void follow(const Instruction& instruction) {
+    const bool deferred = plan_.layout.schedule == ScheduleKind::ZeroBubble;
+    const bool recompute = plan_.layout.recompute;
+    if (instruction.op == Op::Gather) change(gathered(instruction.target));
+    if (instruction.op == Op::Release) change(-gathered(instruction.target));
+    if (instruction.op == Op::Forward) change(saved(instruction, recompute));
+    if (instruction.op == Op::Backward) {
+      for (const int parameter : model_.segments[instruction.target].parameters) {
+        const int unit = plan_.unit_of[parameter];
+        if (accumulating_.insert(unit).second) change(unreduced(unit));
+      }
+      change(saved(instruction, false) - saved(instruction, recompute));
+    }
+    if (instruction.op == (deferred ? Op::Weights : Op::Backward)) change(-saved(instruction, false));
+    if (instruction.op == Op::Reduce) change(-std::exchange(in_flight_, unreduced(instruction.target)));
+  }
+
+  void change(int64_t bytes) {
+    live_ += bytes;
+    memory_.transient = std::max(memory_.transient, live_);
+  }
+
+  const Workload& workload_;
+  const RankPlan& plan_;
+  Architecture model_;
+  int64_t master_;
+  int64_t working_;
+  PredictedMemory memory_;
+  int64_t live_ = 0;
+  int64_t in_flight_ = 0;
+  std::set<int> accumulating_;
+};
+
+}  // namespace
+
+PredictedMemory predict_memory(const Workload& workload, const RankPlan& plan) {
+  return MemoryModel(workload, plan).predict();
+}
+
+}  // namespace isograd

@@ -1,0 +1,49 @@
+#include "harness/plan/cost.hpp"
+
+namespace isograd {
+namespace {
+
+/// Forward FLOPs for one token, of a whole chunk and of the part that backward computes again.
+struct ChunkCost {
+  double forward = 0;
+  double recomputed = 0;
+};
+
+std::vector<ChunkCost> chunk_costs(const Workload& workload, const Layout& layout) {
+  const Architecture model(workload.model);
+  const int chunks = layout.pp * layout.chunks;
+  std::vector<ChunkCost> costs(chunks);
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const Range segments = chunk_segments(model, chunk, chunks);
+    for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
+      const double forward = model.flops_per_token(segment, workload.seq_len) / 3;
+      costs[chunk].forward += forward;
+      if (layout.recompute && model.segments[segment].kind != SegmentKind::Head) costs[chunk].recomputed += forward;
+    }
+  }
+  return costs;
+}
+
+}  // namespace
+
+double stage_flops_per_token(const Workload& workload, const Layout& layout, int stage) {
+  const std::vector<ChunkCost> costs = chunk_costs(workload, layout);
+  double flops = 0;
+  for (int chunk = stage; chunk < std::ssize(costs); chunk += layout.pp)
+    flops += 3 * costs[chunk].forward + costs[chunk].recomputed;
+  return flops;
+}
+
+double predict_bubble(const Workload& workload, const Layout& layout, const Schedule& schedule) {
+  const std::vector<ChunkCost> costs = chunk_costs(workload, layout);
+  const Range rows = Range{0, workload.batch}.part(0, layout.dp());
+  const TaskCost uniform = uniform_cost(schedule);
+  const auto cost = [&](const Task& task) {
+    const ChunkCost& chunk = costs[task.chunk];
+    const double per_token = uniform(task) * chunk.forward + (task.phase == Phase::Backward ? chunk.recomputed : 0);
+    return per_token * static_cast<double>(rows.part(task.microbatch, layout.passes()).size());
+  };
+  return simulate(schedule, cost, Links::Overlapped).idle_share;
+}
+
+}  // namespace isograd

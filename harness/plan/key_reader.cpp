@@ -1,0 +1,101 @@
+#include "harness/plan/key_reader.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "harness/support/error.hpp"
+
+namespace isograd {
+
+void require_keys(const Json& object, const std::vector<std::string>& known, const std::string& what) {
+  if (!object.is_object()) {
+    refuse(what, " is ", quote(dump(object)), ", but must be an object; write {\"", known.front(), "\": ...}");
+  }
+  for (const auto& item : object.items()) {
+    if (std::ranges::count(known, item.key()) == 0) {
+      refuse(quote(item.key()), " is not a key of ", what, "; ", suggest(item.key(), known));
+    }
+  }
+}
+
+std::string KeyReader::spelled(const std::string& key) const {
+  return raw(key).is_string() ? trim(raw(key).get<std::string>()) : dump(raw(key));
+}
+
+void KeyReader::reject(const std::string& key, const std::string& rule) const {
+  const bool list = raw(key).is_array();
+  refuse(key, " is ", list ? "a list" : quote(spelled(key)), ", which it cannot be; ", rule,
+         list ? ", or move the list into \"matrix\"" : "");
+}
+
+void KeyReader::record(const std::string& key, const Json& value, bool is_default) {
+  resolved_[key] = value;
+  std::erase(chosen_, key);
+  if (!is_default) chosen_.push_back(key);
+}
+
+int64_t KeyReader::integer(const std::string& key, int64_t fallback, int64_t least, int64_t most) {
+  int64_t value = fallback;
+  if (has(key)) {
+    value = parse_integer(spelled(key)).value_or(least - 1);
+    if (value < least || value > most) reject(key, cat("use a whole number from ", least, " to ", most));
+  }
+  record(key, value, value == fallback);
+  return value;
+}
+
+double KeyReader::real(const std::string& key, double fallback, double least, double most) {
+  double value = fallback;
+  if (has(key)) {
+    const std::string digits = spelled(key);
+    const char* end = digits.data() + digits.size();
+    const auto [stop, error] = std::from_chars(digits.data(), end, value);
+    const bool in_range = value >= least && value <= most;
+    if (error != std::errc{} || stop != end || !in_range) reject(key, cat("use a number from ", least, " to ", most));
+  }
+  record(key, value, value == fallback);
+  return value;
+}
+
+bool KeyReader::boolean(const std::string& key, bool fallback) {
+  bool value = fallback;
+  if (has(key)) {
+    const std::string word = lower(spelled(key));
+    value = word == "true" || word == "on";
+    if (!value && word != "false" && word != "off") reject(key, "use true or false");
+  }
+  record(key, value, value == fallback);
+  return value;
+}
+
+std::string KeyReader::text(const std::string& key, const std::string& fallback) {
+  if (has(key) && !raw(key).is_string()) reject(key, "use text in double quotes");
+  std::string value = has(key) ? raw(key).get<std::string>() : fallback;
+  if (printable(value) != value) reject(key, "remove the control characters and invalid UTF-8");
+  record(key, value, value == fallback);
+  return value;
+}
+
+std::vector<std::string> KeyReader::texts(const std::string& key) {
+  std::vector<std::string> values;
+  if (has(key)) {
+    for (const Json& item : raw(key).is_array() ? raw(key) : Json::array({raw(key)})) {
+      if (!item.is_string()) refuse(key, " holds ", quote(dump(item)), ", which is not text; use a list of strings");
+      values.push_back(item.get<std::string>());
+    }
+  }
+  record(key, values, values.empty());
+  return values;
+}
+
+size_t KeyReader::choice(const std::string& key, const std::vector<std::string>& choices, size_t fallback) {
+  size_t index = fallback;
+  if (has(key)) {
+    index = static_cast<size_t>(std::ranges::find(choices, lower(spelled(key))) - choices.begin());
+    if (index == choices.size()) reject(key, suggest(spelled(key), choices));
+  }
+  record(key, choices[index], index == fallback);
+  return index;
+}
+
+}  // namespace isograd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/support/json.hpp"
+
+namespace isograd {
+
+/// Throws UsageError unless `object` is an object with no keys but these. `what` names it in the message.
+void require_keys(const Json& object, const std::vector<std::string>& known, const std::string& what);
+
+/// Reads typed values from a user's object, and records each with its default filled in. Values may be strings, as
+/// they are on the command line; null means the default. Every method throws UsageError.
+class KeyReader {
+ public:
+  explicit KeyReader(const Json& given) : given_(given) {}
+
+  bool has(const std::string& key) const { return given_.contains(key) && !given_[key].is_null(); }
+  const Json& raw(const std::string& key) const { return given_.at(key); }
+
+  int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most);
+  double real(const std::string& key, double fallback, double least, double most);
+  bool boolean(const std::string& key, bool fallback);
+  std::string text(const std::string& key, const std::string& fallback);
+  /// One string, or a list of them.
+  std::vector<std::string> texts(const std::string& key);
+  /// Returns the index of the choice.
+  size_t choice(const std::string& key, const std::vector<std::string>& choices, size_t fallback = 0);
+
+  void record(const std::string& key, const Json& value, bool is_default);
+  const Json& resolved() const { return resolved_; }
+  const std::vector<std::string>& chosen() const { return chosen_; }
+
+ private:
+  std::string spelled(const std::string& key) const;
+  [[noreturn]] void reject(const std::string& key, const std::string& rule) const;
+
+  const Json& given_;
+  Json resolved_ = Json::object();
+  std::vector<std::string> chosen_;
+};
+
+}  // namespace isograd

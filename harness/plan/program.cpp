@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <set>
+
+#include "harness/plan/rank_plan.hpp"
+
+namespace isograd {
+namespace {
+
+using Program = std::vector<Instruction>;
+using Units = std::set<int>;
+
+Units units_of(const RankPlan& plan, const Architecture& model, int segment) {
+  Units units;
+  for (const int parameter : model.segments[segment].parameters) units.insert(plan.unit_of[parameter]);
+  return units;
+}
+
+void append_task(Program& program, const Task& task, const Range& segments, int pass) {
+  for (int i = 0; i < segments.size(); ++i) {
+    if (task.phase == Phase::Forward) {
+      program.push_back({Op::Forward, static_cast<int>(segments.begin) + i, pass});
+    } else {
+      program.push_back(
+          {task.phase == Phase::Backward ? Op::Backward : Op::Weights, static_cast<int>(segments.end) - 1 - i, pass});
+    }
+  }
+}
+
+/// The stage's schedule, segment by segment, once for each round of accumulation.
+Program compute_and_exchange(const RankPlan& plan, const Architecture& model, const Schedule& schedule) {
+  Program program;
+  for (int first = 0; first < plan.layout.passes(); first += plan.layout.microbatches) {
+    for (const ScheduleItem& item : schedule.stages[plan.stage]) {
+      if (const auto* task = std::get_if<Task>(&item)) {
+        append_task(program, *task, chunk_segments(model, task->chunk, schedule.chunks), first + task->microbatch);
+        continue;
+      }
+      Instruction exchange{Op::Exchange};
+      for (const auto& [send, peer, producer] : std::get<Exchange>(item)) {
+        const Range segments = chunk_segments(model, producer.chunk, schedule.chunks);
+        const bool gradient = producer.phase == Phase::Backward;
+        const auto segment = static_cast<int>(gradient ? segments.begin : segments.end);
+        exchange.messages.push_back({send, peer, {gradient, segment, first + producer.microbatch}});
+      }
+      program.push_back(std::move(exchange));
+    }
+  }
+  return program;
+}
+
+/// Reduces each unit once a step, as soon as its gradients are whole.
+Program with_reductions(const Program& program, const RankPlan& plan, const Architecture& model) {
+  Program reversed;
+  Units seen;
+  for (auto instruction = program.rbegin(); instruction != program.rend(); ++instruction) {
+    if (instruction->op == Op::Backward || instruction->op == Op::Weights) {
+      for (const int unit : units_of(plan, model, instruction->target)) {
+        if (seen.insert(unit).second) reversed.push_back({Op::Reduce, unit});
+      }
+    }
+    reversed.push_back(*instruction);
+  }
+  return {reversed.rbegin(), reversed.rend()};
+}
+
+/// Gathers each unit while the one before it computes, and frees it unless the very next segment needs it.
+Program with_gathers(const Program& program, const RankPlan& plan, const Architecture& model) {
+  const auto reads_weights = [](const Instruction& instruction) {
+    // An embedding's gradient does not depend on the embedding.
+    return instruction.op == Op::Forward || (instruction.op == Op::Backward && instruction.target > 0);
+  };
+  std::vector<Units> needs;
+  for (const Instruction& instruction : program) {
+    if (reads_weights(instruction)) needs.push_back(units_of(plan, model, instruction.target));
+  }
+  needs.emplace_back();
+
+  Program result;
+  Units resident;
+  size_t visit = 0;
+  size_t next_change = 0;
+  for (const Instruction& instruction : program) {
+    if (!reads_weights(instruction)) {
+      result.push_back(instruction);
+      continue;
+    }
+    while (next_change <= visit || needs[next_change] == needs[visit]) ++next_change;
+    for (const size_t wanted : {visit, next_change}) {
+      for (const int unit : needs[wanted]) {
+        if (resident.insert(unit).second) result.push_back({Op::Gather, unit});
+      }
+    }
+    result.push_back(instruction);
+    for (const int unit : needs[visit]) {
+      if (needs[visit + 1].contains(unit)) continue;
+      resident.erase(unit);
+      result.push_back({Op::Release, unit});
+    }
+    ++visit;
+  }
+  return result;
+}
+
+}  // namespace
+
+void write_program(RankPlan& plan, const Architecture& model, const Schedule& schedule) {
+  plan.program = with_reductions(compute_and_exchange(plan, model, schedule), plan, model);
+  if (plan.layout.zero == 3) plan.program = with_gathers(plan.program, plan, model);
+}
+
+}  // namespace isograd

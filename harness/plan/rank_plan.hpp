@@ -1,0 +1,105 @@
+#pragma once
+
+#include <vector>
+
+#include "harness/plan/mesh.hpp"
+#include "harness/plan/schedule.hpp"
+#include "harness/plan/workload.hpp"
+
+// Everything that one rank holds and does in a step, as data. The native engine executes it, and the cost model
+// reads it.
+//
+// A *unit* is a run of segments whose parameters are gathered, freed and reduced together: an FSDP unit, or a DDP
+// bucket. Its parameters lie in flat *buckets*, one for each way of treating them. A *pass* is one micro-batch's
+// forward and backward; a step has accumulate × microbatches of them.
+
+namespace isograd {
+
+struct Slot {
+  int parameter;  ///< Index into Architecture::parameters.
+  Box box;        ///< This rank's tensor-parallel block of it.
+  Range place;    ///< In the bucket.
+  bool decays;
+};
+
+struct Bucket {
+  std::vector<Slot> slots;
+  int64_t size = 0;  ///< Padded to a multiple of the shard degree.
+  Range shard;       ///< The part that this rank updates.
+  bool trainable = true;
+  bool low_precision = false;  ///< Its working copy is bf16.
+  Group copies;                ///< Ranks that hold the same shard, and sum their gradients.
+  double scale = 1;            ///< Applied after that sum.
+  bool spans_stages = false;   ///< A tied embedding, whose sum must wait for the end of the pipeline.
+  bool in_norm = true;         ///< False for all but one copy within `RankPlan::norm`.
+};
+
+struct Unit {
+  std::vector<int> segments;
+  std::vector<Bucket> buckets;
+};
+
+enum class Op { Gather, Release, Forward, Backward, Weights, Reduce, Exchange };
+
+/// The input of a segment in one pass, or the gradient of that input.
+struct Boundary {
+  bool gradient;
+  int segment;
+  int pass;
+
+  auto operator<=>(const Boundary&) const = default;
+};
+
+struct Message {
+  bool send;
+  int stage;
+  Boundary tensor;
+};
+
+struct Instruction {
+  Op op;
+  int target = 0;  ///< A unit for Gather, Release and Reduce; a segment for Forward, Backward and Weights.
+  int pass = 0;
+  std::vector<Message> messages = {};
+};
+
+struct RankPlan {
+  Layout layout;
+  int rank = 0;
+  int stage = 0;
+  int replica = 0;
+  int tp_index = 0;
+  Group pp;
+  Group shard;
+  Group tp;
+  Group norm;               ///< Holds every gradient once.
+  std::vector<Range> rows;  ///< Of the global batch, for each pass.
+  std::vector<int> segments;
+  std::vector<Unit> units;
+  std::vector<int> unit_of;  ///< For each parameter; -1 if it lives on another stage.
+  std::vector<Instruction> program;
+
+  /// This rank's share of a pass's tokens between segments: all of them, or with sp one padded part.
+  Range local_tokens(int64_t tokens) const {
+    const int64_t part = layout.sp ? round_up(tokens, layout.tp) / layout.tp : tokens;
+    return layout.sp ? Range{part * tp_index, part * (tp_index + 1)} : Range{0, part};
+  }
+};
+
+/// The segments of a chunk. Layers that do not divide go to the earlier chunks, since the last also has the head.
+Range chunk_segments(const Architecture& model, int chunk, int chunks);
+
+RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedule& schedule, int rank);
+
+/// Ranks whose plans differ only in their peers and rows, not in size.
+struct RankClass {
+  std::vector<int> ranks;
+  RankPlan plan;  ///< Of the first.
+};
+
+std::vector<RankClass> plan_classes(const Workload& workload, const Layout& layout, const Schedule& schedule);
+
+/// Fills `plan.program` from the rest of the plan.
+void write_program(RankPlan& plan, const Architecture& model, const Schedule& schedule);
+
+}  // namespace isograd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/plan/case.hpp"
+
+namespace isograd {
+
+struct Suite {
+  std::string name;
+  std::string description;
+  std::vector<std::string> show;  ///< Views to print after the results.
+  std::vector<Case> cases;
+};
+
+constexpr size_t most_cases = 10000;
+
+/// `overrides` replaces keys in every case. Relative data paths start at `folder`. Throws UsageError.
+Suite parse_suite(const std::string& name, const std::string& text, const Json& overrides, const fs::path& folder = {});
+
+/// A file's path, or else a built-in name. Throws UsageError.
+Suite load_suite(const std::string& name, const Json& overrides);
+
+/// Keeps the cases whose id matches one of the globs, or all if there is none.
+void filter_cases(std::vector<Case>& cases, const std::vector<std::string>& globs);
+
+/// Keeps shard I of N, given as "I/N" and counted from 1. Each shard gets a like share of every world size.
+void shard_cases(std::vector<Case>& cases, const std::string& shard);
+
+struct BuiltinSuite {
+  std::string_view name;
+  std::string_view text;
+};
+
+/// The files under suites/, which the build compiles in.
+const std::vector<BuiltinSuite>& builtin_suites();
+
+}  // namespace isograd

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "harness/plan/key_reader.hpp"
+#include "harness/plan/workload.hpp"
+
+namespace isograd {
+
+const std::vector<std::string>& workload_keys();
+
+/// The batch defaults to the model's, or to `least_rows` if that is more. Throws UsageError.
+Workload read_workload(KeyReader& keys, int64_t least_rows);
+
+}  // namespace isograd

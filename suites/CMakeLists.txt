@@ -1,0 +1,18 @@
+# The suites are compiled in, so that their names work wherever the program is.
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+set(entries "")
+foreach(file ${files})
+  file(READ ${file} text)
+  string(REGEX REPLACE "\\.json$" "" name ${file})
+  string(APPEND entries "      {\"${name}\", R\"suite(${text})suite\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/builtin_suites.cpp @ONLY CONTENT [[
+#include "harness/plan/suite.hpp"
+
+const std::vector<isograd::BuiltinSuite>& isograd::builtin_suites() {
+  static const std::vector<BuiltinSuite> suites = {
+@entries@  };
+  return suites;
+}
+]])
