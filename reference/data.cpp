@@ -1,0 +1,61 @@
+#include "reference/data.hpp"
+
+#include <fcntl.h>
+
+#include "reference/random.hpp"
+
+namespace isograd::reference {
+
+Dataset::Dataset(const Workload& workload) : workload_(workload) {
+  if (workload.text_file.empty()) return;
+  text_.emplace(workload.text_file, O_RDONLY);
+  text_size_ = static_cast<int64_t>(fs::file_size(workload.text_file));
+}
+
+int64_t Dataset::row_length(int64_t sample) const {
+  const int64_t shortest = (workload_.seq_len + 3) / 4;
+  return shortest + RandomStream(workload_.seed, "data/length").below(sample, workload_.seq_len - shortest + 1);
+}
+
+/// Each token has one successor, which follows it four times in five: a rule that every model can learn.
+std::vector<int64_t> Dataset::synthetic_row(int64_t sample) const {
+  const RandomStream successor(workload_.seed, "data/successor");
+  const RandomStream noise(workload_.seed, "data/noise");
+  const RandomStream strays(workload_.seed, "data/strays");
+  std::vector<int64_t> tokens(workload_.seq_len + 1);
+  for (int64_t i = 0; i < std::ssize(tokens); ++i) {
+    const int64_t index = sample * std::ssize(tokens) + i;
+    const bool follows = i > 0 && strays.uniform(index) < 0.8F;
+    tokens[i] =
+        follows ? successor.below(tokens[i - 1], workload_.model.vocab) : noise.below(index, workload_.model.vocab);
+  }
+  return tokens;
+}
+
+std::vector<int64_t> Dataset::text_row(const File& file, int64_t sample) const {
+  std::vector<unsigned char> bytes(workload_.seq_len + 1);
+  const int64_t start = RandomStream(workload_.seed, "data/start").below(sample, text_size_ - workload_.seq_len);
+  file.read_at(bytes.data(), bytes.size(), static_cast<size_t>(start));
+  return {bytes.begin(), bytes.end()};
+}
+
+Batch Dataset::rows(int step, Range rows) const {
+  const int64_t seq_len = workload_.seq_len;
+  Batch batch{at::empty({rows.size(), seq_len}, at::kLong),
+              at::full({rows.size(), seq_len}, ignored_target, at::kLong)};
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    const int64_t sample = step * workload_.batch + rows.begin + row;
+    const std::vector<int64_t> tokens = text_ ? text_row(*text_, sample) : synthetic_row(sample);
+    std::copy_n(tokens.begin(), seq_len, batch.inputs.data_ptr<int64_t>() + row * seq_len);
+    std::copy_n(tokens.begin() + 1, row_length(sample), batch.targets.data_ptr<int64_t>() + row * seq_len);
+  }
+  return batch;
+}
+
+int64_t Dataset::loss_tokens(int step, Range rows) const {
+  int64_t count = 0;
+  for (int64_t row = rows.begin; row < rows.end; ++row) count += row_length(step * workload_.batch + row);
+  return count;
+}
+
+}  // namespace isograd::reference

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <vector>
+
+#include "harness/plan/model.hpp"
+
+// The arithmetic between the weights. The native engine shares it. Activations are [tokens, features].
+
+namespace isograd::reference {
+
+constexpr double norm_epsilon = 1e-5;
+constexpr double rope_theta = 10000;
+
+/// a · b, in their dtype.
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
+
+/// x · weightᵀ + bias, in x's dtype. The bias may be undefined.
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+
+/// What a segment computes between its input projections and its output projection: causal attention, SwiGLU or
+/// GELU. It has no parameters, and works on any number of whole heads or of features.
+class Core {
+ public:
+  Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master);
+
+  at::Tensor operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const;
+
+ private:
+  at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const;
+  at::Tensor rotate(const at::Tensor& heads) const;
+
+  ModelDims dims_;
+  int64_t seq_len_;
+  at::Tensor cos_;  ///< [seq_len, 1, head_dim]
+  at::Tensor sin_;  ///< The same, with the first half negated.
+};
+
+}  // namespace isograd::reference

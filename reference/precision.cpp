@@ -1,0 +1,16 @@
+#include "reference/precision.hpp"
+
+#include <cstdlib>
+
+namespace isograd::reference {
+
+void configure_kernels(bool deterministic) {
+  // cuBLAS reads this when it starts, and repeats itself only with it.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);
+  at::Context& context = at::globalContext();
+  context.setAllowTF32CuBLAS(false);
+  context.setAllowBF16ReductionCuBLAS(false);
+  context.setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
+}
+
+}  // namespace isograd::reference
