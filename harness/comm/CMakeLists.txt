@@ -1,0 +1,8 @@
+isograd_target(comm TORCH SOURCES communicator.cpp logged.cpp USES support)
+isograd_target(comm_mpi TORCH SOURCES mpi/queue.cpp mpi/session.cpp USES comm MPI::MPI_CXX)
+
+if(isograd_has_cuda)
+  isograd_target(comm_gpu TORCH SOURCES gpu_cuda.cpp nccl/communicator.cpp USES comm isograd::cuda)
+else()
+  isograd_target(comm_gpu TORCH SOURCES gpu_absent.cpp USES comm)
+endif()

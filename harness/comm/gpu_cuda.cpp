@@ -1,0 +1,103 @@
+#include <c10/core/Event.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <iomanip>
+
+#include "harness/comm/gpu.hpp"
+#include "harness/comm/nccl/communicator.hpp"
+#include "harness/support/error.hpp"
+
+namespace isograd {
+namespace {
+
+class EventWork : public Work {
+ public:
+  explicit EventWork(const c10::cuda::CUDAStream& stream) : device_(stream.device_index()) {
+    event_.record(stream.unwrap());
+  }
+
+  void wait() override { event_.block(c10::cuda::getCurrentCUDAStream(device_).unwrap()); }
+
+ private:
+  c10::DeviceIndex device_;
+  c10::Event event_{c10::DeviceType::CUDA};
+};
+
+class CudaSideStream : public SideStream {
+ public:
+  explicit CudaSideStream(c10::DeviceIndex device)
+      : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device)) {}
+
+  cudaStream_t handle() override { return stream_.stream(); }
+
+  void follow_compute() override {
+    ready_.record(c10::cuda::getCurrentCUDAStream(stream_.device_index()).unwrap());
+    ready_.block(stream_.unwrap());
+  }
+
+  void keep_alive(const at::Tensor& tensor) override {
+    c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream_);
+  }
+
+  Handle mark() override { return std::make_shared<EventWork>(stream_); }
+
+ private:
+  c10::cuda::CUDAStream stream_;
+  c10::Event ready_{c10::DeviceType::CUDA};
+};
+
+std::string uuid_text(const cudaUUID_t& uuid) {
+  std::ostringstream text;
+  text << "GPU" << std::hex << std::setfill('0');
+  int index = 0;
+  for (const char byte : uuid.bytes) {
+    const bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
+    text << (starts_group ? "-" : "") << std::setw(2) << +static_cast<unsigned char>(byte);
+    ++index;
+  }
+  return text.str();
+}
+
+}  // namespace
+
+GpuSupport probe_gpus() {
+  GpuSupport support;
+  int version = 0;
+  ncclGetVersion(&version);
+  support.nccl_version = cat(version / 10000, '.', version / 100 % 100, '.', version % 100);
+  support.cuda_version = cat(CUDART_VERSION / 1000, '.', CUDART_VERSION / 10 % 100);
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+  for (int ordinal = 0; status == cudaSuccess && ordinal < count; ++ordinal) {
+    cudaDeviceProp properties{};
+    status = cudaGetDeviceProperties(&properties, ordinal);
+    support.gpus.push_back({properties.name, uuid_text(properties.uuid),
+                            static_cast<int64_t>(properties.totalGlobalMem), properties.major * 10 + properties.minor});
+  }
+  if (!at::detail::getCUDAHooks().isBuilt()) {
+    support.why_none = "libtorch_cuda is not loaded, probably because the linker dropped it";
+  } else if (status != cudaSuccess || count == 0) {
+    support.why_none = cat("CUDA finds no GPU (", cudaGetErrorString(status), ")");
+  }
+  if (!support.why_none.empty()) support.gpus.clear();
+  return support;
+}
+
+CommunicatorPtr connect_nccl(const CommunicatorPtr& host, at::Device device) {
+  NcclPlatform platform;
+  // Forced, since LibTorch otherwise puts off the switch until its next allocation.
+  platform.set_device = [device] { c10::cuda::set_device(device.index(), /*force=*/true); };
+  platform.make_stream = [device] { return std::make_unique<CudaSideStream>(device.index()); };
+  platform.share_id = [host](ncclUniqueId& id, const std::vector<int>& members) {
+    // Only the first member's id is not zero.
+    const at::Tensor bytes = at::from_blob(&id, {sizeof id}, at::kByte);
+    host->subgroup("nccl-id", members)->all_reduce(bytes, Reduction::Max)->wait();
+  };
+  return make_nccl_world(host->rank(), host->size(), std::move(platform));
+}
+
+}  // namespace isograd
