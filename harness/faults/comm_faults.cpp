@@ -1,0 +1,111 @@
+#include <map>
+
+#include "harness/faults/faults.hpp"
+
+namespace isograd {
+namespace {
+
+/// Stands between the engine and a group: it is given the group's name, the real group, and the call.
+using Tamper = std::function<Handle(const std::string&, Communicator&, const Call&)>;
+
+class Tampered : public ForwardingCommunicator {
+ public:
+  Tampered(const CommunicatorPtr& inner, std::string name, std::shared_ptr<Tamper> tamper)
+      : ForwardingCommunicator(inner), real_(*inner), name_(std::move(name)), tamper_(std::move(tamper)) {}
+
+  CommunicatorPtr subgroup(const std::string& name, const std::vector<int>& ranks) override {
+    return std::make_shared<Tampered>(real_.subgroup(name, ranks), name, tamper_);
+  }
+
+  Handle issue(const Call& call) override { return (*tamper_)(name_, real_, call); }
+
+ private:
+  Communicator& real_;
+  std::string name_;
+  std::shared_ptr<Tamper> tamper_;
+};
+
+bool is_on_shards(const std::string& group, const Call& call, Operation operation) {
+  return group == axis_name(Axis::Shard) && call.operation == operation;
+}
+
+Tamper scaled_per_stage(const RankPlan& plan) {
+  std::vector<std::vector<Message>> exchanges;
+  for (const Instruction& instruction : plan.program) {
+    if (instruction.op == Op::Exchange) exchanges.push_back(instruction.messages);
+  }
+  return [exchanges, count = plan.layout.microbatches, next = size_t{0}](const std::string&, Communicator& real,
+                                                                         const Call& call) mutable {
+    if (call.operation == Operation::Exchange) {
+      const std::vector<Message>& messages = exchanges[next++ % exchanges.size()];
+      for (size_t i = 0; i < messages.size(); ++i) {
+        if (messages[i].send && messages[i].tensor.gradient) call.transfers[i].tensor.div_(count);
+      }
+    }
+    return real.issue(call);
+  };
+}
+
+/// Each rank's gradient shard starts one element later for each shard before it, as if those had been padded.
+Tamper shard_padding() {
+  return [](const std::string& group, Communicator& real, const Call& call) {
+    Handle work = real.issue(call);
+    if (is_on_shards(group, call, Operation::ReduceScatter)) {
+      work->wait();
+      call.output.copy_(call.output.roll(-real.rank()));
+    }
+    return work;
+  };
+}
+
+/// Each gather delivers the other ranks' shards of the gather before it.
+Tamper stale_gather() {
+  return [held = std::map<const void*, at::Tensor>()](const std::string& group, Communicator& real,
+                                                      const Call& call) mutable {
+    if (!is_on_shards(group, call, Operation::AllGather)) return real.issue(call);
+    const at::Tensor own = call.input.clone();
+    const at::Tensor fresh = at::empty_like(call.output);
+    real.all_gather(fresh, own)->wait();
+    const at::Tensor stale = std::exchange(held[call.output.data_ptr()], fresh);
+    call.output.copy_(stale.defined() ? stale : fresh);
+    call.input.copy_(own);
+    return finished_work();
+  };
+}
+
+/// The numbers stay right, as they do in DDP without no_sync(): only the traffic grows.
+Tamper sync_every_microbatch(const RankPlan& plan) {
+  return [passes = plan.layout.passes()](const std::string& group, Communicator& real, const Call& call) {
+    const bool reduces_gradients =
+        group.starts_with(axis_name(Axis::Replicate)) && call.operation == Operation::AllReduce;
+    for (int pass = 1; reduces_gradients && pass < passes; ++pass) real.all_reduce(call.input.clone());
+    return real.issue(call);
+  };
+}
+
+Tamper skipped_collective(const RankPlan& plan) {
+  return [skips = plan.rank == plan.layout.world_size() - 1](const std::string& group, Communicator& real,
+                                                             const Call& call) mutable {
+    return is_on_shards(group, call, Operation::ReduceScatter) && std::exchange(skips, false) ? finished_work()
+                                                                                              : real.issue(call);
+  };
+}
+
+Tamper tamper_for(const std::string& fault, const RankPlan& plan) {
+  if (fault == "scaled-per-stage") return scaled_per_stage(plan);
+  if (fault == "shard-padding") return shard_padding();
+  if (fault == "stale-gather") return stale_gather();
+  if (fault == "sync-every-microbatch") return sync_every_microbatch(plan);
+  if (fault == "skipped-collective") return skipped_collective(plan);
+  return nullptr;
+}
+
+}  // namespace
+
+bool plant_in_communicator(const std::string& fault, EngineSetup& setup) {
+  const auto tamper = std::make_shared<Tamper>(tamper_for(fault, setup.plan));
+  if (*tamper) setup.world = std::make_shared<Tampered>(setup.world, "world", tamper);
+  return static_cast<bool>(*tamper);
+}
+
+}  // namespace isograd

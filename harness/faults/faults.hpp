@@ -1,0 +1,16 @@
+#pragma once
+
+#include "harness/parallel/engine.hpp"
+
+namespace isograd {
+
+/// The native engine with one fault of harness/plan/fault_catalog planted in it. A fault is an edit of the rank's
+/// plan, a replaced policy, or a wrapper around the communicator or the engine; the engine itself knows of none.
+std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup setup);
+
+// Each of these plants the fault if it is of its kind, and says whether it was.
+bool plant_in_plan(const std::string& fault, RankPlan& plan);
+bool plant_in_policies(const std::string& fault, EngineSetup& setup);
+bool plant_in_communicator(const std::string& fault, EngineSetup& setup);
+
+}  // namespace isograd

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "harness/parallel/engine.hpp"
+#include "reference/precision.hpp"
+
+namespace isograd {
+
+/// What all parts of one rank's engine read, and none changes.
+class Context : public EngineSetup {
+ public:
+  /// Connects to every group of the plan.
+  explicit Context(EngineSetup setup);
+
+  struct Location {
+    int bucket;
+    const Slot* slot;
+  };
+
+  Communicator& group(const Group& group) const { return *groups_.at(group.name); }
+  bool holds(const std::string& parameter) const { return locations_.contains(parameter); }
+  const Location& locate(const std::string& parameter) const { return locations_.at(parameter); }
+  /// A slot's block within a whole bucket.
+  static at::Tensor view(const at::Tensor& bucket, const Slot& slot);
+
+  at::TensorOptions master() const { return at::dtype(dtypes.master).device(device); }
+
+  Architecture model;
+  reference::Dtypes dtypes;
+  std::vector<const Bucket*> buckets;  ///< Of all units, in order.
+  std::vector<Range> unit_buckets;     ///< Each unit's indices into `buckets`.
+
+ private:
+  std::map<std::string, CommunicatorPtr> groups_;
+  std::unordered_map<std::string, Location> locations_;
+};
+
+inline at::Tensor cut(const at::Tensor& tensor, const Range& range) {
+  return tensor.narrow(0, range.begin, range.size());
+}
+
+/// Calls `visit(slot, part of the slot, part of the shard)` for each slot that reaches into this rank's shard.
+template <class Visit>
+void for_each_owned(const Bucket& bucket, Visit visit) {
+  for (const Slot& slot : bucket.slots) {
+    const Range owned = slot.place.overlap(bucket.shard);
+    const auto from = [&](int64_t origin) { return Range{owned.begin - origin, owned.end - origin}; };
+    if (owned.size() > 0) visit(slot, from(slot.place.begin), from(bucket.shard.begin));
+  }
+}
+
+/// The size of the distinct storages behind the defined tensors.
+int64_t storage_bytes(const std::vector<at::Tensor>& tensors);
+
+}  // namespace isograd

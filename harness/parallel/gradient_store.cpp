@@ -1,0 +1,78 @@
+#include "harness/parallel/gradient_store.hpp"
+
+namespace isograd {
+
+GradientStore::GradientStore(const Context& context)
+    : context_(context),
+      keeps_whole_(context.plan.layout.zero < 2),
+      wholes_(context.buckets.size()),
+      shards_(wholes_.size()) {
+  for (int i = 0; i < std::ssize(shards_); ++i) {
+    const Bucket& bucket = *context.buckets[i];
+    if (!bucket.trainable) continue;
+    shards_[i] = keeps_whole_ ? cut(whole(i), bucket.shard) : at::zeros({bucket.shard.size()}, context.master());
+  }
+}
+
+const at::Tensor& GradientStore::whole(int bucket) {
+  if (!wholes_[bucket].defined()) wholes_[bucket] = at::zeros({context_.buckets[bucket]->size}, context_.master());
+  return wholes_[bucket];
+}
+
+void GradientStore::begin_step() {
+  for (const at::Tensor& whole : wholes_) {
+    if (whole.defined()) whole.zero_();
+  }
+}
+
+bool GradientStore::trains(const std::string& name) const {
+  return context_.holds(name) && context_.buckets[context_.locate(name).bucket]->trainable;
+}
+
+at::Tensor GradientStore::accumulator(const std::string& name) {
+  const auto& [bucket, slot] = context_.locate(name);
+  return Context::view(whole(bucket), *slot);
+}
+
+void GradientStore::reduce(int unit) {
+  // One unit's scatter at a time bounds the whole buckets that are alive.
+  end_scatters();
+  Communicator& group = context_.group(context_.plan.shard);
+  const Range buckets = context_.unit_buckets[unit];
+  for (auto i = static_cast<int>(buckets.begin); i < buckets.end; ++i) {
+    if (context_.buckets[i]->trainable) scattering_.emplace_back(i, group.reduce_scatter(shards_[i], whole(i)));
+  }
+  if (group.size() == 1) end_scatters();
+}
+
+void GradientStore::end_scatters() {
+  for (const auto& [bucket, work] : std::exchange(scattering_, {})) {
+    work->wait();
+    if (!keeps_whole_) wholes_[bucket].reset();
+    if (!context_.buckets[bucket]->spans_stages) sum_copies(bucket);
+  }
+}
+
+void GradientStore::sum_copies(int bucket) {
+  summing_.push_back(context_.group(context_.buckets[bucket]->copies).all_reduce(shards_[bucket]));
+}
+
+void GradientStore::finish() {
+  end_scatters();
+  // Any earlier, the last stage would issue this sum before a send that the first stage needs in order to join it.
+  for (int i = 0; i < std::ssize(shards_); ++i) {
+    if (context_.buckets[i]->spans_stages && context_.buckets[i]->trainable) sum_copies(i);
+  }
+  for (const Handle& work : std::exchange(summing_, {})) work->wait();
+  for (int i = 0; i < std::ssize(shards_); ++i) {
+    if (shards_[i].defined() && context_.buckets[i]->scale != 1) shards_[i].mul_(context_.buckets[i]->scale);
+  }
+}
+
+int64_t GradientStore::bytes() const {
+  std::vector<at::Tensor> all = shards_;
+  all.insert(all.end(), wholes_.begin(), wholes_.end());
+  return storage_bytes(all);
+}
+
+}  // namespace isograd

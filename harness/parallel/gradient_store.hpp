@@ -1,0 +1,39 @@
+#pragma once
+
+#include "harness/parallel/context.hpp"
+
+namespace isograd {
+
+/// Accumulates gradients in flat buckets, and reduces each unit while backward goes on: a reduce-scatter over the
+/// shard axis (ZeRO, FSDP), then an all-reduce over the shard's copies (DDP, HSDP, tied weights, norms under sp).
+/// From ZeRO-2 on, a whole bucket exists only from its first gradient to the end of its reduce-scatter.
+class GradientStore {
+ public:
+  explicit GradientStore(const Context& context);
+
+  void begin_step();
+  bool trains(const std::string& name) const;
+  /// Where to add the gradient of this rank's block of a trained parameter.
+  at::Tensor accumulator(const std::string& name);
+
+  void reduce(int unit);
+  void finish();
+
+  /// Reduced, after finish(). Undefined for a frozen bucket.
+  const at::Tensor& shard(int bucket) const { return shards_[bucket]; }
+  int64_t bytes() const;
+
+ private:
+  const at::Tensor& whole(int bucket);
+  void end_scatters();
+  void sum_copies(int bucket);
+
+  const Context& context_;
+  bool keeps_whole_;
+  std::vector<at::Tensor> wholes_;
+  std::vector<at::Tensor> shards_;
+  std::vector<std::pair<int, Handle>> scattering_;
+  std::vector<Handle> summing_;
+};
+
+}  // namespace isograd

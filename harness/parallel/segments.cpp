@@ -1,0 +1,180 @@
+#include "harness/parallel/segments.hpp"
+
+#include <torch/csrc/autograd/autograd.h>
+
+namespace isograd {
+namespace {
+
+/// Each rank looks up the tokens in its slice of the vocabulary, and the slices are summed.
+class EmbeddingRun : public SegmentRun {
+ public:
+  EmbeddingRun(const LayerOps& ops, const Pass& pass) : ops_(ops), pass_(pass) {}
+
+  at::Tensor forward(const at::Tensor& /*input*/) override {
+    const VocabularySlice slice = own_tokens();
+    const at::Tensor x =
+        ops_.tp.leave(ops_.parameters.weight(tokens).index_select(0, slice.rows).mul_(slice.owned)).get();
+    if (ops_.context.holds(positions)) x.add_(ops_.parameters.weight(positions).index_select(0, own_positions()));
+    mask_ = ops_.stream_mask("embed", pass_);
+    return ops_.dropout(x, mask_);
+  }
+
+  at::Tensor backward(const at::Tensor& gradient, Deferred* /*deferred*/) override {
+    const at::Tensor local = ops_.dropout(gradient, mask_);
+    if (ops_.gradients.trains(positions)) ops_.gradients.accumulator(positions).index_add_(0, own_positions(), local);
+    const at::Tensor all = ops_.tp.enter(local, pass_.tokens.size()).get();
+    const VocabularySlice slice = own_tokens();
+    if (ops_.gradients.trains(tokens)) ops_.gradients.accumulator(tokens).index_add_(0, slice.rows, all * slice.owned);
+    return {};
+  }
+
+ private:
+  static constexpr const char* tokens = "embed.weight";
+  static constexpr const char* positions = "position.weight";
+
+  VocabularySlice own_tokens() const {
+    const Box& box = ops_.context.locate(tokens).slot->box;
+    return {pass_.inputs, box.offset[0], box.extent[0]};
+  }
+
+  at::Tensor own_positions() const {
+    const Range local = ops_.context.plan.local_tokens(pass_.tokens.size());
+    return at::arange(local.begin, local.end, pass_.inputs.options()).remainder_(ops_.context.workload.seq_len);
+  }
+
+  const LayerOps& ops_;
+  const Pass& pass_;
+  at::Tensor mask_;
+};
+
+/// x + out(core(inputs(norm(x)))), with column-parallel inputs and a row-parallel output.
+class ResidualRun : public SegmentRun {
+ public:
+  ResidualRun(const LayerOps& ops, const SegmentSpec& spec, const Pass& pass)
+      : ops_(ops),
+        spec_(spec),
+        pass_(pass),
+        out_weight_(spec.prefix + ".out.weight"),
+        out_bias_(spec.prefix + ".out.bias") {}
+
+  at::Tensor forward(const at::Tensor& input) override {
+    Saved saved = compute_hidden(input);
+    const at::Tensor partial =
+        reference::linear(saved.hidden, ops_.parameters.weight(out_weight_), {}).to(input.scalar_type());
+    const auto sum = [&](const at::Tensor& tensor) { return ops_.tp.leave(tensor).get(); };
+    const at::Tensor bias = ops_.parameters.weight(out_bias_);
+    const at::Tensor update = bias.defined() ? ops_.context.policies->sum_and_bias(partial, bias, sum) : sum(partial);
+    at::Tensor output = ops_.dropout(update, saved.residual_mask).add_(input);
+    if (ops_.context.plan.layout.recompute) {
+      input_ = input;
+    } else {
+      // Keeping all tokens' input would undo what sp saves, so backward gathers it again.
+      saved.entered.reset();
+      saved_ = std::move(saved);
+    }
+    return output;
+  }
+
+  at::Tensor backward(const at::Tensor& gradient, Deferred* deferred) override {
+    Saved saved = input_.defined() ? compute_hidden(input_) : std::move(saved_);
+    const int64_t tokens = pass_.tokens.size();
+    const at::Tensor of_update = ops_.dropout(gradient, saved.residual_mask);
+    const Arriving of_partial = ops_.tp.enter(of_update.to(ops_.context.dtypes.working), tokens);
+    const Arriving entered =
+        saved.entered.defined() ? Arriving{saved.entered, finished_work()} : ops_.tp.enter(saved.normed.output, tokens);
+    ops_.add_bias_gradient(out_bias_, of_update);
+    ops_.add_weight_gradient(out_weight_, of_partial.get(), std::exchange(saved.hidden, {}), deferred);
+
+    const at::Tensor of_core =
+        ops_.dropout(reference::matmul(of_partial.get(), ops_.parameters.weight(out_weight_)), saved.hidden_mask);
+    const std::vector<at::Tensor> of_projected =
+        torch::autograd::grad({std::exchange(saved.core, {})}, std::exchange(saved.projected, {}), {of_core});
+
+    std::vector<std::string> weights(spec_.inputs.size());
+    std::ranges::transform(spec_.inputs, weights.begin(), [](const std::string& name) { return name + ".weight"; });
+    // The sum over tp runs while the weight gradients are computed.
+    const Arriving of_normed = ops_.tp.leave(ops_.input_gradient(weights, of_projected));
+    for (size_t i = 0; i < weights.size(); ++i) {
+      ops_.add_weight_gradient(weights[i], of_projected[i], entered.get(), deferred);
+      ops_.add_bias_gradient(spec_.inputs[i] + ".bias", of_projected[i]);
+    }
+    entered.work->wait();
+    return ops_.norm_backward(spec_.prefix, saved.normed, of_normed.get()).add_(gradient);
+  }
+
+ private:
+  struct Saved {
+    LayerOps::Normed normed;
+    at::Tensor entered;
+    std::vector<at::Tensor> projected;  ///< The leaves of `core`'s graph.
+    at::Tensor core;
+    at::Tensor hidden;
+    at::Tensor hidden_mask;
+    at::Tensor residual_mask;
+  };
+
+  Saved compute_hidden(const at::Tensor& input) const {
+    Saved saved;
+    saved.normed = ops_.norm(spec_.prefix, input);
+    saved.entered = ops_.tp.enter(saved.normed.output, pass_.tokens.size()).get();
+    for (const std::string& name : spec_.inputs) {
+      const at::Tensor projected = reference::linear(saved.entered, ops_.parameters.weight(name + ".weight"),
+                                                     ops_.parameters.weight(name + ".bias"));
+      saved.projected.push_back(projected.requires_grad_());
+    }
+    // The core has no weights and no collectives, so autograd can have it.
+    saved.core = ops_.core(spec_.kind, saved.projected);
+    saved.hidden_mask = ops_.hidden_mask(spec_.prefix + ".hidden", pass_, out_weight_);
+    saved.residual_mask = ops_.stream_mask(spec_.prefix + ".residual", pass_);
+    saved.hidden = ops_.dropout(saved.core.detach(), saved.hidden_mask);
+    return saved;
+  }
+
+  const LayerOps& ops_;
+  const SegmentSpec& spec_;
+  const Pass& pass_;
+  std::string out_weight_;
+  std::string out_bias_;
+  at::Tensor input_;  ///< All that is kept under recomputation.
+  Saved saved_;
+};
+
+/// The last norm, each rank's slice of the logits, and the loss.
+class HeadRun : public SegmentRun {
+ public:
+  HeadRun(const LayerOps& ops, const Pass& pass) : ops_(ops), pass_(pass), weight_(ops.context.model.head_weight()) {}
+
+  at::Tensor forward(const at::Tensor& input) override {
+    normed_ = ops_.norm("head", input);
+    const at::Tensor entered = ops_.tp.enter(normed_.output, pass_.tokens.size()).get();
+    const at::Tensor logits = reference::linear(entered, ops_.parameters.weight(weight_), {}).to(input.scalar_type());
+    const int64_t first = ops_.context.locate(weight_).slot->box.offset[0];
+    const TensorParallel::CrossEntropy result = ops_.tp.cross_entropy(logits, first, pass_.targets, pass_.loss_weight);
+    of_logits_ = result.logit_gradients.to(ops_.context.dtypes.working);
+    return result.losses;
+  }
+
+  at::Tensor backward(const at::Tensor& /*gradient*/, Deferred* deferred) override {
+    const Arriving entered = ops_.tp.enter(normed_.output, pass_.tokens.size());
+    const Arriving of_normed = ops_.tp.leave(ops_.input_gradient({weight_}, {of_logits_}));
+    ops_.add_weight_gradient(weight_, of_logits_, entered.get(), deferred);
+    return ops_.norm_backward("head", normed_, of_normed.get());
+  }
+
+ private:
+  const LayerOps& ops_;
+  const Pass& pass_;
+  std::string weight_;
+  LayerOps::Normed normed_;
+  at::Tensor of_logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<SegmentRun> start_segment(const LayerOps& ops, const SegmentSpec& spec, const Pass& pass) {
+  if (spec.kind == SegmentKind::Embedding) return std::make_unique<EmbeddingRun>(ops, pass);
+  if (spec.kind == SegmentKind::Head) return std::make_unique<HeadRun>(ops, pass);
+  return std::make_unique<ResidualRun>(ops, spec, pass);
+}
+
+}  // namespace isograd

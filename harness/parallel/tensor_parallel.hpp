@@ -1,0 +1,50 @@
+#pragma once
+
+#include "harness/parallel/context.hpp"
+
+namespace isograd {
+
+/// A tensor that a collective is still filling.
+struct Arriving {
+  at::Tensor tensor;
+  Handle work;
+
+  const at::Tensor& get() const {
+    work->wait();
+    return tensor;
+  }
+};
+
+/// Megatron's two operators. Inside a segment every rank has all tokens and some features. Between segments it has
+/// all features, and all tokens or, with sp, its own part of them. Each operator is the other's backward.
+class TensorParallel {
+ public:
+  explicit TensorParallel(const Context& context) : plan_(context.plan), group_(context.group(context.plan.tp)) {}
+
+  /// Into a segment: from this rank's tokens to all `tokens` of the pass.
+  Arriving enter(const at::Tensor& local, int64_t tokens) const;
+  /// Out of a segment: from partial sums for all tokens, which it may overwrite, to the sums for this rank's.
+  Arriving leave(const at::Tensor& partial) const;
+
+  struct CrossEntropy {
+    at::Tensor losses;           ///< [tokens]; 0 where the target is ignored.
+    at::Tensor logit_gradients;  ///< Of `weight` times their sum.
+  };
+
+  /// `logits`, which it overwrites, are for the vocabulary from `first` on. No rank ever holds all of them.
+  CrossEntropy cross_entropy(const at::Tensor& logits, int64_t first, const at::Tensor& targets, double weight) const;
+
+ private:
+  const RankPlan& plan_;
+  Communicator& group_;
+};
+
+/// Token ids as rows of one rank's slice of the vocabulary.
+struct VocabularySlice {
+  VocabularySlice(const at::Tensor& ids, int64_t first, int64_t size);
+
+  at::Tensor rows;   ///< [tokens]; any valid row where the token is another rank's.
+  at::Tensor owned;  ///< [tokens, 1], bool.
+};
+
+}  // namespace isograd
