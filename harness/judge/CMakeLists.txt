@@ -1,0 +1,6 @@
+isograd_target(judge TORCH
+  SOURCES check_curve.cpp check_pieces.cpp check_resources.cpp check_step.cpp evidence.cpp explain_batch.cpp
+          explain_gradients.cpp explain_loss.cpp explain_update.cpp judge.cpp ledger.cpp measurements.cpp
+          reference_rerun.cpp tolerance.cpp
+  USES plan reference reports trace)
+isograd_target(isograd-judge PROGRAM SOURCES main.cpp USES judge $<TARGET_NAME_IF_EXISTS:isograd::cuda>)

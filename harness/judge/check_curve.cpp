@@ -1,0 +1,60 @@
+#include <cmath>
+
+#include "harness/judge/checks.hpp"
+
+namespace isograd::judge {
+namespace {
+
+bool follows(const Subject& subject, const FreeRun& reference, const std::vector<double>& losses, bool timed,
+             Ledger& ledger) {
+  for (int step = 0; step < std::min(std::ssize(losses), std::ssize(reference.token_gaps)); ++step) {
+    const double expected = reference.losses[step];
+    const double tolerance = curve_tolerance(subject.c.workload.precision, expected, reference.token_gaps[step]);
+    if (ledger.score("curve", share(std::abs(losses[step] - expected), tolerance), step)) continue;
+    const std::string message = cat(
+        timed ? "the timed pass's loss" : "the loss", " at step ", step, " is ", significant(losses[step], 10),
+        ", but one device reaches ", significant(expected, 10), ", and rounding explains ", significant(tolerance, 2),
+        " at most. ",
+        timed ? "The traced pass was right, so suspect a race that tracing hides, or a kernel that only runs untraced."
+              : "Each step was right by itself, so small errors add up.");
+    return ledger.reject("curve", {.code = "curve-diverges", .message = message, .step = step});
+  }
+  return true;
+}
+
+void check_learning(const Subject& subject, Rerun& rerun, const FreeRun& reference, Ledger& ledger) {
+  const double start = reference.losses.front();
+  // If one device barely gains, that is the workload's doing, and rounding could turn the sign.
+  if (start - reference.first_batch_at_end <=
+      curve_tolerance(subject.c.workload.precision, start, reference.token_gaps.back())) {
+    ledger.note("curve", "whether training helps is not judged, since it does not clearly help one device");
+    return;
+  }
+  const double end =
+      rerun.oracle_losses(subject.assemble(subject.read(subject.c.steps), trace::parameter_kind), 0).loss();
+  if (end < start) return;
+  ledger.reject("curve", {"no-learning",
+                          cat("the first batch's loss went from ", significant(start, 6), " to ", significant(end, 6),
+                              ", while one device brings it to ", significant(reference.first_batch_at_end, 6), '.')});
+}
+
+}  // namespace
+
+void check_curve(const Subject& subject, Rerun& rerun, Ledger& ledger) {
+  std::vector<double> traced(subject.c.steps);
+  for (int step = 0; step < subject.c.steps; ++step) traced[step] = global_loss(subject.manifests(step));
+  std::vector<double> timed;
+  for (const auto& manifests : subject.timed_steps()) timed.push_back(global_loss(manifests));
+
+  const int gated = std::min(std::max(subject.c.steps, static_cast<int>(timed.size())), most_gated_curve_steps);
+  const FreeRun reference = rerun.free_run(std::max(subject.c.steps, gated), gated);
+  for (int step = 0; step < subject.c.steps; ++step)
+    ledger.verdict.curve.push_back({step, traced[step], reference.losses[step]});
+
+  if (!ledger.failed() && follows(subject, reference, traced, false, ledger) &&
+      follows(subject, reference, timed, true, ledger)) {
+    check_learning(subject, rerun, reference, ledger);
+  }
+}
+
+}  // namespace isograd::judge

@@ -1,0 +1,263 @@
+// The checks of what the ranks used: participation, balance, memory and traffic.
+
+#include <cmath>
+#include <set>
+
+#include "harness/judge/checks.hpp"
+#include "harness/plan/cost.hpp"
+#include "harness/support/statistics.hpp"
+
+namespace isograd::judge {
+namespace {
+
+using Manifests = std::vector<trace::Manifest>;
+
+std::optional<Finding> find_idle(const Subject& subject, const Manifests& manifests, int step) {
+  const int64_t most = std::ranges::max(manifests, {}, &trace::Manifest::tokens).tokens;
+  std::vector<int> idle;
+  std::set<int> idle_replicas;
+  int64_t done = 0;
+  const Mesh mesh(subject.c.layout_at(step));
+  for (const trace::Manifest& manifest : manifests) {
+    // Sound shares differ by one row, so by a factor of two at most.
+    const bool little = 4 * manifest.tokens <= most;
+    if (!little && !manifest.pieces.empty() && !(manifest.timing && manifest.timing->compute_seconds() <= 0)) continue;
+    idle.push_back(manifest.rank);
+    idle_replicas.insert(mesh.dp_index(manifest.rank));
+    done = std::max(done, manifest.tokens);
+  }
+  if (idle.empty()) return std::nullopt;
+  const Layout& layout = subject.c.layout_at(step);
+  const bool whole_replicas =
+      std::ssize(idle) == std::ssize(idle_replicas) * layout.pp * layout.tp && idle.size() < manifests.size();
+  std::string message =
+      cat(numbered("rank", idle), " of ", manifests.size(), " did not do their share at step ", step, ": ",
+          done == 0 ? "no" : cat("at most ", done), " tokens, against ", most, " on the busiest rank.");
+  if (whole_replicas) {
+    message +=
+        cat(" They are exactly ", numbered("data-parallel replica", {idle_replicas.begin(), idle_replicas.end()}),
+            " of ", layout.dp(), ", so the data-parallel setting probably has no effect.");
+  }
+  return Finding{"idle-ranks", message, idle, {}, step};
+}
+
+std::optional<Finding> find_shared_device(const Subject& subject, const Manifests& manifests, int step) {
+  if (subject.header.shares_devices) return std::nullopt;
+  std::map<std::string, std::vector<int>> users;
+  for (const trace::Manifest& manifest : manifests) {
+    if (manifest.device_uuid) users[*manifest.device_uuid].push_back(manifest.rank);
+  }
+  for (const auto& [uuid, ranks] : users) {
+    if (ranks.size() == 1) continue;
+    return Finding{
+        "shared-device",
+        cat(numbered("rank", ranks), " all ran on ", quote(uuid), ", though sharing was not asked for. Check ",
+            "CUDA_VISIBLE_DEVICES and the launcher's GPU binding."),
+        ranks,
+        {},
+        step};
+  }
+  return std::nullopt;
+}
+
+struct Lateness {
+  double used = INFINITY;
+  double seconds = 0;
+  double usual = 0;
+};
+
+/// How late a rank is against the ranks that do the same work, or without such ranks against the other stages.
+Lateness lateness(const Subject& subject, const Manifests& manifests, const std::vector<double>& stage_flops,
+                  int rank) {
+  const Mesh mesh(subject.c.layout);
+  const bool has_peers = subject.c.layout.world_size() > subject.c.layout.pp;
+  const auto seconds = [&](const trace::Manifest& m) {
+    return compute_seconds(subject, m.timing.value_or(trace::Timing{}));
+  };
+  const auto work = [&](const trace::Manifest& m) {
+    return static_cast<double>(m.tokens) * stage_flops[mesh.index(m.rank, Axis::Pp)];
+  };
+  const trace::Manifest& own = manifests[rank];
+  std::vector<double> usual;
+  for (const trace::Manifest& other : manifests) {
+    if (other.rank == rank || other.tokens == 0) continue;
+    if (has_peers && mesh.index(other.rank, Axis::Pp) != mesh.index(rank, Axis::Pp)) continue;
+    // More work excuses more time, but less work need not take less: small kernels cost the same.
+    usual.push_back(seconds(other) * std::max(1.0, work(own) / work(other)));
+  }
+  if (usual.empty() || own.tokens == 0) return {0};
+  const double typical = median(usual);
+  constexpr double scheduler_noise = 2e-3;
+  const double allowed = std::max(typical * (has_peers ? 1 : 2), scheduler_noise);
+  return {std::max(0.0, seconds(own) - typical) / allowed, seconds(own), typical};
+}
+
+/// Follows one rank's live bytes from step to step.
+struct Growth {
+  void add(int64_t bytes) {
+    if (steps > 0 && bytes > last) ++rises;
+    if (steps <= 1) settled = bytes;
+    last = bytes;
+    ++steps;
+  }
+
+  /// One rise can be a buffer that is made on first use.
+  bool leaks() const { return rises >= 2 && last > settled; }
+
+  int steps = 0;
+  int rises = 0;
+  int64_t settled = 0;  ///< After the second step.
+  int64_t last = 0;
+};
+
+/// Calls `visit(step, manifests)` for the timed pass's steps, or for the traced steps from `first` on.
+template <class Visit>
+void for_each_step(const Subject& subject, bool timed, int first, Visit visit) {
+  if (timed) {
+    const std::vector<Manifests> steps = subject.timed_steps();
+    for (int step = first; step < std::ssize(steps); ++step) visit(step, steps[step]);
+  } else {
+    for (int step = first; step < subject.c.steps; ++step) visit(step, subject.manifests(step));
+  }
+}
+
+std::optional<Finding> compare_traffic(const Manifests& manifests, const std::vector<Payloads>& planned, int step) {
+  std::optional<Finding> finding;
+  for (const trace::Manifest& manifest : manifests) {
+    Payloads counted = manifest.traffic.value_or(trace::Traffic{}).payloads;
+    Payloads expected = planned[manifest.rank];
+    if (counted == expected) continue;
+    for (const auto& [key, bytes] : counted) expected.try_emplace(key, 0);
+    const auto wrong =
+        std::ranges::find_if(expected, [&](const auto& entry) { return counted[entry.first] != entry.second; });
+    if (wrong == expected.end()) continue;
+    if (!finding) {
+      const auto& [key, bytes] = *wrong;
+      const int passes = static_cast<int>(manifest.rows.size());
+      const bool each_pass = passes > 1 && counted[key] == bytes * passes;
+      finding = Finding{
+          counted[key] > bytes ? "excess-traffic" : "missing-traffic",
+          cat("rank ", manifest.rank, " moved ", counted[key], " bytes in ", printable(key), " at step ", step,
+              ", where the layout needs ", bytes, '.',
+              each_pass
+                  ? cat(" That is ", passes,
+                        " times as much, the number of passes a step, so it probably communicates after every pass.")
+                  : ""),
+          {},
+          {},
+          step};
+    }
+    finding->ranks.push_back(manifest.rank);
+  }
+  return finding;
+}
+
+}  // namespace
+
+void check_participation(const Subject& subject, Ledger& ledger) {
+  for (int step = 0; step < subject.c.steps; ++step) {
+    const Manifests manifests = subject.manifests(step);
+    std::optional<Finding> finding = find_idle(subject, manifests, step);
+    if (!finding) finding = find_shared_device(subject, manifests, step);
+    if (finding) {
+      ledger.reject("participation", *finding);
+      return;
+    }
+  }
+  ledger.score("participation", 0);
+}
+
+void check_balance(const Subject& subject, Ledger& ledger) {
+  const Case& c = subject.c;
+  std::vector<double> stage_flops(c.layout.pp);
+  for (int stage = 0; stage < c.layout.pp; ++stage)
+    stage_flops[stage] = stage_flops_per_token(c.workload, c.layout, stage);
+  std::vector<Lateness> least(c.layout.world_size());
+  bool timed_by_all = true;
+  const bool timed = c.timed_steps > 0;
+  for_each_step(subject, timed, timed ? c.warmup_steps : c.resume_step, [&](int /*step*/, const Manifests& manifests) {
+    for (int rank = 0; rank < std::ssize(least); ++rank) {
+      timed_by_all = timed_by_all && manifests[rank].timing;
+      const Lateness now = lateness(subject, manifests, stage_flops, rank);
+      if (now.used < least[rank].used) least[rank] = now;
+    }
+  });
+  if (least.size() == 1 || !timed_by_all) {
+    ledger.note("balance", least.size() == 1 ? "there is one rank" : "the trace has no timings");
+    return;
+  }
+  Finding finding{.code = "straggler", .message = {}, .warning = !c.gate_balance};
+  for (int rank = 0; rank < std::ssize(least); ++rank) {
+    if (!ledger.score("balance", least[rank].used)) finding.ranks.push_back(rank);
+  }
+  if (finding.ranks.empty()) return;
+  const Lateness worst = std::ranges::max(least, {}, &Lateness::used);
+  finding.message =
+      cat(numbered("rank", finding.ranks), " computed late at every step: ", format_seconds(worst.seconds),
+          " at best, where others need ", format_seconds(worst.usual),
+          " for as much work. All ranks wait for the slowest, so check its device and what else runs there.");
+  ledger.reject("balance", finding);
+}
+
+void check_memory(const Subject& subject, Ledger& ledger) {
+  ledger.note("memory", "it needs each rank's live bytes over three steps of one layout");
+  for (const bool timed : {false, true}) {
+    std::vector<Growth> ranks(subject.c.layout.world_size());
+    for_each_step(subject, timed, timed ? 0 : subject.c.resume_step, [&](int /*step*/, const Manifests& manifests) {
+      for (const trace::Manifest& manifest : manifests) {
+        if (manifest.memory) ranks[manifest.rank].add(manifest.memory->live_bytes);
+      }
+    });
+    if (std::ranges::any_of(ranks, [](const Growth& growth) { return growth.steps < 3; })) continue;
+    ledger.note("memory", "");
+    std::vector<int> leaking;
+    double fastest = 0;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      if (!ranks[rank].leaks()) continue;
+      leaking.push_back(rank);
+      fastest =
+          std::max(fastest, static_cast<double>(ranks[rank].last - ranks[rank].settled) / (ranks[rank].steps - 2));
+    }
+    if (!leaking.empty()) {
+      ledger.reject("memory",
+                    {"memory-growth",
+                     cat("live tensor memory grows from step to step on ", numbered("rank", leaking), ", by up to ",
+                         format_bytes(fastest), " a step. Something keeps a tensor of each step."),
+                     leaking});
+      return;
+    }
+    ledger.score("memory", 0);
+  }
+}
+
+void check_traffic(const Subject& subject, Ledger& ledger) {
+  // A wrong computation usually moves the wrong bytes too, which is no second finding.
+  if (ledger.failed()) return;
+  std::map<const Layout*, std::vector<Payloads>> plans;
+  const auto planned = [&](const Layout& layout) -> const std::vector<Payloads>& {
+    std::vector<Payloads>& ranks = plans[&layout];
+    if (!ranks.empty()) return ranks;
+    const Schedule schedule = make_schedule(layout);
+    for (int rank = 0; rank < layout.world_size(); ++rank) {
+      ranks.push_back(
+          predict_traffic(subject.c.workload, plan_rank(subject.c.workload, layout, schedule, rank)).payloads);
+    }
+    return ranks;
+  };
+  for (const bool timed : {false, true}) {
+    for_each_step(subject, timed, 0, [&](int step, const Manifests& manifests) {
+      if (ledger.failed()) return;
+      if (std::ranges::none_of(manifests,
+                               [](const trace::Manifest& manifest) { return manifest.traffic.has_value(); })) {
+        ledger.note("traffic", "the trace has no payload counts");
+      } else if (const auto finding =
+                     compare_traffic(manifests, planned(timed ? subject.c.layout : subject.c.layout_at(step)), step)) {
+        ledger.reject("traffic", *finding);
+      } else {
+        ledger.score("traffic", 0);
+      }
+    });
+  }
+}
+
+}  // namespace isograd::judge

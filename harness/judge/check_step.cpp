@@ -1,0 +1,142 @@
+// The checks of one step's arithmetic, each of one phase alone.
+
+#include <cmath>
+
+#include "harness/judge/checks.hpp"
+#include "harness/judge/diagnosis.hpp"
+
+namespace isograd::judge {
+namespace {
+
+/// The report keeps each tensor's errors for this many steps, so that its size has a bound.
+constexpr size_t most_listed_steps = 32;
+
+void list_error(Verdict& verdict, const std::string& name, double relative_error, double used, bool judged) {
+  auto entry = std::ranges::find(verdict.gradients, name, &TensorErrors::name);
+  if (entry == verdict.gradients.end()) entry = verdict.gradients.insert(entry, {name});
+  entry->judged = entry->judged && judged;
+  if (std::isfinite(relative_error))
+    verdict.metrics.gradient_error = std::max(verdict.metrics.gradient_error.value_or(0), relative_error);
+  if (entry->relative_error.size() == most_listed_steps) return;
+  const auto brief = [](double value) { return std::isnormal(value) ? std::stod(significant(value)) : value; };
+  entry->relative_error.push_back(brief(relative_error));
+  entry->tolerance_used.push_back(brief(used));
+}
+
+void note_unjudged(Ledger& ledger) {
+  std::vector<std::string> names;
+  for (const TensorErrors& entry : ledger.verdict.gradients) {
+    if (!entry.judged) names.push_back(entry.name);
+  }
+  if (names.empty()) return;
+  ledger.note("gradients",
+              cat("not judged, beyond being as small as rounding, since the tolerance is over half their size: ",
+                  some_of(names)));
+}
+
+/// Each rank reports the loss of its own rows, so one rank's error cannot hide behind another's.
+bool counts_match(const Evidence& evidence) {
+  return std::ranges::all_of(evidence.pieces.manifests(), [&](const trace::Manifest& manifest) {
+    int64_t tokens = 0;
+    for (const Range& rows : manifest.rows) tokens += evidence.oracle.tokens(rows);
+    return manifest.loss_tokens == 0 || manifest.rows.empty() || manifest.loss_tokens == tokens;
+  });
+}
+
+}  // namespace
+
+bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
+  const double cap = baseline_cap(evidence.precision());
+  if (ledger.score("baseline", tolerances.baseline_error / cap, evidence.step)) return true;
+  if (!std::isfinite(tolerances.baseline_error)) {
+    return ledger.reject("baseline",
+                         {.code = "non-finite",
+                          .message = cat("one device gets NaN or infinity from the subject's parameters at step ",
+                                         evidence.step, ". Training has probably diverged; lower lr."),
+                          .step = evidence.step});
+  }
+  const bool like_tf32 =
+      evidence.precision() != Precision::Bf16 && tolerances.baseline_error > 1e-4 && tolerances.baseline_error < 5e-3;
+  const std::string message = cat(
+      "one device's own gradient is ", significant(tolerances.baseline_error, 2), " from the fp64 oracle's at step ",
+      evidence.step, ", where rounding explains ", cap, " at most, so it cannot serve as a yardstick. ",
+      like_tf32 ? "That is the size of TF32's error: look for TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, or a container that "
+                  "forces TF32."
+                : "Suspect the device, its libraries, or a workload that amplifies rounding.");
+  return ledger.reject("baseline", {.code = "baseline-inexact", .message = message, .step = evidence.step});
+}
+
+bool check_loss(const Evidence& evidence, Ledger& ledger) {
+  const double error = std::abs(global_loss(evidence.pieces.manifests()) - evidence.oracle.loss());
+  const bool holds = ledger.score("loss", share(error, loss_tolerance(evidence)), evidence.step);
+  if (const std::optional<Finding> rows = explain_rows(evidence)) return ledger.reject("loss", *rows);
+  return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
+}
+
+bool check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
+  std::vector<std::string> failing;
+  double along_oracle = 0;
+  for (const std::string& name : evidence.subject.names(trace::gradient_kind)) {
+    const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);
+    const at::Tensor& oracle = evidence.oracle.gradients.at(name);
+    const at::Tensor error = evidence.gradients.at(name) - oracle;
+    along_oracle += inner_product(error, oracle);
+    const double distance = l2(error);
+    // A NaN makes the first share NaN, and std::max then keeps it.
+    const double used =
+        std::max(share(distance, tolerance.l2), share(error.abs().max().item<double>(), tolerance.element));
+    if (!ledger.score("gradients", used, evidence.step, name)) failing.push_back(name);
+    const bool truly_zero = tolerance.norm < 1e-10 * tolerances.norm;
+    list_error(ledger.verdict, name, share(distance, truly_zero ? tolerances.norm : tolerance.norm), used,
+               tolerance.judged());
+  }
+  note_unjudged(ledger);
+  const double scale_error = share(std::abs(along_oracle), tolerances.norm * tolerances.norm);
+  const bool holds = failing.empty() && ledger.score("gradients", scale_error / tolerances.scale, evidence.step,
+                                                     "(scale of the whole model)");
+  return holds || ledger.reject("gradients", explain_gradients(evidence, tolerances, failing));
+}
+
+bool check_grad_norm(const Evidence& evidence, Ledger& ledger) {
+  std::map<std::string, double> squares;
+  double total = 0;
+  for (const auto& [name, gradient] : evidence.gradients)
+    total += squares[name] = gradient.to(at::kDouble).square().sum().item<double>();
+  const double norm = std::sqrt(total);
+  std::vector<int> wrong;
+  bool any = false;
+  for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
+    if (!manifest.clipping) continue;
+    any = true;
+    const double used = share(std::abs(manifest.clipping->norm - norm), norm_tolerance(evidence.precision()) * norm);
+    if (!ledger.score("grad_norm", used, evidence.step)) wrong.push_back(manifest.rank);
+  }
+  if (!any) ledger.note("grad_norm", "the trace has no clipping norm");
+  return wrong.empty() || ledger.reject("grad_norm", explain_norm(evidence, squares, wrong));
+}
+
+bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger) {
+  const auto& manifests = evidence.pieces.manifests();
+  const auto reported =
+      std::ranges::find_if(manifests, [](const trace::Manifest& manifest) { return manifest.clipping.has_value(); });
+  double norm = reported == manifests.end() ? 0 : reported->clipping.value_or(trace::Clipping{}).norm;
+  if (reported == manifests.end()) {
+    for (const auto& [name, gradient] : evidence.gradients) norm = std::hypot(norm, l2(gradient));
+  }
+  const double lr = evidence.subject.c.workload.optimizer.lr_at(evidence.step);
+  std::vector<std::string> failing;
+  for (const std::string& name : evidence.subject.names(trace::parameter_kind)) {
+    const at::Tensor& before = evidence.parameters.at(name);
+    const at::Tensor after = next.assemble(piece_key(trace::parameter_kind, name));
+    double used = after.equal(before) ? 0 : INFINITY;
+    if (evidence.gradients.contains(name)) {
+      evidence.rerun.absorb(name, before, evidence.gradients.at(name), norm);
+      const at::Tensor error = evidence.rerun.updated(name, before, evidence.step, {}).sub_(after).abs_();
+      used = error.div_(update_tolerance(evidence.precision(), before, lr)).max().item<double>();
+    }
+    if (!ledger.score("update", used, evidence.step, name)) failing.push_back(name);
+  }
+  return failing.empty() || ledger.reject("update", explain_update(evidence, next, failing));
+}
+
+}  // namespace isograd::judge

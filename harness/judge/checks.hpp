@@ -1,0 +1,37 @@
+#pragma once
+
+#include "harness/judge/ledger.hpp"
+#include "harness/judge/tolerance.hpp"
+
+// Each check scores itself in the ledger. If it fails, it adds the finding and returns false.
+
+namespace isograd::judge {
+
+bool check_coverage(const Subject& subject, Ledger& ledger);
+bool check_replicas(const Subject& subject, const trace::PieceReader& pieces, const char* kind, int step,
+                    Ledger& ledger);
+bool check_init(const Subject& subject, const trace::PieceReader& pieces, Rerun& rerun, Ledger& ledger);
+
+bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
+bool check_loss(const Evidence& evidence, Ledger& ledger);
+bool check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
+bool check_grad_norm(const Evidence& evidence, Ledger& ledger);
+bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger);
+
+/// Records the curve in any case, and judges it only if nothing has failed.
+void check_curve(const Subject& subject, Rerun& rerun, Ledger& ledger);
+
+void check_participation(const Subject& subject, Ledger& ledger);
+void check_balance(const Subject& subject, Ledger& ledger);
+void check_memory(const Subject& subject, Ledger& ledger);
+void check_traffic(const Subject& subject, Ledger& ledger);
+
+/// Fills in the verdict's metrics and ranks.
+void summarise_measurements(const Subject& subject, Verdict& verdict);
+
+/// The time that a rank computed. Where ranks share cores, the clock would also count the others' turns.
+inline double compute_seconds(const Subject& subject, const trace::Timing& timing) {
+  return subject.header.shares_cores && subject.header.device == "cpu" ? timing.cpu_seconds : timing.compute_seconds();
+}
+
+}  // namespace isograd::judge

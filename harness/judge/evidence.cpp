@@ -1,0 +1,68 @@
+#include "harness/judge/evidence.hpp"
+
+#include <set>
+
+namespace isograd::judge {
+
+Subject::Subject(fs::path folder)
+    : folder(std::move(folder)),
+      header(trace::read_header(this->folder)),
+      c(resolve_case(header.config)),
+      model(c.workload.model) {}
+
+std::vector<trace::Manifest> Subject::manifests(int step) const {
+  std::vector<trace::Manifest> all(c.layout_at(step).world_size());
+  for (int rank = 0; rank < std::ssize(all); ++rank)
+    all[rank] = trace::read_manifest(trace::step_folder(folder, step), rank);
+  return all;
+}
+
+std::vector<std::vector<trace::Manifest>> Subject::timed_steps() const {
+  if (c.timed_steps == 0) return {};
+  std::vector<std::vector<trace::Manifest>> steps(c.warmup_steps + c.timed_steps);
+  for (int rank = 0; rank < c.layout.world_size(); ++rank) {
+    trace::TimedPass pass = trace::read_timed_pass(folder, rank);
+    if (pass.steps.size() != steps.size()) {
+      throw trace::Damaged(
+          cat("rank ", rank, "'s timed pass has ", count_of(std::ssize(pass.steps), "step"), ", not ", steps.size()));
+    }
+    for (size_t step = 0; step < steps.size(); ++step) steps[step].push_back(std::move(pass.steps[step]));
+  }
+  return steps;
+}
+
+std::vector<std::string> Subject::names(const char* kind) const {
+  const bool all = std::string_view(kind) == trace::parameter_kind;
+  std::vector<std::string> result;
+  for (const ParameterSpec& spec : model.parameters) {
+    if (all || c.workload.trains(spec)) result.push_back(spec.name);
+  }
+  return result;
+}
+
+Tensors Subject::assemble(const trace::PieceReader& pieces, const char* kind) const {
+  Tensors tensors;
+  for (const std::string& name : names(kind)) tensors[name] = pieces.assemble(piece_key(kind, name));
+  return tensors;
+}
+
+double global_loss(const std::vector<trace::Manifest>& manifests) {
+  double sum = 0;
+  int64_t tokens = 0;
+  for (const trace::Manifest& manifest : manifests) {
+    sum += manifest.loss_sum;
+    tokens += manifest.loss_tokens;
+  }
+  return sum / static_cast<double>(tokens);
+}
+
+std::vector<int> ranks_holding(const trace::PieceReader& pieces, const std::string& key, const at::Tensor& marked) {
+  std::set<int> ranks;
+  for (const trace::Part& part : pieces.entries().at(key).parts) {
+    if (!trace::extract(marked, part.region).any().item<bool>()) continue;
+    for (const trace::Part::Holder& holder : part.holders) ranks.insert(holder.rank);
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+}  // namespace isograd::judge

@@ -1,0 +1,118 @@
+// What the manifests say about who computed which rows, and the hypotheses that follow from it.
+
+#include <set>
+
+#include "harness/judge/diagnosis.hpp"
+
+namespace isograd::judge {
+namespace {
+
+using Pieces = std::vector<Range>;
+
+/// Each data-parallel replica's passes.
+std::vector<Pieces> replicas_of(const Evidence& evidence) {
+  std::vector<Pieces> replicas;
+  for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
+    if (manifest.loss_tokens > 0 && !manifest.rows.empty() && std::ranges::count(replicas, manifest.rows) == 0)
+      replicas.push_back(manifest.rows);
+  }
+  return replicas;
+}
+
+int64_t tokens_of(const Evidence& evidence, const Pieces& pieces) {
+  int64_t tokens = 0;
+  for (const Range& rows : pieces) tokens += evidence.oracle.tokens(rows);
+  return tokens;
+}
+
+void weigh(std::vector<double>& weights, const Pieces& pieces, double weight) {
+  for (const Range& rows : pieces) std::fill(weights.begin() + rows.begin, weights.begin() + rows.end, weight);
+}
+
+RowHypothesis equal_weights(const Evidence& evidence, const std::vector<Pieces>& groups, const std::string& noun) {
+  RowHypothesis hypothesis{"loss-weighting", {}, std::vector<double>(evidence.oracle.row_tokens.size())};
+  std::set<int64_t> counts;
+  for (const Pieces& group : groups) {
+    const int64_t tokens = tokens_of(evidence, group);
+    counts.insert(tokens);
+    weigh(hypothesis.weights, group, 1 / static_cast<double>(tokens * std::ssize(groups)));
+  }
+  hypothesis.message = cat("a mean of means: each of ", groups.size(), ' ', noun,
+                           " weighs the same, though they hold from ", *counts.begin(), " to ", *counts.rbegin(),
+                           " tokens. Divide the summed loss by the global batch's token count instead");
+  return hypothesis;
+}
+
+RowHypothesis only(const Evidence& evidence, const Pieces& pieces, const std::string& which, const std::string& cause) {
+  RowHypothesis hypothesis{"partial-batch", {}, std::vector<double>(evidence.oracle.row_tokens.size())};
+  weigh(hypothesis.weights, pieces, 1 / static_cast<double>(evidence.oracle.tokens()));
+  const auto rows = std::ranges::count_if(hypothesis.weights, [](double weight) { return weight > 0; });
+  hypothesis.message = cat(which, " alone, ", rows, " of the batch's ", hypothesis.weights.size(), " rows. ", cause);
+  return hypothesis;
+}
+
+}  // namespace
+
+std::optional<Finding> explain_rows(const Evidence& evidence) {
+  std::vector<int> visits(evidence.oracle.row_tokens.size());
+  std::vector<int> ranks;
+  for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
+    if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
+    ranks.push_back(manifest.rank);
+    for (const Range& rows : manifest.rows) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) ++visits[row];
+    }
+  }
+  const auto [fewest, most] = std::ranges::minmax(visits);
+  if (fewest == most) return std::nullopt;
+  std::vector<int> slighted;
+  for (int row = 0; row < std::ssize(visits); ++row) {
+    if (visits[row] == fewest) slighted.push_back(row);
+  }
+  const bool all_alike = evidence.layout().dp() > 1 && replicas_of(evidence).size() == 1;
+  const std::string message =
+      cat(numbered("row", slighted), " of the batch's ", visits.size(),
+          fewest == 0 ? " reached no rank" : " reached fewer ranks than the others", " at step ", evidence.step, ". ",
+          all_alike ? cat("All ", evidence.layout().dp(),
+                          " data-parallel ranks read the same rows, so the sampler probably ignores the rank.")
+                    : "Check how the batch is split.");
+  return Finding{"partial-batch", message, ranks, {}, evidence.step};
+}
+
+std::vector<RowHypothesis> equal_weight_hypotheses(const Evidence& evidence) {
+  const std::vector<Pieces> replicas = replicas_of(evidence);
+  std::vector<Pieces> passes;
+  for (const Pieces& replica : replicas) {
+    for (const Range& rows : replica) passes.push_back({rows});
+  }
+  std::vector<RowHypothesis> hypotheses;
+  if (replicas.size() > 1) hypotheses.push_back(equal_weights(evidence, replicas, "replicas"));
+  if (passes.size() > replicas.size()) hypotheses.push_back(equal_weights(evidence, passes, "micro-batches"));
+  return hypotheses;
+}
+
+std::vector<RowHypothesis> partial_batch_hypotheses(const Evidence& evidence) {
+  const std::vector<Pieces> replicas = replicas_of(evidence);
+  std::vector<RowHypothesis> hypotheses;
+  if (!replicas.empty() && replicas.front().size() > 1) {
+    Pieces first;
+    Pieces last;
+    for (const Pieces& replica : replicas) {
+      first.push_back(replica.front());
+      last.push_back(replica.back());
+    }
+    hypotheses.push_back(
+        only(evidence, last, "the last micro-batch", "Accumulation probably overwrites instead of adding"));
+    hypotheses.push_back(only(evidence, first, "the first micro-batch", "Later ones are probably never added"));
+  }
+  // Each costs a backward pass, so only the ends are tried.
+  if (replicas.size() > 1) {
+    hypotheses.push_back(only(evidence, replicas.front(), "the first replica's rows",
+                              "The reduction probably copies instead of summing"));
+    hypotheses.push_back(
+        only(evidence, replicas.back(), "the last replica's rows", "The reduction probably copies instead of summing"));
+  }
+  return hypotheses;
+}
+
+}  // namespace isograd::judge

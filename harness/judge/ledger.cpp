@@ -1,0 +1,65 @@
+#include "harness/judge/ledger.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/support/error.hpp"
+
+namespace isograd::judge {
+
+Ledger::Ledger() {
+  for (const char* name : {"coverage", "init", "baseline", "loss", "replicas", "gradients", "grad_norm", "update",
+                           "curve", "participation", "balance", "memory", "traffic"}) {
+    verdict.checks.push_back({name});
+  }
+}
+
+Check& Ledger::find(const std::string& check) {
+  const auto found = std::ranges::find(verdict.checks, check, &Check::name);
+  if (found == verdict.checks.end()) fail("there is no check named ", check);
+  return *found;
+}
+
+bool Ledger::score(const std::string& check, double used, std::optional<int> step, std::optional<std::string> tensor) {
+  if (std::isnan(used)) used = INFINITY;
+  Check& entry = find(check);
+  if (!entry.tolerance_used || used > *entry.tolerance_used) {
+    entry.tolerance_used = used;
+    entry.step = used > 0 ? step : std::nullopt;
+    entry.tensor = used > 0 ? std::move(tensor) : std::nullopt;
+  }
+  entry.status = std::max(entry.status, used <= 1 ? CheckStatus::Pass : CheckStatus::Fail);
+  return used <= 1;
+}
+
+bool Ledger::reject(const std::string& check, Finding finding) {
+  Check& entry = find(check);
+  if (entry.status != CheckStatus::Fail) {
+    score(check, INFINITY, finding.step,
+          finding.tensors.empty() ? std::nullopt : std::optional(finding.tensors.front()));
+  }
+  if (finding.warning) entry.status = CheckStatus::Warn;
+  verdict.findings.push_back(std::move(finding));
+  return false;
+}
+
+Verdict Ledger::close() {
+  bool any_failed = false;
+  for (Check& check : verdict.checks) {
+    any_failed = any_failed || check.status == CheckStatus::Fail;
+    if (check.status == CheckStatus::NotRun && check.note.empty()) {
+      if (!failed()) fail("the check ", check.name, " neither ran nor said why not");
+      check.note = "an earlier check failed";
+    }
+    if (check.tolerance_used && std::isinf(*check.tolerance_used)) {
+      check.tolerance_used.reset();
+      check.note = "no finite share: the check is exact, or a value is not finite";
+    }
+  }
+  if (any_failed != failed()) fail("the judge's checks and findings disagree");
+  std::ranges::stable_partition(verdict.findings, [](const Finding& finding) { return !finding.warning; });
+  verdict.status = any_failed ? Status::Fail : Status::Pass;
+  return std::move(verdict);
+}
+
+}  // namespace isograd::judge

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "reports/result.hpp"
+
+namespace isograd::judge {
+
+/// Keeps each check's worst moment, and the findings in order.
+class Ledger {
+ public:
+  Ledger();
+
+  /// Records the share of its tolerance that a comparison used, and returns whether it held. NaN does not.
+  bool score(const std::string& check, double used, std::optional<int> step = {},
+             std::optional<std::string> tensor = {});
+  /// Always returns false, so that a check can end with it.
+  bool reject(const std::string& check, Finding finding);
+  /// For a check that is not run, the reason; for any other, a remark.
+  void note(const std::string& check, const std::string& text) { find(check).note = text; }
+
+  bool failed() const { return verdict.cause() != nullptr; }
+  Verdict close();
+
+  Verdict verdict;
+
+ private:
+  Check& find(const std::string& check);
+};
+
+}  // namespace isograd::judge

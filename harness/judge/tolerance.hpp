@@ -1,0 +1,59 @@
+#pragma once
+
+#include <limits>
+
+#include "harness/judge/evidence.hpp"
+
+// Every tolerance of the product. docs/method.md gives the reasons and the measured margins.
+
+namespace isograd::judge {
+
+/// How many yardsticks the subject may be from the oracle.
+constexpr double k = 8;
+
+constexpr double fp64_eps = std::numeric_limits<double>::epsilon();
+constexpr double fp32_eps = std::numeric_limits<float>::epsilon();
+constexpr double bf16_eps = 0x1p-7;
+
+constexpr double master_eps(Precision precision) { return precision == Precision::Fp64 ? fp64_eps : fp32_eps; }
+
+/// From the baseline's distance to a yardstick. In fp64 the oracle has no better run to be measured against, so the
+/// fp32 distance is scaled down, with room for the oracle's own rounding.
+constexpr double yardstick_scale(Precision precision) {
+  return precision == Precision::Fp64 ? 64 * fp64_eps / fp32_eps : 1;
+}
+
+/// The most that the baseline's whole gradient may be from the oracle's, relative to it.
+constexpr double baseline_cap(Precision precision) { return precision == Precision::Bf16 ? 0.1 : 2e-5; }
+
+constexpr double norm_tolerance(Precision precision) { return 16 * master_eps(precision); }
+
+constexpr int most_gated_curve_steps = 5;
+
+/// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
+inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
+
+double loss_tolerance(const Evidence& evidence);
+double curve_tolerance(Precision precision, double loss, double token_gap);
+/// For each element.
+at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr);
+
+struct GradientTolerances {
+  struct Entry {
+    double norm;     ///< Of the oracle's gradient.
+    double l2;       ///< For the error's L2 norm.
+    double element;  ///< For its largest element.
+
+    /// A wider tolerance could not tell the gradient from half of it.
+    bool judged() const { return l2 <= norm / 2; }
+  };
+
+  explicit GradientTolerances(const Evidence& evidence);
+
+  std::map<std::string, Entry> tensors;
+  double norm = 0;            ///< Of the oracle's whole gradient.
+  double baseline_error = 0;  ///< Of the baseline's whole gradient, relative.
+  double scale = 0;           ///< For |⟨subject, oracle⟩ / ⟨oracle, oracle⟩ - 1|.
+};
+
+}  // namespace isograd::judge

@@ -1,0 +1,192 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/support/fields.hpp"
+
+// The JSON half of the trace format, which docs/trace.md describes.
+
+namespace isograd::trace {
+
+constexpr int format_version = 1;
+
+/// A trace that is incomplete or malformed.
+class Damaged : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// trace.json.
+struct Header {
+  std::string format = "isograd-trace";
+  int version = format_version;
+  Json config;
+  std::string device = "cpu";
+  bool shares_devices = false;  ///< Several ranks on one GPU were asked for.
+  bool shares_cores = false;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("format", self.format);
+    field("version", self.version);
+    field("case", self.config);
+    field("device", self.device, may_be_absent);
+    field("shares_devices", self.shares_devices, may_be_absent);
+    field("shares_cores", self.shares_cores, may_be_absent);
+  }
+};
+
+constexpr const char* parameter_kind = "parameter";
+constexpr const char* gradient_kind = "gradient";
+
+/// Part of a tensor: `range` of the flattened block that starts at `offset`.
+struct Region {
+  Shape offset;
+  Shape extent;
+  Range range;
+
+  bool operator==(const Region&) const = default;
+};
+
+struct Piece {
+  std::string kind;
+  std::string name;
+  Shape shape;  ///< Of the whole tensor.
+  Region region;
+  std::optional<uint32_t> crc32;  ///< A copy may give this in place of its values.
+
+  std::string key() const { return kind + "/" + name; }
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("kind", self.kind);
+    field("name", self.name);
+    field("shape", self.shape);
+    field("offset", self.region.offset);
+    field("extent", self.region.extent);
+    field("range", self.region.range);
+    field("crc32", self.crc32);
+  }
+};
+
+struct Timing {
+  double step_seconds = 0;
+  double wait_seconds = 0;  ///< In communication, whether waiting or moving data.
+  double cpu_seconds = 0;   ///< CPU time outside communication, for each thread.
+
+  double compute_seconds() const { return step_seconds - wait_seconds; }
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("step_seconds", self.step_seconds);
+    field("wait_seconds", self.wait_seconds);
+    field("cpu_seconds", self.cpu_seconds);
+  }
+};
+
+struct Memory {
+  int64_t live_bytes = 0;  ///< After the step.
+  int64_t peak_bytes = 0;
+  int64_t parameter_bytes = 0;
+  int64_t gradient_bytes = 0;
+  int64_t optimizer_bytes = 0;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("live_bytes", self.live_bytes);
+    field("peak_bytes", self.peak_bytes);
+    field("parameter_bytes", self.parameter_bytes);
+    field("gradient_bytes", self.gradient_bytes);
+    field("optimizer_bytes", self.optimizer_bytes);
+  }
+};
+
+struct Traffic {
+  std::map<std::string, int64_t> payloads;
+  std::map<std::string, std::vector<int>> groups;
+  double bytes_sent = 0;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("payloads", self.payloads);
+    field("groups", self.groups, may_be_absent);
+    field("bytes_sent", self.bytes_sent);
+  }
+};
+
+struct Clipping {
+  double norm = 0;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("norm", self.norm);
+  }
+};
+
+/// What one rank did in one step. The manifest after the last step has parameters and nothing else.
+struct Manifest {
+  int rank = 0;
+  int step = 0;
+  std::string host;
+  std::string device;
+  std::optional<std::string> device_uuid;
+  double loss_sum = 0;
+  int64_t loss_tokens = 0;
+  int64_t tokens = 0;
+  std::vector<Range> rows;
+  /// An object, so that a norm of NaN, which JSON writes as null, differs from no norm.
+  std::optional<Clipping> clipping;
+  std::optional<double> lr;
+  std::optional<Timing> timing;
+  std::optional<Memory> memory;
+  std::optional<Traffic> traffic;
+  std::vector<Piece> pieces;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("rank", self.rank);
+    field("step", self.step);
+    field("host", self.host, may_be_absent);
+    field("device", self.device, may_be_absent);
+    field("device_uuid", self.device_uuid);
+    field("loss_sum", self.loss_sum);
+    field("loss_tokens", self.loss_tokens);
+    field("tokens", self.tokens);
+    field("rows", self.rows, may_be_absent);
+    field("clipping", self.clipping);
+    field("lr", self.lr);
+    field("timing", self.timing);
+    field("memory", self.memory);
+    field("traffic", self.traffic);
+    field("pieces", self.pieces);
+  }
+};
+
+/// One rank's timed pass: a second run from the same start, with no pieces.
+struct TimedPass {
+  std::vector<Manifest> steps;  ///< Warm-up steps first.
+  std::optional<double> gpu_utilisation;
+  std::string why_no_utilisation;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("steps", self.steps);
+    field("gpu_utilisation", self.gpu_utilisation);
+    field("why_no_utilisation", self.why_no_utilisation, may_be_absent);
+  }
+};
+
+inline fs::path header_path(const fs::path& trace) { return trace / "trace.json"; }
+fs::path step_folder(const fs::path& trace, int step);
+fs::path rank_file(const fs::path& folder, int rank, const char* extension);
+inline fs::path timed_path(const fs::path& trace, int rank) { return rank_file(trace / "timed", rank, ".json"); }
+
+// These throw Damaged.
+Header read_header(const fs::path& trace);
+Manifest read_manifest(const fs::path& folder, int rank);
+TimedPass read_timed_pass(const fs::path& trace, int rank);
+
+}  // namespace isograd::trace

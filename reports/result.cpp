@@ -1,0 +1,60 @@
+#include "reports/result.hpp"
+
+#include <algorithm>
+
+namespace isograd {
+
+std::string status_name(Status status) { return Json(status).get<std::string>(); }
+
+void Metrics::explain_gaps(const std::string& reason) {
+  const Json figures = encode(*this);
+  for (const auto& item : figures.items()) {
+    if (item.value().is_null()) unmeasured.try_emplace(item.key(), reason);
+  }
+}
+
+Verdict Verdict::without_evidence(Status status, Finding finding) {
+  Verdict verdict;
+  verdict.status = status;
+  verdict.findings.push_back(std::move(finding));
+  verdict.metrics.explain_gaps("the case did not run to its end");
+  return verdict;
+}
+
+const Finding* Verdict::cause() const {
+  const auto found = std::ranges::find(findings, false, &Finding::warning);
+  return found == findings.end() ? nullptr : &*found;
+}
+
+void CaseResult::conclude(Verdict reached) {
+  verdict = std::move(reached);
+  const Finding* cause = verdict.cause();
+  const bool right_cause =
+      expected_findings.empty() || (cause != nullptr && std::ranges::count(expected_findings, cause->code) > 0);
+  as_expected = verdict.status == expected && right_cause;
+}
+
+Summary Summary::of(const std::vector<const CaseResult*>& cases, int selected) {
+  Summary summary;
+  summary.selected = selected;
+  summary.finished = static_cast<int>(cases.size());
+  bool failed = false;
+  for (const CaseResult* result : cases) {
+    const Status status = result->verdict.status;
+    summary.pass += static_cast<int>(status == Status::Pass);
+    summary.fail += static_cast<int>(status == Status::Fail);
+    summary.error += static_cast<int>(status == Status::Error);
+    summary.unsupported += static_cast<int>(status == Status::Unsupported);
+    if (result->as_expected) continue;
+    ++summary.unexpected;
+    failed = failed || status == Status::Pass || status == Status::Fail;
+  }
+  if (failed) {
+    summary.exit_status = ExitStatus::Failed;
+  } else if (summary.unexpected == 0 && summary.finished == selected && selected > 0) {
+    summary.exit_status = ExitStatus::AsExpected;
+  }
+  return summary;
+}
+
+}  // namespace isograd

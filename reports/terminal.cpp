@@ -1,0 +1,103 @@
+#include "reports/terminal.hpp"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "harness/support/table.hpp"
+#include "harness/support/text.hpp"
+
+namespace isograd {
+namespace {
+
+/// What to look at first: the finding, or else the numerical check that came closest to its limit.
+std::string headline(const Verdict& verdict) {
+  if (const Finding* cause = verdict.cause()) return cause->code;
+  const Check* closest = nullptr;
+  for (const Check& check : verdict.checks) {
+    if (check.name == "balance" || !check.tolerance_used) continue;
+    if (closest == nullptr || check.tolerance_used > closest->tolerance_used) closest = &check;
+  }
+  return closest == nullptr ? "" : cat(fixed(closest->tolerance_used.value_or(0), 2), ' ', closest->name);
+}
+
+std::string expectation_text(const CaseResult& result) {
+  if (result.expected == Status::Pass) return "";
+  const std::string with = result.expected_findings.empty() ? "" : " with " + join(result.expected_findings, " or ");
+  return wrap(cat(result.as_expected ? "expected" : "the suite expects", ' ', status_name(result.expected), with, ": ",
+                  result.expected_reason),
+              "  ");
+}
+
+}  // namespace
+
+std::string outcome_text(const CaseResult& result) {
+  std::string status = status_name(result.verdict.status);
+  if (result.as_expected) return result.expected == Status::Pass ? status : status + " (expected)";
+  for (char& c : status) c = static_cast<char>(std::toupper(c));
+  return result.expected == Status::Pass ? status : status + " (unexpected)";
+}
+
+std::vector<std::string> short_ids(const Results& results) {
+  if (results.empty()) return {};
+  std::string shared = results.front()->id;
+  const auto shorten = [&] { shared.resize(shared.size() < 2 ? 0 : shared.rfind('.', shared.size() - 2) + 1); };
+  shorten();
+  for (const CaseResult* result : results) {
+    while (!result->id.starts_with(shared)) shorten();
+  }
+  std::vector<std::string> ids;
+  ids.reserve(results.size());
+  for (const CaseResult* result : results) ids.push_back(result->id.substr(shared.size()));
+  return ids;
+}
+
+std::string results_table(const Results& results) {
+  Table table(
+      {"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">peak memory", ">utilisation"});
+  bool any_shared = false;
+  for (const CaseResult* result : results) {
+    const Metrics& metrics = result->verdict.metrics;
+    const bool marked = result->oversubscribed && metrics.tokens_per_second;
+    any_shared = any_shared || marked;
+    table.add(
+        {result->id, cat(result->world_size), outcome_text(*result), headline(result->verdict),
+         cell(metrics.gradient_error, [](double error) { return cat(std::scientific, std::setprecision(1), error); }),
+         cell(metrics.tokens_per_second, format_count) + (marked ? "*" : " "),
+         cell(metrics.peak_memory_bytes, format_bytes), cell(metrics.device_utilisation, format_percent)});
+  }
+  return table.render() + (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "");
+}
+
+std::string findings_text(const Results& results, const fs::path& folder) {
+  std::string text;
+  for (const CaseResult* result : results) {
+    if (result->as_expected && result->verdict.findings.empty()) continue;
+    text += cat('\n', printable(result->id), ": ", outcome_text(*result), '\n');
+    for (const Finding& finding : result->verdict.findings) {
+      text += wrap(cat(finding.warning ? "warning: " : "", finding.code, ": ", finding.message), "  ");
+      if (finding.details.empty()) continue;
+      for (const std::string& line : split(finding.details, '\n')) text += cat("    | ", printable(line), '\n');
+    }
+    text += expectation_text(*result);
+    if (result->as_expected) continue;
+    text += cat("  reproduce: ", printable(result->reproduce), '\n');
+    if (result->folder) text += cat("  evidence:  ", printable((folder / *result->folder).string()), '\n');
+  }
+  return text;
+}
+
+std::string summary_line(const Summary& summary) {
+  std::vector<std::string> counts = {cat(summary.pass, " passed")};
+  if (summary.fail > 0) counts.push_back(cat(summary.fail, " failed"));
+  if (summary.error > 0) counts.push_back(count_of(summary.error, "error"));
+  if (summary.unsupported > 0) counts.push_back(cat(summary.unsupported, " unsupported"));
+  if (summary.finished < summary.selected) counts.push_back(cat(summary.selected - summary.finished, " not run"));
+  std::string line =
+      cat(count_of(summary.selected, "case"), " in ", format_seconds(summary.seconds), ": ", join(counts), '.');
+  if (summary.unexpected > 0) line += cat(' ', summary.unexpected, " not as expected.");
+  if (summary.unexpected == 0 && summary.pass < summary.finished) line += " All as expected.";
+  if (summary.stopped) line += cat(" Stopped early: ", *summary.stopped, '.');
+  return line;
+}
+
+}  // namespace isograd

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "reports/result.hpp"
+
+namespace isograd {
+
+using Results = std::vector<const CaseResult*>;
+
+/// "pass", "FAIL", "fail, as expected", ...: capitals for what was not expected.
+std::string outcome_text(const CaseResult& result);
+
+std::string results_table(const Results& results);
+/// Each finding, and how to reproduce each case that has one. `folder` holds the report.
+std::string findings_text(const Results& results, const fs::path& folder);
+std::string summary_line(const Summary& summary);
+
+/// A table that answers one question across cases, with a conclusion drawn from the measurements: "ranks",
+/// "groups", "memory", "speed" or "curves".
+std::string view_text(const std::string& view, const Results& results);
+
+/// "-" for a figure that was not measured.
+template <class T, class Format>
+std::string cell(const std::optional<T>& figure, Format format) {
+  return figure ? format(static_cast<double>(*figure)) : "-";
+}
+
+/// Each case's id without the leading parts that all share.
+std::vector<std::string> short_ids(const Results& results);
+
+}  // namespace isograd
