@@ -1,0 +1,117 @@
+#include <iostream>
+
+#include "harness/cli/commands.hpp"
+#include "harness/launch/build_facts.hpp"
+#include "harness/launch/runner.hpp"
+#include "harness/support/system.hpp"
+#include "harness/support/table.hpp"
+#include "reports/terminal.hpp"
+
+namespace isograd {
+namespace {
+
+class Examination {
+ public:
+  void ok(const std::string& item, const std::string& fact) { table_.add({"ok", item, fact}); }
+
+  void remark(const std::string& item, const std::string& fact, const std::string& advice) {
+    table_.add({"note", item, fact});
+    advice_ += wrap(cat(item, ": ", advice));
+  }
+
+  void problem(const std::string& item, const std::string& fact, const std::string& fix) {
+    table_.add({"PROBLEM", item, fact});
+    advice_ += wrap(cat(item, ": ", fix));
+    healthy_ = false;
+  }
+
+  ExitStatus print() const {
+    std::cout << table_.render() << (advice_.empty() ? "" : "\n") << advice_
+              << (healthy_ ? "\nisograd can run here.\n" : "\nisograd cannot run here yet.\n");
+    return healthy_ ? ExitStatus::AsExpected : ExitStatus::NoVerdict;
+  }
+
+ private:
+  Table table_{{"", "", ""}};
+  std::string advice_;
+  bool healthy_ = true;
+};
+
+void examine_gpus(const Probe& probe, Examination& exam) {
+  if (probe.versions.contains("cuda"))
+    exam.ok("CUDA", cat(probe.versions.at("cuda"), ", NCCL ", probe.versions.at("nccl")));
+  for (const ProbedGpu& gpu : probe.gpus)
+    exam.ok("GPU", cat(gpu.name, ", ", format_bytes(static_cast<double>(gpu.memory_bytes)), ", ", gpu.uuid));
+  if (!probe.gpus.empty()) return;
+  exam.remark("GPU", "none: " + probe.why_no_gpu,
+              probe.versions.contains("cuda")
+                  ? "ranks will run on the CPU. For GPUs, check nvidia-smi and CUDA_VISIBLE_DEVICES."
+                  : "ranks will run on the CPU. For GPUs, use ISOGRAD_VARIANT=cuda scripts/run, or build against a "
+                    "CUDA LibTorch.");
+}
+
+void examine_settings(Examination& exam) {
+  for (const char* name : {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"}) {
+    if (environment_variable(name) == "1")
+      exam.remark("TF32", cat(name, "=1"), "fp32 cases on GPUs may fail as baseline-inexact; unset the variable.");
+  }
+  std::error_code error;
+  const auto free = static_cast<double>(fs::space("/dev/shm", error).available);
+  if (!error && free < 256e6) {
+    exam.remark("/dev/shm", format_bytes(free) + " free",
+                "MPI and NCCL pass data through it; start the container with --shm-size=1g.");
+  }
+}
+
+/// Only a real run shows that the launcher, the backend and the judge work together.
+void try_a_case(const Programs& programs, const Machine& machine, Examination& exam) {
+  const Suite suite{"doctor", {}, {}, {resolve_case({{"model", "mlp-tiny"}, {"layout", "ddp=2"}, {"timeout", 30}})}};
+  const ScratchFolder out(fs::temp_directory_path());
+  Runner runner(suite, programs, machine, {out.path(), {}, false, "isograd"});
+  supervise_signals();
+  const ReportFile& report = runner.run();
+  const Placement& placement = runner.placements().front();
+  const std::string trial =
+      cat("2 ranks on ", placement.device, " over ", placement.backend, ", started by ", programs.mpiexec);
+  if (report.summary().exit_status == ExitStatus::AsExpected) {
+    exam.ok("trial run", trial);
+    return;
+  }
+  const Finding* cause = report.cases().empty() ? nullptr : report.cases().front()->verdict.cause();
+  exam.problem(
+      "trial run", trial,
+      cat(cause != nullptr ? cat(cause->message, '\n', cause->details) : report.summary().stopped.value_or(""),
+          "\nThe launcher must be ", machine.libraries.versions.at("mpi"), "'s own; set ISOGRAD_MPIEXEC to its path."));
+}
+
+}  // namespace
+
+ExitStatus doctor_command() {
+  Examination exam;
+  const Programs programs = Programs::locate();
+  exam.ok("isograd", cat(version, ", in ", programs.self.parent_path().string()));
+  std::optional<Machine> machine;
+  try {
+    machine = Machine::probe(programs);
+  } catch (const std::exception& error) {
+    exam.problem(
+        "worker", "does not start",
+        cat(error.what(), ". Build all of isograd again, or put LibTorch's and MPI's libraries on LD_LIBRARY_PATH."));
+    return exam.print();
+  }
+  exam.ok("LibTorch", machine->libraries.versions.at("libtorch"));
+  exam.ok("MPI", machine->libraries.versions.at("mpi"));
+  exam.ok("CPU", cat(machine->cpu, ", ", count_of(machine->cores, "core"), ", ",
+                     format_bytes(static_cast<double>(machine->memory_bytes))));
+  examine_gpus(machine->libraries, exam);
+  examine_settings(exam);
+  if (fs::exists(programs.judge)) {
+    try_a_case(programs, *machine, exam);
+  } else {
+    exam.problem("judge", "is missing",
+                 cat(programs.judge.string(), " must lie beside isograd; build all of isograd."));
+  }
+  return exam.print();
+}
+
+}  // namespace isograd

@@ -1,0 +1,159 @@
+#include <iostream>
+
+#include "harness/cli/commands.hpp"
+#include "harness/cli/plan_drawings.hpp"
+#include "harness/plan/cost.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/table.hpp"
+
+namespace isograd {
+namespace {
+
+struct Prediction {
+  std::vector<int> ranks;
+  int stage;
+  int64_t tokens;
+  PredictedMemory memory;
+  PredictedTraffic traffic;
+};
+
+struct CasePlan {
+  explicit CasePlan(const Case& c)
+      : c(c),
+        model(c.workload.model),
+        schedule(make_schedule(c.layout)),
+        bubble(predict_bubble(c.workload, c.layout, schedule)) {
+    if (!simulate(schedule, uniform_cost(schedule), Links::Blocking).stuck.empty())
+      fail("the schedule of ", c.id, " would deadlock");
+    for (RankClass& alike : plan_classes(c.workload, c.layout, schedule)) {
+      const RankPlan& plan = alike.plan;
+      const int64_t rows = plan.rows.back().end - plan.rows.front().begin;
+      predictions.push_back({std::move(alike.ranks), plan.stage, rows * c.workload.seq_len,
+                             predict_memory(c.workload, plan), predict_traffic(c.workload, plan)});
+    }
+  }
+
+  /// Every group along an axis, by its first rank.
+  std::vector<std::vector<int>> groups(Axis axis) const {
+    const Mesh mesh(c.layout);
+    std::vector<std::vector<int>> all;
+    for (int rank = 0; rank < c.layout.world_size() && mesh.size(axis) > 1; ++rank) {
+      if (mesh.index(rank, axis) == 0) all.push_back(mesh.group(rank, {axis}).ranks);
+    }
+    return all;
+  }
+
+  const Case& c;
+  Architecture model;
+  Schedule schedule;
+  double bubble;
+  std::vector<Prediction> predictions;
+};
+
+std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count)); }
+
+std::string groups_text(const CasePlan& plan) {
+  Table table({"", ""});
+  for (const Axis axis : all_axes) {
+    const std::vector<std::vector<int>> groups = plan.groups(axis);
+    if (groups.empty()) continue;
+    const size_t shown = groups.size() > 8 ? 3 : groups.size();
+    std::vector<std::string> lists(shown);
+    std::transform(groups.begin(), groups.begin() + std::ssize(lists), lists.begin(), rank_list);
+    table.add({axis_name(axis),
+               join(lists, " ") +
+                   (shown < groups.size() ? cat(" ... ", groups.size(), " groups of ", groups.front().size()) : "")});
+  }
+  return table.render("  ");
+}
+
+std::string schedule_text(const CasePlan& plan) {
+  const Layout& layout = plan.c.layout;
+  std::vector<std::string> layers(plan.schedule.chunks);
+  for (int chunk = 0; chunk < plan.schedule.chunks; ++chunk)
+    layers[chunk] = cat(Range{0, plan.model.dims.layers}.part(chunk, plan.schedule.chunks).size());
+  return wrap(cat("Schedule: ", schedule_name(layout.schedule), ", ", layout.microbatches,
+                  layout.microbatches == 1 ? " micro-batch" : " micro-batches",
+                  layout.accumulate > 1 ? cat(", ", layout.accumulate, " times a step") : "", ", layers cut ",
+                  join(layers, "+"), ". It is free of deadlock, and the predicted bubble is ",
+                  fixed(100 * plan.bubble, 1), "%.")) +
+         draw_schedule(plan.schedule) +
+         cat("  F forward, B backward, ", plan.schedule.splits_backward ? "W weight gradients, " : "",
+             ". idle; then the micro-batch", layout.chunks > 1 ? " and the stage's chunk" : "", '\n');
+}
+
+std::string predictions_text(const CasePlan& plan) {
+  Table memory({"ranks", ">stage", ">tokens", ">parameters", ">gradients", ">optimizer", ">peak, about", ">sent"});
+  std::map<std::string, std::vector<int64_t>> payloads;
+  for (const Prediction& row : plan.predictions) {
+    memory.add({rank_list(row.ranks), cat(row.stage), cat(row.tokens), bytes(row.memory.parameters),
+                bytes(row.memory.gradients), bytes(row.memory.optimizer), bytes(row.memory.peak()),
+                format_bytes(row.traffic.bytes_sent)});
+    for (const auto& [name, count] : row.traffic.payloads) payloads[name].push_back(count);
+  }
+  Table traffic({"", ""});
+  for (const auto& [name, counts] : payloads) {
+    const std::string least = bytes(std::ranges::min(counts));
+    const std::string most = bytes(std::ranges::max(counts));
+    traffic.add({name, least == most ? most : cat(least, " to ", most)});
+  }
+  return "Predicted for each rank and step\n" + memory.render("  ") +
+         (payloads.empty() ? "" : "\nPayloads of a rank in a step\n" + traffic.render("  "));
+}
+
+std::string plan_text(const CasePlan& plan) {
+  const Case& c = plan.c;
+  std::string text = cat(printable(c.id), '\n', c.workload.model.name, " (",
+                         format_count(static_cast<double>(plan.model.parameter_count())), " parameters) under ",
+                         c.layout.text(), " on ", count_of(c.layout.world_size(), "rank"), ", with batches of ",
+                         c.workload.batch, " x ", c.workload.seq_len, " tokens\n");
+  if (c.resume_from)
+    text += cat("It resumes at step ", c.resume_step, " from a checkpoint saved under ", c.resume_from->text(), ".\n");
+  if (c.layout.world_size() > 1) {
+    text += cat("\nRanks", c.layout.replicate > 1 && c.layout.shard > 1 ? " (dp is replica.shard)" : "", '\n',
+                draw_rank_grid(c.layout), "\nGroups\n", groups_text(plan));
+  }
+  if (c.layout.pp > 1) text += "\n" + schedule_text(plan);
+  return text + "\n" + predictions_text(plan);
+}
+
+Json plan_json(const CasePlan& plan) {
+  Json groups = Json::object();
+  for (const Axis axis : all_axes) groups[axis_name(axis)] = plan.groups(axis);
+  Json predictions = Json::array();
+  for (const Prediction& row : plan.predictions) {
+    predictions.push_back({{"ranks", row.ranks},
+                           {"stage", row.stage},
+                           {"tokens", row.tokens},
+                           {"parameter_bytes", row.memory.parameters},
+                           {"gradient_bytes", row.memory.gradients},
+                           {"optimizer_bytes", row.memory.optimizer},
+                           {"peak_memory_bytes", row.memory.peak()},
+                           {"bytes_sent", row.traffic.bytes_sent},
+                           {"payloads", row.traffic.payloads}});
+  }
+  const Case& c = plan.c;
+  return {{"id", c.id},
+          {"world_size", c.world_size()},
+          {"config", c.config},
+          {"parameters", plan.model.parameter_count()},
+          {"flops_per_token", plan.model.flops_per_token(c.workload.seq_len)},
+          {"microbatches", c.layout.microbatches},
+          {"bubble", plan.bubble},
+          {"groups", groups},
+          {"predictions", predictions}};
+}
+
+}  // namespace
+
+ExitStatus plan_command(const Suite& suite, bool json) {
+  const char* separator = json ? "{\"cases\": [\n" : "";
+  for (const Case& c : suite.cases) {
+    const CasePlan plan(c);
+    std::cout << std::exchange(separator, json ? ",\n" : "\n\n") << (json ? dump(plan_json(plan)) : plan_text(plan));
+  }
+  if (json) std::cout << "\n]}\n";
+  return ExitStatus::AsExpected;
+}
+
+}  // namespace isograd

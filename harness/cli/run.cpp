@@ -1,0 +1,125 @@
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <ctime>
+#include <iomanip>
+#include <iostream>
+
+#include "harness/cli/commands.hpp"
+#include "harness/launch/runner.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
+#include "harness/support/table.hpp"
+#include "reports/terminal.hpp"
+
+namespace isograd {
+namespace {
+
+/// On a terminal, one line that is rewritten. In a log, a line for each case.
+class Progress {
+ public:
+  explicit Progress(size_t total) : total_(total) {}
+
+  void start(const Case& c) {
+    running_ = c.id;
+    redraw();
+  }
+
+  void finish(const CaseResult& result) {
+    ++finished_;
+    if (!live_ || !result.as_expected) {
+      clear();
+      std::cerr << counter() << printable(result.id) << ": " << outcome_text(result) << '\n';
+    }
+    redraw();
+  }
+
+  void clear() const {
+    if (live_) std::cerr << "\r\033[K";
+  }
+
+ private:
+  std::string counter() const {
+    return cat('[', std::setw(static_cast<int>(cat(total_).size())), finished_, '/', total_, "] ");
+  }
+
+  void redraw() const {
+    if (!live_) return;
+    winsize size{};
+    const size_t columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col : 80;
+    clear();
+    std::cerr << cat(counter(), fixed(seconds_now() - started_, 0), " s  ", printable(running_)).substr(0, columns - 1);
+  }
+
+  size_t total_;
+  size_t finished_ = 0;
+  std::string running_;
+  double started_ = seconds_now();
+  bool live_ = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb";
+};
+
+fs::path unused_folder() {
+  const std::time_t now = std::time(nullptr);
+  const std::string stem = cat("runs/", std::put_time(std::localtime(&now), "%Y%m%d-%H%M%S"));
+  fs::path folder = stem;
+  for (int attempt = 2; fs::exists(folder); ++attempt) folder = cat(stem, '-', attempt);
+  return folder;
+}
+
+void prepare(const fs::path& out) {
+  std::error_code error;
+  fs::create_directories(out, error);
+  if (!error && access(out.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  if (error)
+    refuse("the folder ", quote(out.string()), " cannot be written (", error.message(), "); choose another with --out");
+}
+
+std::string shell_command(const std::string& invoked_as) {
+  if (const auto wrapper = environment_variable("ISOGRAD_COMMAND")) return shell_word(*wrapper);
+  return shell_word(invoked_as.find('/') == std::string::npos ? invoked_as
+                                                              : fs::absolute(invoked_as).lexically_normal().string());
+}
+
+void announce(const Suite& suite, const Machine& machine, const std::vector<Placement>& placements,
+              const DeviceRequest& request) {
+  const bool on_gpus = placements.front().device == "cuda";
+  const std::vector<ProbedGpu>& gpus = machine.libraries.gpus;
+  std::cerr << printable(suite.name) << ": " << count_of(std::ssize(suite.cases), "case") << " on "
+            << (on_gpus ? cat(gpus.size(), " x ", gpus.front().name) : count_of(machine.cores, "CPU core"))
+            << (!on_gpus && request.device == "auto" ? cat(", since ", machine.libraries.why_no_gpu) : "") << '\n';
+  if (const auto sharing = std::ranges::count(placements, true, &Placement::shares_devices); sharing > 0) {
+    std::cerr << count_of(sharing, "case") << " with more ranks than GPUs will share them, over MPI instead of NCCL\n";
+  }
+}
+
+}  // namespace
+
+ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
+  const fs::path out = arguments.out.empty() ? unused_folder() : fs::path(arguments.out);
+  if (std::error_code ignored; fs::exists(out / "report.json", ignored) && !arguments.overwrite) {
+    refuse("--out ", quote(out.string()),
+           " already holds a report, which a run would replace; choose another folder, or add --overwrite");
+  }
+  const Programs programs = Programs::locate();
+  const Machine machine = Machine::probe(programs);
+  Progress progress(suite.cases.size());
+  Runner runner(
+      suite, programs, machine,
+      {out, arguments.devices, arguments.keep_traces, shell_command(arguments.invoked_as),
+       [&](const Case& c) { progress.start(c); }, [&](const CaseResult& result) { progress.finish(result); }});
+  prepare(out);
+  announce(suite, machine, runner.placements(), arguments.devices);
+  supervise_signals();
+  const ReportFile& report = runner.run();
+  progress.clear();
+
+  const Results results = report.cases();
+  if (!suite.description.empty()) std::cout << '\n' << wrap(suite.description);
+  if (!results.empty()) std::cout << '\n' << results_table(results) << findings_text(results, out);
+  for (const std::string& view : suite.show) std::cout << '\n' << view_text(view, results);
+  const Summary summary = report.summary();
+  std::cout << '\n' << summary_line(summary) << "\nReport: " << printable(report.path().string()) << '\n';
+  return summary.exit_status;
+}
+
+}  // namespace isograd

@@ -1,0 +1,55 @@
+#include <iostream>
+
+#include "harness/cli/commands.hpp"
+#include "harness/plan/document.hpp"
+#include "harness/plan/key_reader.hpp"
+#include "harness/support/error.hpp"
+
+namespace isograd {
+namespace {
+
+Json overrides_of(const Selection& selection) {
+  Json overrides = Json::object();
+  for (const auto& [key, value] : selection.flags) overrides[key] = value;
+  for (const std::string& setting : selection.settings) {
+    const size_t equals = setting.find('=');
+    if (equals == std::string::npos) refuse("--set is ", quote(setting), ", but takes KEY=VALUE; write --set batch=32");
+    const std::string key = trim(setting.substr(0, equals));
+    const std::string value = setting.substr(equals + 1);
+    if (overrides.contains(key)) refuse(quote(key), " is given twice on the command line; keep one");
+    const bool structured =
+        (key == "freeze" && value.starts_with("[\"")) || (key == "freeze" && value == "[]") || key == "expect";
+    try {
+      overrides[key] = structured ? parse_document(value) : Json(value);
+    } catch (const UsageError& error) {
+      refuse("--set ", key, ": ", error.what());
+    }
+  }
+  require_keys(overrides, case_keys(), "a case");
+  return overrides;
+}
+
+}  // namespace
+
+Suite Selection::load() const {
+  const Json overrides = overrides_of(*this);
+  const bool one_case =
+      suite.empty() && (overrides.contains("model") || overrides.contains("layout") || overrides.contains("inject"));
+  Suite result = one_case ? Suite{"command line", {}, {}, {resolve_case(overrides)}}
+                          : load_suite(suite.empty() ? "smoke" : suite, overrides);
+  const size_t all = result.cases.size();
+  filter_cases(result.cases, filters);
+  if (!shard.empty()) shard_cases(result.cases, shard);
+  if (result.cases.empty()) {
+    fail("no case is selected, of ", all, " in ", quote(result.name),
+         ". A filter is a glob over whole ids, such as '*.fp32.*'; --list shows the ids");
+  }
+  return result;
+}
+
+ExitStatus list_command(const Suite& suite) {
+  for (const Case& c : suite.cases) std::cout << printable(c.id) << '\n';
+  return ExitStatus::AsExpected;
+}
+
+}  // namespace isograd

@@ -1,0 +1,10 @@
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/build_facts.cpp @ONLY CONTENT [[
+#include "harness/launch/build_facts.hpp"
+
+const char* const isograd::version = "@PROJECT_VERSION@";
+const char* const isograd::built_mpiexec = R"path(@MPIEXEC_EXECUTABLE@)path";
+]])
+isograd_target(launch
+  SOURCES judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp process.cpp runner.cpp
+          ${PROJECT_BINARY_DIR}/generated/build_facts.cpp
+  USES plan protocol reports)

@@ -1,0 +1,58 @@
+#include "harness/launch/judge_client.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "harness/support/system.hpp"
+#include "harness/support/text.hpp"
+
+namespace isograd {
+
+JudgeClient::Server::Server(const std::vector<std::string>& command, const fs::path& log_path)
+    : log(log_path, O_WRONLY | O_CREAT | O_TRUNC),
+      process(
+          {.arguments = command, .input = requests.reader(), .output = answers.writer(), .errors = log.descriptor()}) {}
+
+JudgeClient::JudgeClient(std::vector<std::string> command, fs::path log)
+    : command_(std::move(command)), log_(std::move(log)), server_(std::make_unique<Server>(command_, log_)) {}
+
+JudgeClient::Answer JudgeClient::answer(double seconds, Verdict verdict) {
+  const size_t ticket = queue_.front().first;
+  queue_.pop_front();
+  return {ticket, seconds, std::move(verdict)};
+}
+
+std::optional<std::string> JudgeClient::trouble(Server& server, bool awaited) const {
+  if (const std::optional<int> status = server.process.poll()) return describe_ending(*status);
+  const int64_t ticks = process_state(server.process.pid()).value_or(ProcessState{}).cpu_ticks;
+  if (std::exchange(server.cpu_ticks, ticks) != ticks || !awaited) server.worked_at = seconds_now();
+  constexpr double patience = 120;
+  if (seconds_now() - server.worked_at > patience) return cat("did nothing for ", format_seconds(patience));
+  return std::nullopt;
+}
+
+std::optional<JudgeClient::Answer> JudgeClient::poll(bool awaited) {
+  if (idle()) return std::nullopt;
+  if (!server_) server_ = std::make_unique<Server>(command_, log_);
+  Server& server = *server_;
+  if (!server.busy) {
+    // A path fits the pipe's buffer. If the judge has died, that is noticed below.
+    const std::string request = dump(queue_.front().second.string()) + "\n";
+    server.busy = write(server.requests.writer(), request.data(), request.size()) == std::ssize(request);
+    server.worked_at = seconds_now();
+  }
+  server.answers.read_into(server.received, 0);
+  if (server.received.ends_with('\n')) {
+    const Json reply = Json::parse(std::exchange(server.received, {}));
+    server.busy = false;
+    return answer(reply.at("seconds").get<double>(), decode<Verdict>(reply.at("verdict")));
+  }
+  const std::optional<std::string> problem = trouble(server, awaited);
+  if (!problem) return std::nullopt;
+  server_.reset();
+  return answer(0, Verdict::without_evidence(Status::Error, {.code = "judge-failed",
+                                                             .message = cat("the judge ", *problem, '.'),
+                                                             .details = read_tail(log_, 12)}));
+}
+
+}  // namespace isograd

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "harness/launch/process.hpp"
+#include "reports/result.hpp"
+
+namespace isograd {
+
+/// A judge process, which works through traces while the next cases run. If it dies, only the case that it was on
+/// gets an error, and a new judge takes the rest.
+class JudgeClient {
+ public:
+  struct Answer {
+    size_t ticket;
+    double seconds;
+    Verdict verdict;
+  };
+
+  JudgeClient(std::vector<std::string> command, fs::path log);
+
+  void submit(size_t ticket, const fs::path& trace) { queue_.emplace_back(ticket, trace); }
+  bool idle() const { return queue_.empty(); }
+  /// Does not wait. `awaited` says that all else is waiting for the judge, so that it has no excuse to stand still.
+  std::optional<Answer> poll(bool awaited);
+
+ private:
+  struct Server {
+    Server(const std::vector<std::string>& command, const fs::path& log_path);
+
+    Pipe requests;
+    Pipe answers;
+    File log;
+    Process process;
+    std::string received;
+    bool busy = false;
+    int64_t cpu_ticks = 0;
+    double worked_at = 0;
+  };
+
+  std::optional<std::string> trouble(Server& server, bool awaited) const;
+  Answer answer(double seconds, Verdict verdict);
+
+  std::vector<std::string> command_;
+  fs::path log_;
+  std::unique_ptr<Server> server_;
+  std::deque<std::pair<size_t, fs::path>> queue_;
+};
+
+}  // namespace isograd

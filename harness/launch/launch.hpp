@@ -1,0 +1,61 @@
+#pragma once
+
+#include "harness/launch/machine.hpp"
+#include "harness/launch/postmortem.hpp"
+#include "harness/launch/process.hpp"
+
+namespace isograd {
+
+/// A folder that is removed with its owner.
+class ScratchFolder {
+ public:
+  /// A new folder inside `parent`.
+  explicit ScratchFolder(const fs::path& parent);
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+};
+
+/// The ranks of one job, started through MPI's launcher. None is left once this is destroyed.
+class Launch {
+ public:
+  Launch(const Programs& programs, const Machine& machine, const Job& job, bool coarse_matmul, const fs::path& parent);
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch();
+
+  /// The seconds that the job's case took, once it is done.
+  std::optional<double> done(size_t index) const;
+  /// Looks at the ranks. A finding means that the job is lost.
+  std::optional<Finding> check(double timeout);
+  /// Whether any rank got as far as the first case.
+  bool started() const { return started_; }
+  bool waits_for_judge() const { return waits_for_judge_; }
+
+  /// Copies the ranks' and the launcher's output into a folder.
+  void keep_logs(const fs::path& folder) const;
+  /// Lets the ranks leave by themselves, after the last case.
+  void finish();
+
+ private:
+  RankStates look(bool closely) const;
+
+  ScratchFolder scratch_;
+  ScratchFolder shared_memory_;
+  LaunchFolder folder_;
+  int world_size_;
+  File log_;
+  Process launcher_;
+  uint64_t progress_ = 0;
+  double progressed_at_;
+  double looked_at_;
+  bool started_ = false;
+  bool waits_for_judge_ = false;
+};
+
+}  // namespace isograd

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "harness/plan/case.hpp"
+#include "harness/protocol/job.hpp"
+
+namespace isograd {
+
+/// isograd's own files, which lie beside it.
+struct Programs {
+  static Programs locate();
+
+  /// `program`, in an environment with the case's fault if that is one of the machine.
+  std::vector<std::string> command(const fs::path& program, bool coarse_matmul) const;
+
+  fs::path self;
+  fs::path worker;
+  fs::path judge;
+  fs::path libraries;
+  std::string mpiexec;
+};
+
+struct DeviceRequest {
+  std::string device = "auto";
+  std::string backend = "auto";
+  bool share_devices = false;
+};
+
+struct Machine {
+  /// Asks the worker. Throws if that cannot start.
+  static Machine probe(const Programs& programs);
+
+  /// Throws UsageError if this machine cannot do what was asked.
+  Placement place(const DeviceRequest& request, int world_size) const;
+  /// Why the case cannot run here, if it cannot.
+  std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
+  /// The report's `environment`, but for the backends.
+  Json describe() const;
+
+  Probe libraries;
+  std::string cpu;
+  int cores = 1;
+  int64_t memory_bytes = 0;
+};
+
+/// The variables of this process's environment that can change results or speed.
+std::map<std::string, std::string> relevant_variables();
+
+}  // namespace isograd

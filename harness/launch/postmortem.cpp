@@ -1,0 +1,217 @@
+#include "harness/launch/postmortem.hpp"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <set>
+
+#include "harness/launch/process.hpp"
+#include "harness/support/text.hpp"
+
+namespace isograd {
+namespace {
+
+using Activity = FlightRecord::Activity;
+
+/// Ranks under what is said of them, in the order of first mention.
+class Roll {
+ public:
+  void add(const std::string& text, int rank) {
+    auto entry = std::ranges::find(entries_, text, &Entry::first);
+    if (entry == entries_.end()) entry = entries_.insert(entry, {text, {}});
+    entry->second.push_back(rank);
+  }
+
+  size_t size() const { return entries_.size(); }
+  const std::vector<int>& fewest() const {
+    return std::ranges::min_element(entries_.rbegin(), entries_.rend(), {},
+                                    [](const Entry& entry) { return entry.second.size(); })
+        ->second;
+  }
+
+  std::string text(const char* between, const char* separator) const {
+    std::vector<std::string> parts;
+    parts.reserve(entries_.size());
+    for (const auto& [said, ranks] : entries_) parts.push_back(cat(numbered("rank", ranks), between, said));
+    return join(parts, separator);
+  }
+
+ private:
+  using Entry = std::pair<std::string, std::vector<int>>;
+  std::vector<Entry> entries_;
+};
+
+bool is_exchange(const RecordedCall& call) { return call.sends_to[0] >= 0 || call.receives_from[0] >= 0; }
+
+std::string describe(const RecordedCall& call) {
+  if (!is_exchange(call))
+    return cat(call.operation.text(), " (call ", call.sequence, " on ", call.group_name.text(), ')');
+  std::vector<std::string> parts;
+  for (const int peer : call.sends_to) {
+    if (peer >= 0) parts.push_back(cat("a send to rank ", peer));
+  }
+  for (const int peer : call.receives_from) {
+    if (peer >= 0) parts.push_back(cat("a receive from rank ", peer));
+  }
+  return cat(join(parts, " and "), " on ", call.group_name.text());
+}
+
+/// The members of a collective's group that have not issued it.
+std::vector<int> absent_from(const RankStates& ranks, const RecordedCall& call) {
+  std::vector<int> absent;
+  for (int rank = 0; rank < std::ssize(ranks) && !is_exchange(call); ++rank) {
+    const std::optional<FlightRecord>& record = ranks[rank].record;
+    if (record && record->issued_on(call.group).value_or(call.sequence) < call.sequence) absent.push_back(rank);
+  }
+  return absent;
+}
+
+/// Under NCCL only the stream waits, and the host goes on. Its oldest call that cannot end is then the one.
+std::optional<RecordedCall> blocking_call(const RankStates& ranks, const FlightRecord& record) {
+  if (record.activity == Activity::Waiting && record.call(record.awaited) != nullptr)
+    return *record.call(record.awaited);
+  for (const RecordedCall& call : record.latest_calls()) {
+    if (!absent_from(ranks, call).empty()) return call;
+  }
+  return std::nullopt;
+}
+
+std::string moment(const FlightRecord& record) {
+  return record.step < 0 ? "before the first step"
+                         : cat("at step ", record.step, record.timed ? " of the timed pass" : "");
+}
+
+/// Peers of an exchange that are not waiting in its other half.
+std::vector<int> unmatched_peers(const RankStates& ranks, int rank, const RecordedCall& call) {
+  std::set<int> peers;
+  for (const bool send : {true, false}) {
+    for (const int peer : send ? call.sends_to : call.receives_from) {
+      if (peer < 0) continue;
+      const std::optional<FlightRecord>& record = ranks.at(peer).record;
+      const std::optional<RecordedCall> other = record ? blocking_call(ranks, *record) : std::nullopt;
+      if (!other || std::ranges::count(send ? other->receives_from : other->sends_to, rank) == 0) peers.insert(peer);
+    }
+  }
+  return {peers.begin(), peers.end()};
+}
+
+struct Standstill {
+  Roll roll;
+  std::set<int> stopped;
+  std::set<int> missing;
+  std::set<int> waiting;
+};
+
+std::string situation(const RankStates& ranks, int rank, Standstill& all) {
+  const std::optional<FlightRecord>& known = ranks[rank].record;
+  if (ranks[rank].stopped) all.stopped.insert(rank);
+  if (!known || known->activity == Activity::Starting)
+    return ranks[rank].stopped ? "stopped by a signal while starting" : "still starting";
+  const FlightRecord& record = *known;
+  if (ranks[rank].stopped) return "stopped by a signal " + moment(record);
+  if (record.ended_at != 0) return describe_ending(record.wait_status);
+  if (record.activity == Activity::Connecting) return "connecting to " + record.connecting_to.text();
+  if (record.activity == Activity::AtBarrier) return "waiting for the others to end the pass";
+  const std::optional<RecordedCall> call = blocking_call(ranks, record);
+  if (!call) return "in no call, " + moment(record);
+  all.waiting.insert(rank);
+  const std::vector<int> absent = is_exchange(*call) ? unmatched_peers(ranks, rank, *call) : absent_from(ranks, *call);
+  all.missing.insert(absent.begin(), absent.end());
+  return cat("waiting in ", describe(*call), ' ', moment(record),
+             absent.empty()
+                 ? ""
+                 : cat(", which ", numbered("rank", absent), is_exchange(*call) ? " never matched" : " never reached"));
+}
+
+Standstill survey(const RankStates& ranks) {
+  Standstill all;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) all.roll.add(situation(ranks, rank, all), rank);
+  return all;
+}
+
+std::optional<int> step_of(const RankStates& ranks, int rank) {
+  const std::optional<FlightRecord>& record = ranks[rank].record;
+  return record && record->step >= 0 ? std::optional(record->step) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Finding> find_mismatch(const RankStates& ranks) {
+  struct Place {
+    std::string group;
+    Roll calls;
+  };
+  // By sequence first, so that the earliest difference comes first.
+  std::map<std::pair<int64_t, uint64_t>, Place> places;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const std::optional<FlightRecord>& record = ranks[rank].record;
+    if (!record) continue;
+    for (const RecordedCall& call : record->latest_calls()) {
+      if (is_exchange(call)) continue;
+      Place& place = places[{call.sequence, call.group}];
+      place.group = call.group_name.text();
+      place.calls.add(cat(call.operation.text(), " of ", call.bytes, " bytes"), rank);
+    }
+  }
+  for (const auto& [key, place] : places) {
+    if (place.calls.size() == 1) continue;
+    const std::vector<int>& odd = place.calls.fewest();
+    return Finding{"collective-mismatch",
+                   cat("call ", key.first, " on ", place.group,
+                       " differs between its ranks: ", place.calls.text(" issued ", ", but "),
+                       ". So a collective was left out, added or reordered there."),
+                   odd,
+                   {},
+                   step_of(ranks, odd.front()),
+                   survey(ranks).roll.text(": ", "\n")};
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> find_crash(const RankStates& ranks) {
+  const FlightRecord* first = nullptr;
+  int rank = 0;
+  for (int i = 0; i < std::ssize(ranks); ++i) {
+    const std::optional<FlightRecord>& record = ranks[i].record;
+    if (!record || record->ended_at == 0 || record->wait_status == 0) continue;
+    // One death brings others: peers fail on their next call, and the launcher sends SIGTERM to the rest.
+    const auto order = [](const FlightRecord& r) {
+      return std::pair(!WIFSIGNALED(r.wait_status) || WTERMSIG(r.wait_status) == SIGTERM, r.ended_at);
+    };
+    if (first != nullptr && order(*first) <= order(*record)) continue;
+    first = &*record;
+    rank = i;
+  }
+  if (first == nullptr) return std::nullopt;
+  const bool killed = WIFSIGNALED(first->wait_status) && WTERMSIG(first->wait_status) == SIGKILL;
+  const RecordedCall* last = first->call(first->call_count - 1);
+  const std::string message = cat("rank ", rank, ' ', describe_ending(first->wait_status), ' ',
+                                  first->activity == Activity::Starting ? "while starting" : moment(*first), '.',
+                                  last != nullptr ? cat(" Its last call was ", describe(*last), '.') : "",
+                                  killed ? " If nobody sent that signal, the kernel did, for lack of memory." : "",
+                                  ranks[rank].output.empty() ? " It printed nothing." : " Its output ends:");
+  return Finding{"crash", message, {rank}, {}, step_of(ranks, rank), ranks[rank].output};
+}
+
+Finding explain_hang(const RankStates& ranks, double seconds) {
+  const Standstill all = survey(ranks);
+  // Those who are missing only because they wait for another are not the cause.
+  std::set<int> culprits = all.stopped;
+  if (culprits.empty()) std::ranges::set_difference(all.missing, all.waiting, std::inserter(culprits, culprits.end()));
+  const bool cycle = culprits.empty() && !all.missing.empty();
+  if (culprits.empty()) culprits = cycle ? all.missing : all.waiting;
+  const std::vector<int> named(culprits.begin(), culprits.end());
+  std::string cause = "No rank is missing from a call, so suspect a link, or a step that needs a longer --timeout.";
+  if (cycle) cause = cat("There is a deadlock: ", numbered("rank", named), " wait for each other.");
+  if (!cycle && (!all.stopped.empty() || !all.missing.empty()))
+    cause = cat("The job is held up by ", numbered("rank", named), '.');
+  return {"hang",
+          cat("no rank made progress for ", format_seconds(seconds), ". ", cause),
+          named,
+          {},
+          step_of(ranks, named.empty() ? 0 : named.front()),
+          all.roll.text(": ", "\n")};
+}
+
+}  // namespace isograd

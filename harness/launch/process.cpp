@@ -1,0 +1,158 @@
+#include "harness/launch/process.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+#include <thread>
+
+#include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
+
+namespace isograd {
+namespace {
+
+volatile std::sig_atomic_t first_signal =
+    0;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables): a handler has nothing else.
+
+std::string signal_name(int number) {
+  static const std::map<int, const char*> names = {{SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"},
+                                                   {SIGILL, "SIGILL"},   {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},
+                                                   {SIGFPE, "SIGFPE"},   {SIGKILL, "SIGKILL"}, {SIGSEGV, "SIGSEGV"},
+                                                   {SIGPIPE, "SIGPIPE"}, {SIGTERM, "SIGTERM"}, {SIGXFSZ, "SIGXFSZ"}};
+  return names.contains(number) ? names.at(number) : strsignal(number);
+}
+
+void handle(int number, void (*handler)(int)) {
+  if (std::signal(number, handler) == SIG_ERR) fail("cannot handle signal ", number);
+}
+
+/// In the child. isograd has one thread, so it is safe to allocate here.
+[[noreturn]] void become(const Command& command, pid_t parent, int failure_pipe) {
+  if (command.own_group) setpgid(0, 0);
+  for (const int number : {SIGINT, SIGTERM, SIGPIPE}) handle(number, SIG_DFL);
+  prctl(PR_SET_PDEATHSIG, command.signal_if_orphaned);
+  if (getppid() != parent) _exit(127);
+  const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+  int target = 0;
+  for (const int source : {command.input, command.output, command.errors}) dup2(source < 0 ? null : source, target++);
+  for (const auto& [name, value] : command.environment) setenv(name.c_str(), value.c_str(), 1);
+  std::vector<std::string> arguments = command.arguments;
+  std::vector<char*> pointers(arguments.size() + 1);
+  std::ranges::transform(arguments, pointers.begin(), [](std::string& argument) { return argument.data(); });
+  execvp(pointers[0], pointers.data());
+  const std::string reason = std::strerror(errno);
+  _exit(write(failure_pipe, reason.data(), reason.size()) < 0 ? 126 : 127);
+}
+
+}  // namespace
+
+Process::Process(const Command& command) : pid_(-1) {
+  Pipe failure;
+  const pid_t parent = getpid();
+  pid_ = fork();
+  if (pid_ < 0) fail("cannot start ", command.arguments.front(), ": ", std::strerror(errno));
+  if (pid_ == 0) become(command, parent, failure.writer());
+  failure.close_writer();
+  std::string reason;
+  while (failure.read_into(reason, 1)) {
+  }
+  if (reason.empty()) return;
+  wait();
+  fail("cannot start ", printable(command.arguments.front()), ": ", reason);
+}
+
+std::optional<int> Process::poll() {
+  int status = 0;
+  if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_) status_ = status;
+  return status_;
+}
+
+int Process::wait() {
+  for (int status = 0; !status_;) {
+    if (waitpid(pid_, &status, 0) == pid_ || errno != EINTR) status_ = status;
+  }
+  return *status_;
+}
+
+bool Process::ends_within(double seconds) {
+  for (const double deadline = seconds_now() + seconds; !poll() && seconds_now() < deadline;) sleep_for(0.005);
+  return status_.has_value();
+}
+
+void Process::stop(double grace_seconds) {
+  if (poll()) return;
+  if (grace_seconds > 0) kill(pid_, SIGTERM);
+  if (!ends_within(grace_seconds)) kill(pid_, SIGKILL);
+  wait();
+}
+
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) fail("cannot make a pipe: ", std::strerror(errno));
+  reader_ = ends[0];
+  writer_ = ends[1];
+}
+
+Pipe::~Pipe() {
+  close(reader_);
+  close_writer();
+}
+
+void Pipe::close_writer() {
+  if (writer_ >= 0) close(std::exchange(writer_, -1));
+}
+
+bool Pipe::read_into(std::string& text, double seconds) const {
+  pollfd request{reader_, POLLIN, 0};
+  std::array<char, 65536> buffer{};
+  for (int milliseconds = static_cast<int>(seconds * 1e3); ::poll(&request, 1, milliseconds) > 0; milliseconds = 0) {
+    const ssize_t count = read(reader_, buffer.data(), buffer.size());
+    if (count <= 0) return count < 0 && errno == EINTR;
+    text.append(buffer.data(), static_cast<size_t>(count));
+  }
+  return true;
+}
+
+std::string describe_ending(int wait_status) {
+  if (WIFSIGNALED(wait_status))
+    return cat("was killed by signal ", WTERMSIG(wait_status), " (", signal_name(WTERMSIG(wait_status)), ')');
+  return cat("exited with status ", WEXITSTATUS(wait_status));
+}
+
+std::optional<ProcessState> process_state(pid_t pid) {
+  std::string line;
+  std::getline(std::ifstream(cat("/proc/", pid, "/stat")), line);
+  // The program's name, in brackets, may hold spaces.
+  const size_t name_end = line.rfind(") ");
+  if (name_end == std::string::npos) return std::nullopt;
+  const std::vector<std::string> fields = split(line.substr(name_end + 2), ' ');
+  return ProcessState{lower(fields.at(0)) == "t",
+                      parse_integer(fields.at(11)).value_or(0) + parse_integer(fields.at(12)).value_or(0)};
+}
+
+void sleep_for(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
+
+void supervise_signals() {
+  const auto note = [](int number) {
+    if (first_signal == 0) first_signal = number;
+  };
+  handle(SIGINT, note);
+  handle(SIGTERM, note);
+  // nohup means that a hang-up must not stop the run.
+  if (std::signal(SIGHUP, note) == SIG_IGN) handle(SIGHUP, SIG_IGN);
+  handle(SIGPIPE, SIG_IGN);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+std::optional<std::string> interruption() {
+  return first_signal == 0 ? std::nullopt : std::optional(signal_name(first_signal));
+}
+
+}  // namespace isograd

@@ -1,0 +1,206 @@
+#include "harness/launch/runner.hpp"
+
+#include <ctime>
+#include <iomanip>
+#include <set>
+
+#include "harness/plan/fault_catalog.hpp"
+#include "harness/support/hash.hpp"
+#include "harness/support/system.hpp"
+
+namespace isograd {
+namespace {
+
+constexpr double poll_seconds = 0.01;
+
+std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request) {
+  std::vector<Placement> placements(suite.cases.size());
+  std::ranges::transform(suite.cases, placements.begin(),
+                         [&](const Case& c) { return machine.place(request, c.world_size()); });
+  return placements;
+}
+
+std::string reproduce_line(const Case& c, const RunOptions& options) {
+  std::vector<std::string> words = reproduce_arguments(c);
+  if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
+  if (options.devices.backend != "auto") words.insert(words.end(), {"--backend", options.devices.backend});
+  if (options.devices.share_devices) words.emplace_back("--share-devices");
+  std::ranges::transform(words, words.begin(), shell_word);
+  return cat(options.command, " run ", join(words, " "));
+}
+
+bool disk_is_full(const fs::path& folder) {
+  std::error_code error;
+  constexpr uintmax_t little = 1 << 16;
+  return fs::space(folder, error).available < little;
+}
+
+}  // namespace
+
+Runner::Runner(const Suite& suite, const Programs& programs, const Machine& machine, RunOptions options)
+    : suite_(suite),
+      programs_(programs),
+      machine_(machine),
+      options_(std::move(options)),
+      placements_(place_all(suite, machine, options_.devices)),
+      report_(options_.out / "report.json", head(), static_cast<int>(suite.cases.size())) {}
+
+Json Runner::head() const {
+  const std::time_t now = std::time(nullptr);
+  std::set<std::string> backends;
+  for (const Placement& placement : placements_) backends.insert(placement.backend);
+  Json environment = machine_.describe();
+  environment["backend"] = join(backends, "+");
+  return {{"started", cat(std::put_time(std::gmtime(&now), "%FT%TZ"))},
+          {"suite", suite_.name},
+          {"environment", environment}};
+}
+
+fs::path Runner::case_folder(size_t index) const {
+  const std::string& id = suite_.cases[index].id;
+  std::string name = id.substr(0, 150);
+  std::ranges::replace_if(
+      name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '_' && c != '+'; }, '_');
+  if (name != id) name += cat('-', std::hex, hash_text(id));
+  return fs::path("cases") / name;
+}
+
+bool Runner::stopping() {
+  if (const std::optional<std::string> signal = interruption()) report_.stop("interrupted by " + *signal);
+  return report_.stopped();
+}
+
+const ReportFile& Runner::run() {
+  report_.save();
+  try {
+    const ScratchFolder scratch(options_.out);
+    scratch_ = scratch.path();
+    run_batches();
+  } catch (const std::exception& error) {
+    report_.stop(disk_is_full(options_.out) ? "the disk is full" : printable(error.what()));
+  }
+  judges_.clear();
+  std::error_code ignored;
+  for (const auto& [index, seconds] : unjudged_) fs::remove_all(options_.out / case_folder(index), ignored);
+  fs::remove(options_.out / "cases", ignored);
+  report_.save();
+  return report_;
+}
+
+void Runner::run_batches() {
+  std::map<std::pair<int, bool>, Batch> batches;
+  for (size_t index = 0; index < suite_.cases.size() && !stopping(); ++index) {
+    const Case& c = suite_.cases[index];
+    if (const std::optional<std::string> obstacle = machine_.obstacle(c, placements_[index])) {
+      conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *obstacle + "."}));
+    } else {
+      batches[{c.world_size(), has_coarse_matmul(c)}].push_back(index);
+    }
+  }
+  for (auto& [key, batch] : batches) {
+    while (!batch.empty() && !stopping()) launch(batch);
+  }
+  // After a full disk the traces that are already whole can still be judged; after a signal there is no time.
+  const auto busy = [](const auto& entry) { return !entry.second.idle(); };
+  for (; std::ranges::any_of(judges_, busy) && !(stopping() && interruption()); sleep_for(poll_seconds))
+    collect_verdicts(true);
+}
+
+JudgeClient& Runner::judge_for(const Case& c) {
+  const bool coarse = has_coarse_matmul(c);
+  std::vector<std::string> command = programs_.command(programs_.judge, coarse);
+  command.insert(command.end(), {"--serve", scratch_ / "quiet.lock"});
+  return judges_.try_emplace(coarse, command, scratch_ / cat("judge-", coarse, ".log")).first->second;
+}
+
+void Runner::launch(Batch& batch) {
+  const Case& first = suite_.cases[batch.front()];
+  Job job{first.world_size(), placements_[batch.front()], scratch_ / "quiet.lock", {}};
+  for (const size_t index : batch) {
+    job.cases.push_back({fs::absolute(options_.out / case_folder(index)), suite_.cases[index].config});
+    fs::remove_all(job.cases.back().trace);
+    unjudged_[index] = 0;
+  }
+  JudgeClient& judge = judge_for(first);
+  Launch ranks(programs_, machine_, job, has_coarse_matmul(first), scratch_);
+  options_.on_start(first);
+  double case_started = seconds_now();
+  for (size_t next = 0; !stopping(); sleep_for(poll_seconds)) {
+    // Looked at first: a case that was done before the job was lost is not the one that lost it.
+    const std::optional<Finding> trouble = ranks.check(suite_.cases[batch.front()].timeout);
+    while (const std::optional<double> seconds = ranks.done(next)) {
+      unjudged_[batch.front()] = *seconds;
+      judge.submit(batch.front(), job.cases[next++].trace);
+      batch.pop_front();
+      if (batch.empty()) {
+        collect_verdicts(false);
+        ranks.finish();
+        return;
+      }
+      options_.on_start(suite_.cases[batch.front()]);
+      case_started = seconds_now();
+    }
+    if (trouble) {
+      unjudged_[batch.front()] = seconds_now() - case_started;
+      // A batch scheduler signals every process of a job, so the ranks may have died of what is stopping the run.
+      if (!stopping()) give_up(batch, ranks, *trouble);
+      return;
+    }
+    collect_verdicts(ranks.waits_for_judge());
+  }
+}
+
+void Runner::give_up(Batch& batch, const Launch& ranks, const Finding& finding) {
+  if (disk_is_full(options_.out)) {
+    report_.stop("the disk is full");
+    for (const size_t index : batch) fs::remove_all(options_.out / case_folder(index));
+    return;
+  }
+  // Ranks that cannot even start would fail in the same way for each case.
+  for (size_t lost = ranks.started() ? 1 : batch.size(); lost > 0; --lost, batch.pop_front()) {
+    ranks.keep_logs(options_.out / case_folder(batch.front()));
+    conclude(batch.front(), 0, Verdict::without_evidence(Status::Error, finding));
+  }
+}
+
+void Runner::collect_verdicts(bool awaited) {
+  // Judges take turns at one lock, so one that stands still may be waiting for the other.
+  const auto busy = std::ranges::count_if(judges_, [](const auto& entry) { return !entry.second.idle(); });
+  for (auto& [coarse, judge] : judges_) {
+    while (std::optional<JudgeClient::Answer> answer = judge.poll(awaited && busy == 1))
+      conclude(answer->ticket, answer->seconds, std::move(answer->verdict));
+  }
+}
+
+void Runner::conclude(size_t index, double seconds, Verdict verdict) {
+  const Case& c = suite_.cases[index];
+  const Placement& placement = placements_[index];
+  CaseResult result;
+  result.id = c.id;
+  result.engine = c.engine;
+  result.model = c.workload.model.name;
+  result.layout = c.layout.text();
+  result.precision = c.config.at("precision").get<std::string>();
+  result.world_size = c.world_size();
+  result.expected = Json(c.expect.status).get<Status>();
+  result.expected_findings = c.expect.findings;
+  result.expected_reason = c.expect.reason;
+  result.reproduce = reproduce_line(c, options_);
+  result.workload = workload_hash(c);
+  result.device = placement.device;
+  result.backend = placement.backend;
+  result.oversubscribed = placement.shares_devices || (placement.device == "cpu" && placement.shares_cores);
+  result.seconds = unjudged_[index] + seconds;
+  result.config = c.config;
+  result.conclude(std::move(verdict));
+  unjudged_.erase(index);
+
+  const fs::path folder = options_.out / case_folder(index);
+  if (result.verdict.status == Status::Pass && !options_.keep_traces) fs::remove_all(folder);
+  if (fs::exists(folder)) result.folder = case_folder(index);
+  options_.on_finish(result);
+  report_.add(index, std::move(result));
+  report_.save();
+}
+
+}  // namespace isograd

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+
+#include "harness/launch/judge_client.hpp"
+#include "harness/launch/launch.hpp"
+#include "harness/plan/suite.hpp"
+#include "reports/report_file.hpp"
+
+namespace isograd {
+
+struct RunOptions {
+  fs::path out;
+  DeviceRequest devices;
+  bool keep_traces = false;
+  std::string command;  ///< How the user calls isograd, as one shell word.
+  std::function<void(const Case&)> on_start = [](const Case&) {};
+  std::function<void(const CaseResult&)> on_finish = [](const CaseResult&) {};
+};
+
+/// Runs a suite's cases, one launch for each world size, and keeps the report up to date.
+class Runner {
+ public:
+  /// Starts nothing and writes nothing. Throws UsageError if the devices asked for are not there.
+  Runner(const Suite& suite, const Programs& programs, const Machine& machine, RunOptions options);
+
+  /// Goes on after a crash or a hang, and stops early only for a signal or a full disk.
+  const ReportFile& run();
+  const std::vector<Placement>& placements() const { return placements_; }
+
+ private:
+  using Batch = std::deque<size_t>;
+
+  void run_batches();
+  /// Takes the cases that it has dealt with off the batch: all, unless the job was lost on the way.
+  void launch(Batch& batch);
+  void give_up(Batch& batch, const Launch& ranks, const Finding& finding);
+  JudgeClient& judge_for(const Case& c);
+  void collect_verdicts(bool awaited);
+  void conclude(size_t index, double seconds, Verdict verdict);
+  bool stopping();
+  Json head() const;
+  fs::path case_folder(size_t index) const;
+
+  const Suite& suite_;
+  const Programs& programs_;
+  const Machine& machine_;
+  RunOptions options_;
+  std::vector<Placement> placements_;
+  ReportFile report_;
+  fs::path scratch_;
+  std::map<bool, JudgeClient> judges_;  ///< One for each environment: with coarse products, and without.
+  std::map<size_t, double> unjudged_;   ///< Cases that have left files and have no verdict, with their seconds so far.
+};
+
+}  // namespace isograd

@@ -1,0 +1,1 @@
+isograd_target(measure TORCH SOURCES gpu_utilisation.cpp memory.cpp stopwatch.cpp USES support ${CMAKE_DL_LIBS})

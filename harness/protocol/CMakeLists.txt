@@ -1,0 +1,1 @@
+isograd_target(protocol SOURCES flight_record.cpp USES support)

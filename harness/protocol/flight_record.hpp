@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "harness/support/files.hpp"
+
+namespace isograd {
+
+struct ShortText {
+  std::array<char, 32> characters{};
+
+  static ShortText of(std::string_view text);
+  std::string text() const;
+};
+
+struct RecordedCall {
+  uint64_t group = 0;    ///< Equal on all members, and different for every group.
+  int64_t sequence = 0;  ///< Among the group's calls in this case, from 1.
+  int64_t bytes = 0;
+  ShortText group_name;
+  ShortText operation;
+  // Of an exchange, as ranks of the world; -1 for none.
+  std::array<int32_t, 2> sends_to = {-1, -1};
+  std::array<int32_t, 2> receives_from = {-1, -1};
+};
+
+/// What a rank is doing, and its latest calls. It lives in a mapped file: an update is a store, and outlives the rank.
+struct FlightRecord {
+  enum class Activity : int32_t { Starting, Computing, Connecting, Waiting, AtBarrier, WaitingForJudge };
+
+  struct GroupCount {
+    uint64_t group = 0;
+    int64_t issued = 0;
+  };
+
+  static constexpr int64_t kept_calls = 256;
+
+  // The keeper's part.
+  int32_t keeper_pid = 0;
+  int32_t worker_pid = 0;
+  int32_t wait_status = 0;
+  int64_t ended_at = 0;  ///< Nanoseconds since 1970; 0 while the worker runs.
+
+  // The worker's part.
+  uint64_t progress = 0;  ///< Changes whenever the rank gets anywhere.
+  Activity activity = Activity::Starting;
+  int32_t step = -1;
+  bool timed = false;
+  ShortText connecting_to;
+  int64_t call_count = 0;
+  int64_t awaited = 0;  ///< A call's number, while Waiting.
+  std::array<GroupCount, 32> groups{};
+  std::array<RecordedCall, kept_calls> calls{};
+
+  void begin_case();
+  /// The group's entry, which is added if it is new.
+  GroupCount& join(uint64_t group);
+  /// Numbers the call within its group, and returns its number among all of this rank's.
+  int64_t add(RecordedCall call);
+
+  /// Empty if this rank is no member.
+  std::optional<int64_t> issued_on(uint64_t group) const;
+  /// Null if it is no longer kept.
+  const RecordedCall* call(int64_t number) const;
+  /// Oldest first.
+  std::vector<RecordedCall> latest_calls() const;
+};
+
+class MappedRecord {
+ public:
+  enum class Mode { Create, Open };
+
+  MappedRecord(const fs::path& path, Mode mode);
+  MappedRecord(const MappedRecord&) = delete;
+  MappedRecord& operator=(const MappedRecord&) = delete;
+  ~MappedRecord();
+
+  FlightRecord& get() const { return *record_; }
+
+ private:
+  FlightRecord* record_ = nullptr;
+};
+
+/// A copy of the record as it is now; empty if the rank has none yet.
+std::optional<FlightRecord> read_record(const fs::path& path);
+
+}  // namespace isograd

@@ -1,0 +1,96 @@
+#pragma once
+
+#include "harness/support/fields.hpp"
+#include "harness/support/text.hpp"
+
+// What isograd and the processes that it starts tell each other. They share one folder for each launch.
+
+namespace isograd {
+
+/// Where the ranks of a case compute, and what carries their tensors.
+struct Placement {
+  std::string device;   ///< "cpu" or "cuda".
+  std::string backend;  ///< "mpi" or "nccl".
+  bool shares_devices = false;
+  bool shares_cores = false;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("device", self.device);
+    field("backend", self.backend);
+    field("shares_devices", self.shares_devices);
+    field("shares_cores", self.shares_cores);
+  }
+};
+
+struct JobCase {
+  std::string trace;  ///< The folder to write it in.
+  Json config;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("trace", self.trace);
+    field("config", self.config);
+  }
+};
+
+/// The cases that one launch runs, in order.
+struct Job {
+  int world_size = 0;
+  Placement placement;
+  std::string quiet_lock;  ///< Held by the judge while it works, and by rank 0 during a timed pass.
+  std::vector<JobCase> cases;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("world_size", self.world_size);
+    field("placement", self.placement);
+    field("quiet_lock", self.quiet_lock);
+    field("cases", self.cases);
+  }
+};
+
+struct LaunchFolder {
+  fs::path path;
+
+  fs::path job() const { return path / "job.json"; }
+  fs::path launcher_log() const { return path / "launcher.log"; }
+  fs::path log(int rank) const { return path / cat("rank-", rank, ".log"); }
+  fs::path record(int rank) const { return path / cat("rank-", rank, ".record"); }
+  /// Appears once all ranks have finished the case, and holds the seconds that it took.
+  fs::path done(size_t index) const { return path / cat("done-", index); }
+};
+
+/// Tells the worker which rank the launcher meant it to be.
+constexpr const char* rank_variable = "ISOGRAD_RANK";
+
+struct ProbedGpu {
+  std::string name;
+  std::string uuid;
+  int64_t memory_bytes = 0;
+  int compute_capability = 0;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("name", self.name);
+    field("uuid", self.uuid);
+    field("memory_bytes", self.memory_bytes);
+    field("compute_capability", self.compute_capability);
+  }
+};
+
+/// The answer of `isograd-worker --probe`. isograd links neither LibTorch nor MPI, so it has to ask.
+struct Probe {
+  std::map<std::string, std::string> versions;
+  std::vector<ProbedGpu> gpus;
+  std::string why_no_gpu;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("versions", self.versions);
+    field("gpus", self.gpus);
+    field("why_no_gpu", self.why_no_gpu);
+  }
+};
+
+}  // namespace isograd

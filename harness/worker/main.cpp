@@ -1,0 +1,66 @@
+// isograd-worker FOLDER    one rank of the job in that launch folder; isograd starts it through MPI's launcher.
+// isograd-worker --probe   prints the libraries' versions and the GPUs as JSON.
+
+#include <torch/version.h>
+
+#include <iostream>
+
+#include "harness/comm/gpu.hpp"
+#include "harness/measure/memory.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
+#include "harness/worker/rank.hpp"
+#include "reference/precision.hpp"
+
+namespace isograd {
+namespace {
+
+Probe probe() {
+  const GpuSupport support = probe_gpus();
+  Probe result{{{"libtorch", TORCH_VERSION}, {"mpi", MpiSession::library_version()}, {"compiler", __VERSION__}},
+               {},
+               support.why_none};
+  if (!support.cuda_version.empty())
+    result.versions.insert({{"cuda", support.cuda_version}, {"nccl", support.nccl_version}});
+  for (const Gpu& gpu : support.gpus)
+    result.gpus.push_back({gpu.name, gpu.uuid, gpu.memory_bytes, gpu.compute_capability});
+  return result;
+}
+
+void work(const LaunchFolder& launch) {
+  keep_freed_memory();
+  count_cpu_tensors();
+  reference::configure_kernels(/*deterministic=*/true);
+  const auto job = decode<Job>(read_json(launch.job()));
+  const auto rank = static_cast<int>(parse_integer(environment_variable(rank_variable).value_or("")).value_or(-1));
+  if (rank < 0) fail("isograd-worker is started by isograd; use `isograd run`");
+  const MappedRecord record(launch.record(rank), MappedRecord::Mode::Open);
+  const MpiSession session(job.placement.shares_cores);
+  if (session.world()->size() != job.world_size || session.world()->rank() != rank) {
+    fail("the launcher started rank ", rank, " of ", job.world_size, ", but MPI says rank ", session.world()->rank(),
+         " of ", session.world()->size(), "; the launcher probably belongs to another MPI than ",
+         MpiSession::library_version());
+  }
+  Rank(job, session, record.get()).run(launch);
+}
+
+}  // namespace
+}  // namespace isograd
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 2) isograd::fail("isograd-worker is started by isograd; use `isograd run`");
+    if (std::string_view(argv[1]) == "--probe") {
+      std::cout << isograd::dump(isograd::encode(isograd::probe())) << '\n';
+    } else {
+      isograd::work({argv[1]});
+    }
+    return 0;
+  } catch (const c10::Error& error) {
+    std::cerr << "error: " << error.what_without_backtrace() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+  }
+  // Destructors of MPI and CUDA could wait for ranks that are stuck.
+  std::_Exit(1);
+}

@@ -1,0 +1,81 @@
+#include "harness/worker/meter.hpp"
+
+#include <ATen/Parallel.h>
+
+#include "harness/measure/memory.hpp"
+#include "harness/support/hash.hpp"
+
+namespace isograd {
+namespace {
+
+uint64_t identity(const GroupLabel& group) {
+  uint64_t hash = hash_text(group.name);
+  for (const int rank : group.ranks) hash = scramble(hash + static_cast<uint64_t>(rank));
+  return hash | 1U;
+}
+
+void note_peer(std::array<int32_t, 2>& peers, int peer) {
+  if (peers[0] != peer) (peers[0] < 0 ? peers[0] : peers[1]) = peer;
+}
+
+}  // namespace
+
+void Meter::begin_step(int step, bool timed) {
+  record_.step = step;
+  record_.timed = timed;
+  ++record_.progress;
+  traffic_ = {};
+  waits_.take();
+  reset_peak_memory(device_);
+  step_.start();
+}
+
+void Meter::end_step(trace::Manifest& manifest) {
+  step_.stop();
+  const Stopwatch::Reading all = step_.take();
+  const Stopwatch::Reading waited = waits_.take();
+  manifest.timing = {all.seconds, waited.seconds, (all.cpu_seconds - waited.cpu_seconds) / at::get_num_threads()};
+  manifest.traffic = traffic_;
+}
+
+void Meter::joining(const GroupLabel& group) {
+  record_.join(identity(group));
+  record_.connecting_to = ShortText::of(group.name);
+  record_.activity = FlightRecord::Activity::Connecting;
+}
+
+int64_t Meter::issuing(const GroupLabel& group, const Call& call) {
+  RecordedCall entry{.group = identity(group),
+                     .group_name = ShortText::of(group.name),
+                     .operation = ShortText::of(operation_name(call.operation))};
+  traffic_.groups.try_emplace(group.name, group.ranks);
+  for (const auto& [send, peer, tensor] : call.transfers) {
+    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    traffic_.payloads[group.name + (send ? "/send" : "/receive")] += bytes;
+    if (send) traffic_.bytes_sent += static_cast<double>(bytes);
+    note_peer(send ? entry.sends_to : entry.receives_from, group.ranks.at(peer));
+  }
+  if (call.operation != Operation::Exchange) {
+    entry.bytes = static_cast<int64_t>(std::max(call.input.nbytes(), call.output.nbytes()));
+    traffic_.payloads[group.name + "/" + operation_name(call.operation)] += entry.bytes;
+    // What a ring sends; the library's real algorithm is not visible from here.
+    const auto ranks = static_cast<double>(group.ranks.size());
+    traffic_.bytes_sent +=
+        (call.operation == Operation::AllReduce ? 2 : 1) * static_cast<double>(entry.bytes) * (ranks - 1) / ranks;
+  }
+  return record_.add(entry);
+}
+
+void Meter::awaiting(int64_t call) {
+  record_.awaited = call;
+  record_.activity = FlightRecord::Activity::Waiting;
+  ++record_.progress;
+}
+
+void Meter::leave() {
+  waits_.stop();
+  record_.activity = FlightRecord::Activity::Computing;
+  ++record_.progress;
+}
+
+}  // namespace isograd

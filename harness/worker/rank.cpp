@@ -1,0 +1,173 @@
+#include "harness/worker/rank.hpp"
+
+#include <ATen/DeviceAccelerator.h>
+
+#include "harness/comm/gpu.hpp"
+#include "harness/faults/faults.hpp"
+#include "harness/measure/gpu_utilisation.hpp"
+#include "harness/measure/memory.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
+#include "harness/worker/state_files.hpp"
+#include "reference/precision.hpp"
+
+namespace isograd {
+namespace {
+
+at::Device claim_device(const Placement& placement, int local_rank) {
+  if (placement.device == "cpu") return at::kCPU;
+  const GpuSupport support = probe_gpus();
+  if (support.gpus.empty()) fail("this rank has no GPU: ", support.why_none);
+  // A launcher that binds GPUs leaves each rank one. Ranks that end up on the same GPU are caught by its UUID.
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(local_rank % std::ssize(support.gpus)));
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  at::accelerator::setDeviceIndex(device.index());
+  return device;
+}
+
+}  // namespace
+
+Rank::Rank(const Job& job, const MpiSession& session, FlightRecord& record)
+    : job_(job),
+      session_(session),
+      record_(record),
+      rank_(session.world()->rank()),
+      device_(claim_device(job.placement, session.local_rank())),
+      meter_(device_, record),
+      world_(
+          logged(job.placement.backend == "nccl" ? connect_nccl(session.world(), device_) : session.world(), meter_)) {
+  if (device_.is_cuda()) uuid_ = probe_gpus().gpus.at(static_cast<unsigned char>(device_.index())).uuid;
+}
+
+void Rank::run(const LaunchFolder& launch) {
+  for (size_t index = 0; index < job_.cases.size(); ++index) {
+    const Case c = resolve_case(job_.cases[index].config);
+    const fs::path trace = job_.cases[index].trace;
+    barrier();
+    record_.begin_case();
+    double seconds = -seconds_now();
+    traced_pass(c, trace);
+    barrier();
+    seconds += seconds_now();
+
+    // Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
+    std::optional<FileLock> quiet;
+    if (rank_ == 0) {
+      record_.activity = FlightRecord::Activity::WaitingForJudge;
+      quiet.emplace(job_.quiet_lock);
+    }
+    barrier();
+    seconds -= seconds_now();
+    if (c.timed_steps > 0) timed_pass(c, trace);
+    // The judge's baseline needs the GPU's memory next.
+    if (device_.is_cuda()) at::accelerator::emptyCache();
+    barrier();
+    if (rank_ == 0) write_json(launch.done(index), seconds + seconds_now());
+  }
+}
+
+void Rank::barrier() {
+  record_.activity = FlightRecord::Activity::AtBarrier;
+  ++record_.progress;
+  session_.barrier();
+  record_.activity = FlightRecord::Activity::Computing;
+}
+
+std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault) const {
+  if (rank_ >= layout.world_size()) return nullptr;
+  EngineSetup setup{c.workload, plan_rank(c.workload, layout, make_schedule(layout), rank_), world_, device_};
+  return fault.empty() ? make_native_engine(std::move(setup)) : make_faulty_engine(fault, std::move(setup));
+}
+
+void Rank::traced_pass(const Case& c, const fs::path& trace) {
+  reference::configure_kernels(/*deterministic=*/true);
+  fs::create_directories(trace);
+  if (rank_ == 0) {
+    const Placement& placement = job_.placement;
+    write_json(trace::header_path(trace), encode(trace::Header{.config = subject_config(c),
+                                                               .device = placement.device,
+                                                               .shares_devices = placement.shares_devices,
+                                                               .shares_cores = placement.shares_cores}));
+  }
+  const fs::path checkpoint = trace / "checkpoint";
+  if (c.resume_from) {
+    if (const std::unique_ptr<Engine> engine = make_engine(c, *c.resume_from, "")) {
+      trace_steps(*engine, {0, c.resume_step}, trace);
+      save_checkpoint(*engine, checkpoint, rank_, c.resume_step);
+    }
+    barrier();
+  }
+  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject);
+  if (!engine) return;
+  if (c.resume_from) load_checkpoint(*engine, checkpoint, c.resume_from->world_size());
+  trace_steps(*engine, {c.resume_step, c.steps}, trace);
+  trace::Manifest last = blank_manifest(c.steps);
+  last.pieces = write_state(*engine, {StateKind::Parameter}, trace::step_folder(trace, c.steps), rank_);
+  trace::write_manifest(trace::step_folder(trace, c.steps), last);
+}
+
+void Rank::trace_steps(Engine& engine, Range steps, const fs::path& trace) {
+  for (auto step = static_cast<int>(steps.begin); step < steps.end; ++step) {
+    const fs::path folder = trace::step_folder(trace, step);
+    meter_.begin_step(step, /*timed=*/false);
+    engine.compute_gradients(step);
+    meter_.pause();
+    std::vector<trace::Piece> pieces = write_state(engine, {StateKind::Parameter, StateKind::Gradient}, folder, rank_);
+    meter_.resume();
+    engine.update(step);
+    trace::Manifest manifest = end_step(engine, step);
+    manifest.pieces = std::move(pieces);
+    trace::write_manifest(folder, manifest);
+  }
+}
+
+void Rank::timed_pass(const Case& c, const fs::path& trace) {
+  reference::configure_kernels(/*deterministic=*/false);
+  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject);
+  barrier();
+  if (!engine) return;
+  trace::TimedPass pass;
+  std::optional<GpuUtilisation> gauge;
+  for (int step = 0; step < c.warmup_steps + c.timed_steps; ++step) {
+    if (uuid_ && step == c.warmup_steps) gauge.emplace(*uuid_);
+    meter_.begin_step(step, /*timed=*/true);
+    engine->compute_gradients(step);
+    engine->update(step);
+    pass.steps.push_back(end_step(*engine, step));
+  }
+  if (gauge) {
+    const GpuUtilisation::Result result = gauge->finish();
+    pass.gpu_utilisation = result.share;
+    pass.why_no_utilisation = result.why_none;
+  }
+  fs::create_directories(trace::timed_path(trace, rank_).parent_path());
+  write_json(trace::timed_path(trace, rank_), encode(pass));
+}
+
+trace::Manifest Rank::blank_manifest(int step) const {
+  trace::Manifest manifest;
+  manifest.rank = rank_;
+  manifest.step = step;
+  manifest.host = host_name();
+  manifest.device = device_.str();
+  manifest.device_uuid = uuid_;
+  return manifest;
+}
+
+trace::Manifest Rank::end_step(Engine& engine, int step) {
+  const StepTotals totals = engine.totals();
+  trace::Manifest manifest = blank_manifest(step);
+  meter_.end_step(manifest);
+  const MemoryUse use = tensor_memory(device_);
+  const StateBytes state = engine.state_bytes();
+  manifest.memory = {use.live, use.peak, state.parameters, state.gradients, state.optimizer};
+  manifest.loss_sum = totals.loss_sum;
+  manifest.loss_tokens = totals.loss_tokens;
+  manifest.tokens = totals.tokens;
+  manifest.rows = totals.rows;
+  if (totals.grad_norm) manifest.clipping = {*totals.grad_norm};
+  manifest.lr = totals.lr;
+  return manifest;
+}
+
+}  // namespace isograd

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "harness/comm/mpi/session.hpp"
+#include "harness/parallel/engine.hpp"
+#include "harness/plan/case.hpp"
+#include "harness/protocol/job.hpp"
+#include "harness/worker/meter.hpp"
+
+namespace isograd {
+
+/// One rank of a launch. It runs each case twice: traced with deterministic kernels, then timed with neither.
+class Rank {
+ public:
+  Rank(const Job& job, const MpiSession& session, FlightRecord& record);
+
+  void run(const LaunchFolder& launch);
+
+ private:
+  void traced_pass(const Case& c, const fs::path& trace);
+  void trace_steps(Engine& engine, Range steps, const fs::path& trace);
+  void timed_pass(const Case& c, const fs::path& trace);
+
+  /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does.
+  std::unique_ptr<Engine> make_engine(const Case& c, const Layout& layout, const std::string& fault) const;
+  trace::Manifest blank_manifest(int step) const;
+  trace::Manifest end_step(Engine& engine, int step);
+  void barrier();
+
+  const Job& job_;
+  const MpiSession& session_;
+  FlightRecord& record_;
+  int rank_;
+  at::Device device_;
+  std::optional<std::string> uuid_;
+  Meter meter_;
+  CommunicatorPtr world_;
+};
+
+}  // namespace isograd

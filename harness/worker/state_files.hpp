@@ -1,0 +1,19 @@
+#pragma once
+
+#include "harness/parallel/engine.hpp"
+#include "harness/trace/pieces.hpp"
+
+// An engine's shards as pieces in a folder: for traces, and for checkpoints.
+
+namespace isograd {
+
+/// Returns the list for the rank's manifest.
+std::vector<trace::Piece> write_state(Engine& engine, const std::vector<StateKind>& kinds, const fs::path& folder,
+                                      int rank);
+
+/// Each rank writes its own shards.
+void save_checkpoint(Engine& engine, const fs::path& folder, int rank, int updates);
+/// Each rank reads the pieces that overlap its shards, whichever layout of `saved_ranks` ranks wrote them.
+void load_checkpoint(Engine& engine, const fs::path& folder, int saved_ranks);
+
+}  // namespace isograd
