@@ -20,6 +20,19 @@ std::string headline(const Verdict& verdict) {
   return closest == nullptr ? "" : cat(fixed(closest->tolerance_used.value_or(0), 2), ' ', closest->name);
 }
 
+std::string unjudged_note(const Results& results) {
+  int cases = 0;
+  std::string example;
+  for (const CaseResult* result : results) {
+    const auto unjudged = std::ranges::find(result->verdict.gradients, false, &TensorErrors::judged);
+    if (unjudged == result->verdict.gradients.end()) continue;
+    if (++cases == 1) example = unjudged->name;
+  }
+  if (cases == 0) return "";
+  return wrap(cat("In ", count_of(cases, "case"), ", gradients such as ", example,
+                  " are close to their rounding in size, so they are not judged."));
+}
+
 std::string expectation_text(const CaseResult& result) {
   if (result.expected == Status::Pass) return "";
   const std::string with = result.expected_findings.empty() ? "" : " with " + join(result.expected_findings, " or ");
@@ -65,7 +78,8 @@ std::string results_table(const Results& results) {
          cell(metrics.tokens_per_second, format_count) + (marked ? "*" : " "),
          cell(metrics.peak_memory_bytes, format_bytes), cell(metrics.device_utilisation, format_percent)});
   }
-  return table.render() + (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "");
+  return table.render() + (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "") +
+         unjudged_note(results);
 }
 
 std::string findings_text(const Results& results, const fs::path& folder) {

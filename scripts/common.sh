@@ -46,6 +46,7 @@ ensure_env() {
   done
   prefix=$cache/envs/$name-$(printf '%s\n' "${packages[@]}" | short_hash)
   if [[ ! -e $prefix/.ready ]]; then
+    [[ $(uname -sm) == "Linux x86_64" ]] || die 3 "the pinned environments are for x86-64 Linux; build with plain CMake (docs/setup.md)"
     tool=$(type -P micromamba || type -P mamba || type -P conda || echo "${MAMBA_EXE:-${CONDA_EXE:-}}")
     [[ -n $tool ]] || die 3 "found none of micromamba, mamba and conda; install one, or build with plain CMake (docs/setup.md)"
     mkdir -p "$cache/envs" || die 3 "cannot write to $cache; set ISOGRAD_CACHE to a folder of your own"

@@ -1,0 +1,48 @@
+find_package(GTest REQUIRED CONFIG)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+
+isograd_target(test-plan PROGRAM
+  SOURCES launch/postmortem_test.cpp plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp
+          plan/suite_test.cpp support/text_test.cpp
+  USES launch GTest::gmock_main)
+add_test(NAME plan COMMAND test-plan)
+
+isograd_target(nvml-standin MODULE SOURCES measure/nvml_standin.cpp)
+file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/generated/nvml_standin_path.cpp
+     CONTENT "extern const char* const nvml_standin = R\"path($<TARGET_FILE:nvml-standin>)path\";\n")
+isograd_target(test-tensors TORCH PROGRAM
+  SOURCES measure/measure_test.cpp reference/data_test.cpp trace/pieces_test.cpp
+          ${PROJECT_BINARY_DIR}/generated/nvml_standin_path.cpp
+  USES measure reference trace GTest::gmock_main)
+add_dependencies(test-tensors nvml-standin)
+add_test(NAME tensors COMMAND test-tensors)
+
+isograd_target(comm_contract TORCH SOURCES comm/contract.cpp USES comm GTest::gtest)
+isograd_target(test-mpi TORCH PROGRAM SOURCES comm/mpi_test.cpp USES comm_contract comm_mpi)
+foreach(ranks 3 4)
+  add_test(NAME mpi-${ranks}-ranks COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:test-mpi>)
+  set_property(TEST mpi-${ranks}-ranks PROPERTY ENVIRONMENT
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+    OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+    OMP_NUM_THREADS=1)
+endforeach()
+
+# Our NCCL calls, linked against the stand-in and not against NCCL.
+isograd_target(test-nccl TORCH PROGRAM
+  SOURCES comm/nccl_test.cpp comm/standin/standin.cpp ${PROJECT_SOURCE_DIR}/harness/comm/nccl/communicator.cpp
+  USES comm_contract parallel trace GTest::gmock_main $<TARGET_NAME_IF_EXISTS:isograd::cuda_headers>)
+if(NOT isograd_has_cuda)
+  target_include_directories(test-nccl SYSTEM PRIVATE comm/standin/declarations)
+endif()
+add_test(NAME nccl COMMAND test-nccl)
+set_property(TEST tensors nccl PROPERTY ENVIRONMENT OMP_NUM_THREADS=1)
+
+isograd_target(dump-reference TORCH PROGRAM SOURCES reference/dump_reference.cpp USES reference trace)
+
+file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS test_*.py)
+foreach(file ${python_tests})
+  cmake_path(GET file STEM name)
+  string(REPLACE test_ "" name ${name})
+  add_test(NAME ${name} COMMAND ${Python3_EXECUTABLE} -B -m pytest -q -p no:cacheprovider ${file})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT ISOGRAD_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()

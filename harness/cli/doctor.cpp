@@ -67,10 +67,11 @@ void examine_settings(Examination& exam) {
 void try_a_case(const Programs& programs, const Machine& machine, Examination& exam) {
   const Suite suite{"doctor", {}, {}, {resolve_case({{"model", "mlp-tiny"}, {"layout", "ddp=2"}, {"timeout", 30}})}};
   const ScratchFolder out(fs::temp_directory_path());
-  Runner runner(suite, programs, machine, {out.path(), {}, false, "isograd"});
+  const Placement placement = machine.place({}, 2);
+  Runner runner(suite, {placement}, programs, machine, {out.path(), {}, false, "isograd"});
   supervise_signals();
   const ReportFile& report = runner.run();
-  const Placement& placement = runner.placements().front();
+
   const std::string trial =
       cat("2 ranks on ", placement.device, " over ", placement.backend, ", started by ", programs.mpiexec);
   if (report.summary().exit_status == ExitStatus::AsExpected) {

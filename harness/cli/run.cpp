@@ -58,20 +58,18 @@ class Progress {
   bool live_ = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb";
 };
 
-fs::path unused_folder() {
+/// The folder asked for, or else a new one that no other run can have taken.
+fs::path make_folder(const std::string& asked) {
   const std::time_t now = std::time(nullptr);
   const std::string stem = cat("runs/", std::put_time(std::localtime(&now), "%Y%m%d-%H%M%S"));
-  fs::path folder = stem;
-  for (int attempt = 2; fs::exists(folder); ++attempt) folder = cat(stem, '-', attempt);
-  return folder;
-}
-
-void prepare(const fs::path& out) {
+  fs::path out = asked.empty() ? stem : asked;
   std::error_code error;
-  fs::create_directories(out, error);
+  for (int attempt = 2; !fs::create_directories(out, error) && !error && asked.empty(); ++attempt)
+    out = cat(stem, '-', attempt);
   if (!error && access(out.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
   if (error)
     refuse("the folder ", quote(out.string()), " cannot be written (", error.message(), "); choose another with --out");
+  return out;
 }
 
 std::string shell_command(const std::string& invoked_as) {
@@ -95,20 +93,21 @@ void announce(const Suite& suite, const Machine& machine, const std::vector<Plac
 }  // namespace
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
-  const fs::path out = arguments.out.empty() ? unused_folder() : fs::path(arguments.out);
-  if (std::error_code ignored; fs::exists(out / "report.json", ignored) && !arguments.overwrite) {
-    refuse("--out ", quote(out.string()),
+  std::error_code ignored;
+  if (!arguments.out.empty() && fs::exists(fs::path(arguments.out) / "report.json", ignored) && !arguments.overwrite) {
+    refuse("--out ", quote(arguments.out),
            " already holds a report, which a run would replace; choose another folder, or add --overwrite");
   }
   const Programs programs = Programs::locate();
   const Machine machine = Machine::probe(programs);
+  const std::vector<Placement> placements = place_all(suite, machine, arguments.devices);
+  const fs::path out = make_folder(arguments.out);
+  announce(suite, machine, placements, arguments.devices);
   Progress progress(suite.cases.size());
   Runner runner(
-      suite, programs, machine,
+      suite, placements, programs, machine,
       {out, arguments.devices, arguments.keep_traces, shell_command(arguments.invoked_as),
        [&](const Case& c) { progress.start(c); }, [&](const CaseResult& result) { progress.finish(result); }});
-  prepare(out);
-  announce(suite, machine, runner.placements(), arguments.devices);
   supervise_signals();
   const ReportFile& report = runner.run();
   progress.clear();

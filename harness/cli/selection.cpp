@@ -2,6 +2,7 @@
 
 #include "harness/cli/commands.hpp"
 #include "harness/plan/document.hpp"
+#include "harness/plan/fault_catalog.hpp"
 #include "harness/plan/key_reader.hpp"
 #include "harness/support/error.hpp"
 
@@ -44,6 +45,7 @@ Suite Selection::load() const {
     fail("no case is selected, of ", all, " in ", quote(result.name),
          ". A filter is a glob over whole ids, such as '*.fp32.*'; --list shows the ids");
   }
+  for (const Case& c : result.cases) require_fault_applies(c);
   return result;
 }
 

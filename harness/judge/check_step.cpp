@@ -34,7 +34,7 @@ void note_unjudged(Ledger& ledger) {
                   some_of(names)));
 }
 
-/// Each rank reports the loss of its own rows, so one rank's error cannot hide behind another's.
+/// A wrong count can move the mean by less than bf16's rounding, so it is compared by itself.
 bool counts_match(const Evidence& evidence) {
   return std::ranges::all_of(evidence.pieces.manifests(), [&](const trace::Manifest& manifest) {
     int64_t tokens = 0;

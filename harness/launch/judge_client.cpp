@@ -33,12 +33,14 @@ std::optional<std::string> JudgeClient::trouble(Server& server, bool awaited) co
 
 std::optional<JudgeClient::Answer> JudgeClient::poll(bool awaited) {
   if (idle()) return std::nullopt;
-  if (!server_) server_ = std::make_unique<Server>(command_, log_);
+  // A judge that died between cases has cost no case its verdict.
+  if (!server_ || (!server_->busy && server_->process.poll())) server_ = std::make_unique<Server>(command_, log_);
   Server& server = *server_;
   if (!server.busy) {
     // A path fits the pipe's buffer. If the judge has died, that is noticed below.
     const std::string request = dump(queue_.front().second.string()) + "\n";
-    server.busy = write(server.requests.writer(), request.data(), request.size()) == std::ssize(request);
+    server.busy = true;
+    if (write(server.requests.writer(), request.data(), request.size()) != std::ssize(request)) server.process.stop(0);
     server.worked_at = seconds_now();
   }
   server.answers.read_into(server.received, 0);

@@ -13,13 +13,6 @@ namespace {
 
 constexpr double poll_seconds = 0.01;
 
-std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request) {
-  std::vector<Placement> placements(suite.cases.size());
-  std::ranges::transform(suite.cases, placements.begin(),
-                         [&](const Case& c) { return machine.place(request, c.world_size()); });
-  return placements;
-}
-
 std::string reproduce_line(const Case& c, const RunOptions& options) {
   std::vector<std::string> words = reproduce_arguments(c);
   if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
@@ -37,12 +30,20 @@ bool disk_is_full(const fs::path& folder) {
 
 }  // namespace
 
-Runner::Runner(const Suite& suite, const Programs& programs, const Machine& machine, RunOptions options)
+std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request) {
+  std::vector<Placement> placements(suite.cases.size());
+  std::ranges::transform(suite.cases, placements.begin(),
+                         [&](const Case& c) { return machine.place(request, c.world_size()); });
+  return placements;
+}
+
+Runner::Runner(const Suite& suite, std::vector<Placement> placements, const Programs& programs, const Machine& machine,
+               RunOptions options)
     : suite_(suite),
       programs_(programs),
       machine_(machine),
       options_(std::move(options)),
-      placements_(place_all(suite, machine, options_.devices)),
+      placements_(std::move(placements)),
       report_(options_.out / "report.json", head(), static_cast<int>(suite.cases.size())) {}
 
 Json Runner::head() const {

@@ -18,15 +18,17 @@ struct RunOptions {
   std::function<void(const CaseResult&)> on_finish = [](const CaseResult&) {};
 };
 
+/// For each case. Throws UsageError if the devices asked for are not there.
+std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request);
+
 /// Runs a suite's cases, one launch for each world size, and keeps the report up to date.
 class Runner {
  public:
-  /// Starts nothing and writes nothing. Throws UsageError if the devices asked for are not there.
-  Runner(const Suite& suite, const Programs& programs, const Machine& machine, RunOptions options);
+  Runner(const Suite& suite, std::vector<Placement> placements, const Programs& programs, const Machine& machine,
+         RunOptions options);
 
   /// Goes on after a crash or a hang, and stops early only for a signal or a full disk.
   const ReportFile& run();
-  const std::vector<Placement>& placements() const { return placements_; }
 
  private:
   using Batch = std::deque<size_t>;

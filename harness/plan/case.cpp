@@ -118,7 +118,6 @@ Case resolve_case(const Json& keys) {
   if (reader.has("inject")) {
     c.inject = fault_names()[reader.choice("inject", fault_names())];
     reader.record("inject", c.inject, false);
-    require_fault_applies(c);
   }
   if (reader.has("expect")) {
     c.expect = read_expectation(reader.raw("expect"));

@@ -44,7 +44,8 @@ struct Case {
 
 const std::vector<std::string>& case_keys();
 
-/// Fills in defaults and checks everything that can be checked without running. Throws UsageError.
+/// Fills in defaults and checks all that can be checked without running, but for whether the fault applies: an override
+/// may rule a fault out, and a filter must then be able to leave its case out. Throws UsageError.
 Case resolve_case(const Json& keys);
 
 /// Throws UsageError if the workload cannot be cut this way. Chooses the micro-batch count if it is open.

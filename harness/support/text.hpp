@@ -43,6 +43,7 @@ std::string shell_word(std::string_view text);
 
 /// The fix for an unknown word: `did you mean "x"?` if a choice is close, else the list of choices.
 std::string suggest(std::string_view word, const std::vector<std::string>& choices);
+/// With ksh's forms too, such as !(pattern).
 bool glob_matches(const std::string& pattern, const std::string& text);
 
 /// "1 rank", "2 ranks".

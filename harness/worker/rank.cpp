@@ -43,8 +43,9 @@ void Rank::run(const LaunchFolder& launch) {
   for (size_t index = 0; index < job_.cases.size(); ++index) {
     const Case c = resolve_case(job_.cases[index].config);
     const fs::path trace = job_.cases[index].trace;
-    barrier();
+    // Before the barrier, so that no rank's record holds the last case's calls once another's holds this one's.
     record_.begin_case();
+    barrier();
     double seconds = -seconds_now();
     traced_pass(c, trace);
     barrier();

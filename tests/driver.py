@@ -1,0 +1,62 @@
+"""Runs isograd as a user would, and checks every report that it writes."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import jsonschema
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ["ISOGRAD_BIN"])
+SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "reports/report.schema.json").read_text()))
+
+
+def isograd(*arguments, env=None, **options):
+    command = [BIN / "isograd", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}), **options)
+
+
+def read_report(folder):
+    report = json.loads((folder / "report.json").read_text())
+    SCHEMA.validate(report)
+    for case in report["cases"]:
+        for figures in [case["metrics"], *case["ranks"]]:
+            missing = {key for key, value in figures.items() if value is None} - {"device_uuid"}
+            assert missing == set(figures["unmeasured"]), "each null needs a reason"
+    return report
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    report: dict
+    folder: Path
+
+    @property
+    def cases(self):
+        return self.report["cases"]
+
+
+def run(folder, *arguments, **options):
+    done = isograd("run", *arguments, "--out", folder, **options)
+    assert done.returncode != 2, done.stderr
+    report = read_report(folder)
+    assert report["summary"]["exit_status"] == done.returncode
+    return Run(done.returncode, done.stdout + done.stderr, report, folder)
+
+
+def write_suite(folder, cases, **keys):
+    path = folder / "suite.json"
+    path.write_text(json.dumps({"cases": cases, **keys}))
+    return path
+
+
+def run_cases(folder, cases, *arguments, **options):
+    return run(folder / "out", write_suite(folder, cases), *arguments, **options)
+
+
+def check(case, name):
+    return next(entry for entry in case["checks"] if entry["name"] == name)

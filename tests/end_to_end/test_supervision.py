@@ -1,0 +1,165 @@
+"""However a run ends, it leaves a valid report and no process."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from driver import BIN, read_report, run_cases, write_suite
+
+CASES = [
+    {"layout": "ddp=2", "name": "before"},
+    {"layout": "fsdp=2", "name": "endless", "timed_steps": 100000, "timeout": 4, "steps": 1},
+    {"layout": "tp=2", "name": "after"},
+]
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+class Job:
+    """A run whose second case does not end by itself. All its processes carry a mark in their environment."""
+
+    def __init__(self, folder):
+        self.out = folder / "out"
+        self.mark = f"ISOGRAD_TEST={folder}".encode()
+        command = [BIN / "isograd", "run", write_suite(folder, CASES), "--out", self.out]
+        self.process = subprocess.Popen(
+            command, env=os.environ | {"ISOGRAD_TEST": str(folder)}, stdout=subprocess.DEVNULL
+        )
+
+    def processes(self):
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                variables = (entry / "environ").read_bytes().split(b"\0")
+                if self.mark in variables:
+                    found[int(entry.name)] = (entry / "comm").read_text().strip(), variables
+            except OSError:
+                continue
+        return found
+
+    def rank(self, number):
+        [pid] = [
+            pid for pid, (_, variables) in self.processes().items() if f"ISOGRAD_RANK={number}".encode() in variables
+        ]
+        return pid
+
+    def in_second_case(self):
+        report = self.out / "report.json"
+        return (
+            report.exists() and json.loads(report.read_text())["cases"] and list(self.out.glob("cases/*endless/step-1"))
+        )
+
+    def finish(self):
+        status = self.process.wait(timeout=120)
+        assert not self.processes()
+        assert not list(self.out.glob(".*"))
+        return status, read_report(self.out)
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    until(job.in_second_case)
+    yield job
+    for pid in job.processes():
+        os.kill(pid, signal.SIGKILL)
+    job.process.wait()
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "words"),
+    [
+        (signal.SIGKILL, "crash", "signal 9"),
+        (signal.SIGSEGV, "crash", "signal 11"),
+        (signal.SIGSTOP, "hang", "held up by rank 1"),
+    ],
+)
+def test_a_killed_or_stopped_rank_is_named_and_the_rest_runs(job, number, code, words):
+    os.kill(job.rank(1), number)
+    status, report = job.finish()
+    assert status == 3
+    assert [case["status"] for case in report["cases"]] == ["pass", "error", "pass"]
+    lost = report["cases"][1]
+    [finding] = lost["findings"]
+    assert (finding["code"], finding["ranks"]) == (code, [1])
+    assert words in finding["message"]
+    assert (job.out / lost["folder"] / "rank-1.log").exists()
+
+
+def test_a_crash_shows_the_end_of_the_ranks_output(job):
+    with open(f"/proc/{job.rank(0)}/fd/2", "ab") as output:
+        output.write(b"noise\n" * 5000 + b"last words \xff\x1b[2J\n")
+    os.kill(job.rank(0), signal.SIGKILL)
+    details = job.finish()[1]["cases"][1]["findings"][0]["details"]
+    assert "last words" in details
+    assert len(details) < 200
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_what_had_finished(job, number):
+    job.process.send_signal(number)
+    status, report = job.finish()
+    assert status == 3
+    assert [case["status"] for case in report["cases"]] == ["pass"]
+    assert report["summary"]["stopped"] == f"interrupted by {number.name}"
+
+
+def test_no_rank_outlives_a_killed_isograd_not_even_a_stopped_one(job):
+    variables = job.processes()[job.rank(0)][1]
+    os.kill(job.rank(0), signal.SIGSTOP)
+    job.process.kill()
+    until(lambda: not job.processes())
+    report = read_report(job.out)
+    assert [case["status"] for case in report["cases"]] == ["pass"]
+    assert report["summary"]["exit_status"] == 3
+    # A killed isograd cannot remove MPI's scratch folder.
+    [scratch] = [Path(v.decode().removeprefix("TMPDIR=")) for v in variables if v.startswith(b"TMPDIR=")]
+    assert scratch.name.startswith(".isograd-")
+    shutil.rmtree(scratch)
+
+
+def test_a_killed_judge_is_replaced(job):
+    [judge] = [pid for pid, (name, _) in job.processes().items() if name == "isograd-judge"]
+    os.kill(judge, signal.SIGKILL)
+    os.kill(job.rank(0), signal.SIGKILL)
+    assert [case["status"] for case in job.finish()[1]["cases"]] == ["pass", "error", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [("echo no slots; exit 7", "no slots"), ('shift 5; OMPI_COMM_WORLD_RANK=0 exec "$@"', "belongs to another MPI")],
+)
+def test_a_broken_or_foreign_launcher_is_an_error(tmp_path, script, words):
+    launcher = tmp_path / "mpiexec"
+    launcher.write_text(f"#!/bin/sh\n{script}\n")
+    launcher.chmod(0o755)
+    result = run_cases(tmp_path, [CASES[0], CASES[2]], env={"ISOGRAD_MPIEXEC": str(launcher)})
+    assert result.status == 3
+    assert [words in case["findings"][0]["details"] for case in result.cases] == [True, True]
+
+
+def test_a_full_disk_loses_no_finished_result(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*private, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True).returncode != 0:
+        pytest.skip("a small disk needs a mount namespace, which this machine does not allow")
+    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]])
+    (tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=20m none disk && "$0" run "$1" --out disk; s=$?; cp disk/report.json .; exit $s'
+    done = subprocess.run(
+        [*private, "sh", "-c", script, BIN / "isograd", suite], cwd=tmp_path, capture_output=True, text=True
+    )
+    report = read_report(tmp_path)
+    assert done.returncode == 3, done.stderr
+    assert [case["status"] for case in report["cases"]] == ["pass"]
+    assert report["summary"]["stopped"] == "the disk is full"

@@ -1,0 +1,282 @@
+"""Every check can fail: each has an altered fp32 trace that it is the first to reject."""
+
+import json
+import shutil
+import subprocess
+import zlib
+
+import numpy as np
+import pytest
+from driver import BIN, run_cases
+from safetensors.numpy import load_file, save_file
+
+MATRIX = "layers.1.mlp.up.weight"
+NORM = "layers.2.attn.norm.weight"
+RANKS = range(4)
+
+
+class Trace:
+    """A trace of hsdp=2x2. Ranks 0 and 1 hold the shards, and ranks 2 and 3 their copies."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def edit(self, path, change):
+        content = json.loads((self.folder / path).read_text())
+        change(content)
+        (self.folder / path).write_text(json.dumps(content))
+
+    def manifests(self, steps, ranks, change):
+        for step in steps:
+            for rank in ranks:
+                self.edit(f"step-{step}/rank-{rank}.json", change)
+
+    def timed(self, ranks, change):
+        for rank in ranks:
+            self.edit(f"timed/rank-{rank}.json", lambda content: [change(step) for step in content["steps"]])
+
+    def values(self, step, key, change, ranks=(0, 1), copies=True):
+        """Changes the matching pieces in place, and with `copies` keeps their copies equal to them."""
+        changed = {}
+        for rank in [*ranks, *(rank + 2 for rank in ranks if copies)]:
+            path = self.folder / f"step-{step}/rank-{rank}.safetensors"
+            tensors = load_file(path) if path.exists() else {}
+            for name in [name for name in tensors if name.startswith(key)]:
+                change(tensors[name])
+                changed[rank % 2, name] = zlib.crc32(tensors[name].tobytes())
+            save_file(tensors, path)
+
+            def redigest(manifest):
+                for piece in manifest["pieces"]:
+                    if piece["crc32"] is not None:
+                        place = manifest["rank"] % 2, f"{piece['kind']}/{piece['name']}"
+                        piece["crc32"] = changed.get(place, piece["crc32"])
+
+            self.manifests([step], [rank], redigest)
+        assert changed
+
+    def drop(self, step, ranks, name):
+        def change(manifest):
+            manifest["pieces"] = [piece for piece in manifest["pieces"] if piece["name"] != name]
+
+        self.manifests([step], ranks, change)
+
+    def judge(self):
+        done = subprocess.run([BIN / "isograd-judge", self.folder], capture_output=True, text=True)
+        verdict = json.loads(done.stdout)
+        assert done.returncode == {"pass": 0, "fail": 1, "error": 3}[verdict["status"]]
+        return verdict
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    case = {"layout": "hsdp=2x2", "precision": "fp32", "gate_balance": True}
+    result = run_cases(tmp_path_factory.mktemp("trace"), [case], "--keep-traces", "--device", "cpu")
+    trace = Trace(result.folder / result.cases[0]["folder"])
+    # So that a noisy machine cannot make a straggler.
+    trace.timed(
+        RANKS, lambda step: step.update(timing={"step_seconds": 0.02, "wait_seconds": 0.01, "cpu_seconds": 0.01})
+    )
+    return trace.folder
+
+
+@pytest.fixture
+def trace(original, tmp_path):
+    return Trace(shutil.copytree(original, tmp_path / "trace"))
+
+
+def times(factor):
+    return lambda values: np.multiply(values, factor, out=values)
+
+
+def element(change):
+    return lambda values: values.put(5, change(values[5]))
+
+
+def next_float(value):
+    return np.nextafter(value, np.float32(np.inf))
+
+
+def scale(*path, by):
+    def change(content):
+        for key in path[:-1]:
+            content = content[key]
+        content[path[-1]] *= by
+
+    return change
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def grow(manifest):
+    manifest["memory"]["live_bytes"] += 4 * manifest["step"]
+
+
+def wrong_digest(manifest):
+    next(piece for piece in manifest["pieces"] if piece["kind"] == "gradient" and piece["crc32"])["crc32"] ^= 1
+
+
+def outside(manifest):
+    manifest["pieces"][0]["offset"][0] = 10**6
+
+
+ALTERATIONS = {
+    "a missing shard": ("coverage", "incomplete-trace", lambda t: t.drop(1, [1, 3], "embed.weight")),
+    "a missing tensor": ("coverage", "incomplete-trace", lambda t: t.drop(0, RANKS, NORM)),
+    "a missing copy": ("coverage", "incomplete-trace", lambda t: t.drop(2, [3], "embed.weight")),
+    "a missing step": ("coverage", "incomplete-trace", lambda t: shutil.rmtree(t.folder / "step-1")),
+    "missing last parameters": ("coverage", "incomplete-trace", lambda t: shutil.rmtree(t.folder / "step-3")),
+    "a missing rank": ("coverage", "incomplete-trace", lambda t: (t.folder / "step-2/rank-3.json").unlink()),
+    "a missing timed pass": ("coverage", "incomplete-trace", lambda t: shutil.rmtree(t.folder / "timed")),
+    "a cut file": ("coverage", "incomplete-trace", lambda t: truncate(t.folder / "step-1/rank-0.safetensors")),
+    "a cut manifest": ("coverage", "incomplete-trace", lambda t: truncate(t.folder / "step-1/rank-0.json")),
+    "a piece out of bounds": ("coverage", "incomplete-trace", lambda t: t.manifests([0], [0], outside)),
+    "a first weight one bit off": (
+        "init",
+        "init-mismatch",
+        lambda t: t.values(0, f"parameter/{MATRIX}", element(next_float)),
+    ),
+    "a loss times 1.0001": ("loss", "forward-mismatch", lambda t: t.manifests([1], [2], scale("loss_sum", by=1.0001))),
+    "a NaN loss": ("loss", "non-finite", lambda t: t.manifests([0], [1], lambda m: m.update(loss_sum=None))),
+    "a wrong token count": ("loss", "loss-weighting", lambda t: t.manifests([0], [1], scale("loss_tokens", by=2))),
+    "rows that nobody read": (
+        "loss",
+        "partial-batch",
+        lambda t: t.manifests([2], [1], lambda m: m.update(rows=[[0, 4]])),
+    ),
+    "a gradient's copy one bit off": (
+        "replicas",
+        "replicas-differ",
+        lambda t: t.values(1, f"gradient/{NORM}", element(next_float), [2], copies=False),
+    ),
+    "a parameter's copy one bit off": (
+        "replicas",
+        "replicas-differ",
+        lambda t: t.values(3, f"parameter/{NORM}", element(next_float), [2], copies=False),
+    ),
+    "a copy's digest": ("replicas", "replicas-differ", lambda t: t.manifests([0], [3], wrong_digest)),
+    "one tensor times 1.001": (
+        "gradients",
+        "gradient-scale",
+        lambda t: t.values(1, f"gradient/{MATRIX}", times(1.001)),
+    ),
+    "all tensors times 1.000004": ("gradients", "gradient-scale", lambda t: t.values(0, "gradient/", times(1.000004))),
+    "one element changed": (
+        "gradients",
+        "gradient-mismatch",
+        lambda t: t.values(2, f"gradient/{MATRIX}", element(lambda x: x + 1e-5), [1]),
+    ),
+    "a zeroed gradient": ("gradients", "gradient-mismatch", lambda t: t.values(0, f"gradient/{NORM}", times(0))),
+    "a NaN": ("gradients", "non-finite", lambda t: t.values(1, f"gradient/{MATRIX}", element(lambda _: np.nan), [1])),
+    "a norm times 1.00001": (
+        "grad_norm",
+        "clip-norm",
+        lambda t: t.manifests([1], [3], scale("clipping", "norm", by=1.00001)),
+    ),
+    "a NaN norm": (
+        "grad_norm",
+        "clip-norm",
+        lambda t: t.manifests([0], [2], lambda m: m["clipping"].update(norm=None)),
+    ),
+    "a last weight changed": (
+        "update",
+        "update-mismatch",
+        lambda t: t.values(3, f"parameter/{MATRIX}", element(lambda x: x + 1e-6)),
+    ),
+    "a NaN weight": (
+        "update",
+        "update-mismatch",
+        lambda t: t.values(2, f"parameter/{NORM}", element(lambda _: np.nan)),
+    ),
+    "other losses when timed": ("curve", "curve-diverges", lambda t: t.timed([0], scale("loss_sum", by=1.001))),
+    "an idle rank": ("participation", "idle-ranks", lambda t: t.manifests([2], [2], lambda m: m.update(tokens=0))),
+    "ranks on one GPU": (
+        "participation",
+        "shared-device",
+        lambda t: t.manifests([0], [1, 2], lambda m: m.update(device_uuid="GPU-1")),
+    ),
+    "a slow rank": (
+        "balance",
+        "straggler",
+        lambda t: t.timed([1], lambda m: m["timing"].update(step_seconds=0.04, cpu_seconds=0.03)),
+    ),
+    "four bytes leaked a step": ("memory", "memory-growth", lambda t: t.manifests(range(3), [3], grow)),
+    "a doubled gather": (
+        "traffic",
+        "excess-traffic",
+        lambda t: t.manifests([1], [0], scale("traffic", "payloads", "dp_shard/all_gather", by=2)),
+    ),
+    "a lost reduction": (
+        "traffic",
+        "missing-traffic",
+        lambda t: t.timed([2], scale("traffic", "payloads", "dp_replicate/all_reduce", by=0)),
+    ),
+}
+
+
+def failures(verdict):
+    return [check["name"] for check in verdict["checks"] if check["status"] == "fail"]
+
+
+@pytest.mark.parametrize("name", ALTERATIONS)
+def test_one_check_rejects_the_alteration(trace, name):
+    check, code, alter = ALTERATIONS[name]
+    alter(trace)
+    verdict = trace.judge()
+    assert failures(verdict) == [check]
+    assert [finding["code"] for finding in verdict["findings"]] == [code]
+
+
+def test_baseline_rejects_a_trace_that_is_judged_on_a_coarse_device(trace, monkeypatch):
+    """This check is of the rerun, which no edit of a sound trace can spoil: what is altered is the device."""
+    monkeypatch.setenv("LD_PRELOAD", str(BIN.parent / "lib/libisograd-coarse-matmul.so"))
+    assert failures(trace.judge()) == ["baseline"]
+
+
+def test_every_check_has_an_alteration_and_passes_without_one(trace):
+    trace.values(1, "gradient/", times(1))
+    verdict = trace.judge()
+    assert {check["name"]: check["status"] for check in verdict["checks"]} == dict.fromkeys(
+        {"baseline", *(check for check, _, _ in ALTERATIONS.values())}, "pass"
+    )
+
+
+def test_a_straggler_is_only_a_warning_unless_gated(trace):
+    ALTERATIONS["a slow rank"][2](trace)
+    trace.edit("trace.json", lambda header: header["case"].update(gate_balance=False))
+    verdict = trace.judge()
+    assert verdict["status"] == "pass"
+    assert [(f["code"], f["ranks"], f["warning"]) for f in verdict["findings"]] == [("straggler", [1], True)]
+
+
+def test_a_check_without_its_input_is_not_run(trace):
+    def strip(manifest):
+        for key in ("clipping", "timing", "memory", "traffic"):
+            del manifest[key]
+
+    trace.manifests(range(3), RANKS, strip)
+    trace.edit("trace.json", lambda header: header["case"].update(timed_steps=0))
+    verdict = trace.judge()
+    assert verdict["status"] == "pass"
+    assert [c["name"] for c in verdict["checks"] if c["status"] == "not_run"] == [
+        "grad_norm",
+        "balance",
+        "memory",
+        "traffic",
+    ]
+
+
+def test_an_unknown_version_gets_no_verdict(trace):
+    trace.edit("trace.json", lambda header: header.update(version=99))
+    assert trace.judge()["status"] == "error"
+
+
+def test_the_safetensors_package_reads_every_piece(original):
+    paths = sorted(original.glob("step-*/rank-*.safetensors"))
+    assert len(paths) >= 12
+    for path in paths:
+        pieces = json.loads(path.with_suffix(".json").read_text())["pieces"]
+        listed = {f"{p['kind']}/{p['name']}": (p["range"][1] - p["range"][0],) for p in pieces if p["crc32"] is None}
+        assert {name: values.shape for name, values in load_file(path).items()} == listed

@@ -1,0 +1,56 @@
+"""Each folder includes only what docs/architecture.md allows it."""
+
+import re
+import subprocess
+
+import pytest
+from driver import BIN, ROOT
+
+TORCH = {"ATen", "c10", "torch"}
+ALLOWED = {
+    "harness/support": set(),
+    "harness/plan": set(),
+    "harness/protocol": set(),
+    "reports": set(),
+    "reference": {"harness/plan", *TORCH},
+    "harness/comm": {"mpi.h", "nccl.h", "cuda_runtime_api.h", *TORCH},
+    "harness/parallel": {"harness/plan", "harness/comm", "reference", *TORCH},
+    "harness/faults": {"harness/parallel", *TORCH},
+    "harness/trace": TORCH,
+    "harness/measure": TORCH,
+    "harness/judge": {"harness/plan", "harness/trace", "reference", "reports", *TORCH},
+    "harness/worker": {"reference", *TORCH}
+    | {f"harness/{name}" for name in ("plan", "protocol", "comm", "parallel", "faults", "trace", "measure")},
+    "harness/launch": {"harness/plan", "harness/protocol", "reports"},
+    "harness/cli": {"harness/plan", "harness/launch", "reports"},
+}
+WATCHED = {*ALLOWED, *TORCH, "mpi.h", "nccl.h", "cuda_runtime_api.h", "tests"}
+
+
+def uses(path):
+    headers = re.findall(r'^#include ["<](.+)[">]', path.read_text(), re.MULTILINE)
+    return {name for name in WATCHED for header in headers if header == name or header.startswith(f"{name}/")}
+
+
+def test_every_folder_has_a_rule():
+    assert {f"harness/{path.name}" for path in (ROOT / "harness").iterdir() if path.is_dir()} <= set(ALLOWED)
+
+
+@pytest.mark.parametrize("folder", ALLOWED)
+def test_includes_keep_to_the_rule(folder):
+    paths = list((ROOT / folder).rglob("*.?pp"))
+    assert paths
+    for path in paths:
+        assert uses(path) <= ALLOWED[folder] | {folder, "harness/support"}, path
+
+
+def test_the_judge_reaches_the_reference_only_through_the_rerun_and_knows_no_fault():
+    paths = list((ROOT / "harness/judge").glob("*.?pp"))
+    assert [path.name for path in paths if "reference" in uses(path)] == ["reference_rerun.cpp"]
+    assert [path.name for path in paths if re.search(r"inject|fault_catalog", path.read_text())] == []
+
+
+@pytest.mark.parametrize(("program", "absent"), [("isograd", ["libtorch", "libmpi"]), ("isograd-judge", ["libmpi"])])
+def test_programs_link_only_what_they_need(program, absent):
+    needed = subprocess.check_output(["ldd", BIN / program], text=True)
+    assert [library for library in absent if library in needed] == []
