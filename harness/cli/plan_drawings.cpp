@@ -17,17 +17,38 @@ std::vector<int> shown_positions(int count, int most) {
   return positions;
 }
 
-std::string label(const Task& task, int stages, bool names_chunks) {
+std::string stage_name(int stage) { return stage == gap ? "..." : cat("stage ", stage); }
+
+std::string label(const Task& task, const Schedule& schedule) {
+  const auto stages = std::ssize(schedule.stages);
   const char letter = std::string_view("FBW")[static_cast<size_t>(task.phase)];
   return cat(letter, task.microbatch,
-             names_chunks ? std::string(1, static_cast<char>('a' + task.chunk / stages % 26)) : "");
+             schedule.chunks > stages ? std::string(1, static_cast<char>('a' + task.chunk / stages % 26)) : "");
+}
+
+/// One stage's first `ticks`, each `cell` characters wide.
+std::string timeline(const std::vector<TimedTask>& tasks, const Schedule& schedule, size_t ticks, size_t cell) {
+  std::string line(ticks * cell, ' ');
+  for (size_t tick = 0; tick < ticks; ++tick) line[tick * cell] = '.';
+  for (const TimedTask& timed : tasks) {
+    const auto start = static_cast<size_t>(timed.start);
+    const auto length = static_cast<size_t>(timed.end - timed.start);
+    std::string text = label(timed.task, schedule);
+    text.resize(length * cell - 1, length > 1 ? '-' : ' ');
+    if (start < ticks) line.replace(start * cell, text.size(), text);
+  }
+  return line;
 }
 
 }  // namespace
 
 std::string rank_list(const std::vector<int>& ranks) {
   if (ranks.size() <= 6) return cat('[', join(ranks, ","), ']');
-  return cat('[', ranks[0], ',', ranks[1], ",...,", ranks.back(), ']');
+  const auto uneven = [&](int a, int b) { return b - a != ranks[1] - ranks[0]; };
+  const auto jump = std::ranges::adjacent_find(ranks, uneven);
+  if (jump == ranks.end()) return cat('[', ranks[0], ',', ranks[1], ",...,", ranks.back(), ']');
+  const std::vector<int> first_run(ranks.begin(), jump + 1);
+  return cat(rank_list(first_run), " and ", ranks.size() - first_run.size(), " more");
 }
 
 std::string draw_rank_grid(const Layout& layout) {
@@ -41,7 +62,7 @@ std::string draw_rank_grid(const Layout& layout) {
   }
   Table table(headings);
   for (const int stage : shown_positions(layout.pp, 16)) {
-    std::vector<std::string> cells = {stage == gap ? "..." : cat("stage ", stage)};
+    std::vector<std::string> cells = {stage_name(stage)};
     for (const int dp : columns) {
       if (stage == gap) break;
       const int first = mesh.moved(mesh.moved(mesh.moved(0, Axis::Pp, stage), Axis::Replicate, dp / layout.shard),
@@ -60,38 +81,29 @@ std::string draw_rank_grid(const Layout& layout) {
 std::string draw_schedule(const Schedule& schedule) {
   const Simulation simulation = simulate(schedule, uniform_cost(schedule), Links::Overlapped);
   const int stages = static_cast<int>(schedule.stages.size());
-  const bool names_chunks = schedule.chunks > stages;
   size_t cell = 0;
   for (const TimedTask& timed : simulation.stages.front())
-    cell = std::max(cell, label(timed.task, stages, names_chunks).size() + 1);
+    cell = std::max(cell, label(timed.task, schedule).size() + 1);
 
-  constexpr size_t width = 104;
-  const size_t length = static_cast<size_t>(simulation.duration) * cell;
-  const size_t shown = std::min(length, 3 * (width / cell * cell));
-  std::vector<std::pair<std::string, std::string>> lines;
+  // Up to three bands of equal width.
+  const size_t widest = 104 / cell;
+  const auto ticks = static_cast<size_t>(simulation.duration);
+  const size_t shown = std::min(ticks, 3 * widest);
+  const size_t bands = (shown + widest - 1) / widest;
+  const size_t width = (shown + bands - 1) / bands * cell;
+  std::vector<Table> tables(bands, Table({"", ""}));
   for (const int stage : shown_positions(stages, 16)) {
-    std::string line;
-    for (size_t i = 0; i < shown && stage != gap; ++i) line += i % cell == 0 ? '.' : ' ';
-    for (size_t i = 0; stage != gap && i < simulation.stages[stage].size(); ++i) {
-      const TimedTask& timed = simulation.stages[stage][i];
-      std::string text = label(timed.task, stages, names_chunks);
-      text.resize(static_cast<size_t>(timed.end - timed.start) * cell - 1, timed.end - timed.start > 1 ? '-' : ' ');
-      const size_t start = static_cast<size_t>(timed.start) * cell;
-      if (start < shown) line.replace(start, text.size(), text);
+    const std::string line = stage == gap ? "" : timeline(simulation.stages[stage], schedule, shown, cell);
+    for (size_t band = 0; band < bands; ++band) {
+      tables[band].add({stage_name(stage), line.substr(std::min(band * width, line.size()), width)});
     }
-    lines.emplace_back(stage == gap ? "..." : cat("stage ", stage), line);
   }
-
-  std::string drawing;
-  for (size_t start = 0; start < shown; start += width / cell * cell) {
-    Table band({"", ""});
-    for (const auto& [name, line] : lines)
-      band.add({name, start < line.size() ? line.substr(start, width / cell * cell) : ""});
-    drawing += (start > 0 ? "\n" : "") + band.render("  ");
-  }
-  return shown < length ? cat(drawing, "  (the first ",
-                              format_percent(static_cast<double>(shown) / static_cast<double>(length)), " of it)\n")
-                        : drawing;
+  std::vector<std::string> parts;
+  for (const Table& table : tables) parts.push_back(table.render("  "));
+  return join(parts, "\n") +
+         (shown < ticks
+              ? cat("  (the first ", format_percent(static_cast<double>(shown) / simulation.duration), " of it)\n")
+              : "");
 }
 
 }  // namespace isograd

@@ -12,7 +12,7 @@ std::string draw_rank_grid(const Layout& layout);
 /// Each stage's tasks along an ideal clock on which all chunks cost the same.
 std::string draw_schedule(const Schedule& schedule);
 
-/// "[0,1,2,3]", or "[0,8,...,1016]" for a long list.
+/// "[0,1,2,3]", or "[0,8,...,1016]" for a long list in even steps.
 std::string rank_list(const std::vector<int>& ranks);
 
 }  // namespace isograd

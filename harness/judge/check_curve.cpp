@@ -40,14 +40,18 @@ void check_learning(const Subject& subject, Rerun& rerun, const FreeRun& referen
 
 }  // namespace
 
-void check_curve(const Subject& subject, Rerun& rerun, Ledger& ledger) {
+FreeRun run_freely(const Case& c, Rerun& rerun) {
+  const int timed = c.timed_steps > 0 ? c.warmup_steps + c.timed_steps : 0;
+  const int gated = std::min(std::max(c.steps, timed), most_gated_curve_steps);
+  return rerun.free_run(std::max(c.steps, gated), gated);
+}
+
+void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun, Ledger& ledger) {
   std::vector<double> traced(subject.c.steps);
   for (int step = 0; step < subject.c.steps; ++step) traced[step] = global_loss(subject.manifests(step));
   std::vector<double> timed;
   for (const auto& manifests : subject.timed_steps()) timed.push_back(global_loss(manifests));
 
-  const int gated = std::min(std::max(subject.c.steps, static_cast<int>(timed.size())), most_gated_curve_steps);
-  const FreeRun reference = rerun.free_run(std::max(subject.c.steps, gated), gated);
   for (int step = 0; step < subject.c.steps; ++step)
     ledger.verdict.curve.push_back({step, traced[step], reference.losses[step]});
 

@@ -18,8 +18,10 @@ bool check_gradients(const Evidence& evidence, const GradientTolerances& toleran
 bool check_grad_norm(const Evidence& evidence, Ledger& ledger);
 bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger);
 
+/// As much of one device's own training as check_curve needs.
+FreeRun run_freely(const Case& c, Rerun& rerun);
 /// Records the curve in any case, and judges it only if nothing has failed.
-void check_curve(const Subject& subject, Rerun& rerun, Ledger& ledger);
+void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun, Ledger& ledger);
 
 void check_participation(const Subject& subject, Ledger& ledger);
 void check_balance(const Subject& subject, Ledger& ledger);

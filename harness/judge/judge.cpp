@@ -3,17 +3,31 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 
+#include <future>
+
 #include "harness/judge/checks.hpp"
 
 namespace isograd::judge {
 namespace {
 
+bool is_small(const Subject& subject) { return subject.model.parameter_count() < 2'000'000; }
+
+/// A small model gains nothing from threads within a kernel, so its reruns go side by side. A large one's take
+/// turns, to save memory.
+template <class Task>
+auto alongside(const Subject& subject, Task task) {
+  return std::async(is_small(subject) ? std::launch::async : std::launch::deferred, [task] {
+    at::init_num_threads();
+    return task();
+  });
+}
+
 /// Anchored: both reruns start from the subject's own parameters, so rounding never piles up over steps.
 bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::PieceReader& pieces,
                 const trace::PieceReader& next, Ledger& ledger) {
   const Tensors parameters = subject.assemble(pieces, trace::parameter_kind);
-  Evidence evidence{
-      subject, rerun, step, pieces, parameters, rerun.oracle(parameters, step, {}), rerun.baseline(parameters, step)};
+  auto baseline = alongside(subject, [&] { return rerun.baseline(parameters, step); });
+  Evidence evidence{subject, rerun, step, pieces, parameters, rerun.oracle(parameters, step, {}), baseline.get()};
   const GradientTolerances tolerances(evidence);
   evidence.baseline.gradients.clear();
   evidence.gradients = subject.assemble(pieces, trace::gradient_kind);
@@ -44,14 +58,18 @@ Verdict judge_trace(const fs::path& folder) {
     ledger.verdict.metrics.explain_gaps("the trace is incomplete");
     return ledger.close();
   }
-  // Threads would only slow a small model, whose judging overlaps the next case.
+
   static const int all_threads = at::get_num_threads();
-  at::set_num_threads(subject.model.parameter_count() < 2'000'000 ? 1 : all_threads);
+  at::set_num_threads(is_small(subject) ? 1 : all_threads);
 
   const at::Device device(subject.header.device);
-  // Two reruns, so that the first one's optimizer state is freed before the free run makes its own.
-  judge_steps(subject, *make_reference_rerun(subject.c, device), ledger);
-  check_curve(subject, *make_reference_rerun(subject.c, device), ledger);
+  // Two reruns, so that a large model's optimizer state is freed before the free run makes its own.
+  std::unique_ptr<Rerun> anchored = make_reference_rerun(subject.c, device);
+  const std::unique_ptr<Rerun> free = make_reference_rerun(subject.c, device);
+  auto free_run = alongside(subject, [&] { return run_freely(subject.c, *free); });
+  judge_steps(subject, *anchored, ledger);
+  anchored.reset();
+  check_curve(subject, free_run.get(), *free, ledger);
   check_participation(subject, ledger);
   check_balance(subject, ledger);
   check_memory(subject, ledger);

@@ -73,7 +73,9 @@ class ReferenceRerun : public Rerun {
     for (auto& [name, tensor] : parameters) tensor = tensor.to(master);
     reference::Optimizer optimizer(workload_.optimizer);
     for (int step = 0; step < steps; ++step) {
-      reference::Evaluation evaluation = model.differentiate(parameters, step);
+      const bool only_loss = step + 1 == steps && step >= steps_;
+      reference::Evaluation evaluation =
+          only_loss ? model.losses(parameters, step) : model.differentiate(parameters, step);
       optimizer.step(parameters, std::exchange(evaluation.gradients, {}), step);
       visit(step, evaluation, parameters);
     }

@@ -40,7 +40,7 @@ struct UpdateVariant {
   int lr_shift = 0;
 };
 
-/// All that the judge knows of what is right.
+/// All that the judge knows of what is right. The oracle and the baseline may be called at the same time.
 class Rerun {
  public:
   virtual ~Rerun() = default;

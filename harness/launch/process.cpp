@@ -6,11 +6,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstring>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
@@ -18,8 +20,8 @@
 namespace isograd {
 namespace {
 
-volatile std::sig_atomic_t first_signal =
-    0;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables): a handler has nothing else.
+// NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): a handler has nothing else.
+volatile std::sig_atomic_t first_signal = 0;
 
 std::string signal_name(int number) {
   static const std::map<int, const char*> names = {{SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"},

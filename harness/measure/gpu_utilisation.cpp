@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <bit>
-
 #include "harness/support/error.hpp"
 
 namespace isograd {
@@ -28,7 +26,7 @@ class Nvml {
   Function* symbol(const char* name) const {
     void* address = dlsym(handle_, name);
     if (address == nullptr) fail("NVML has no ", name);
-    return std::bit_cast<Function*>(address);
+    return reinterpret_cast<Function*>(address);
   }
 
   void* handle_;
@@ -65,9 +63,8 @@ GpuUtilisation::GpuUtilisation(const std::string& uuid, const std::string& libra
 void GpuUtilisation::sample(const std::function<double()>& read, double window_seconds) {
   std::unique_lock lock(mutex_);
   try {
-    for (double pause = window_seconds;
-         !wake_.wait_for(lock, std::chrono::duration<double>(pause), [this] { return stopping_; });
-         pause = window_seconds / 10) {
+    const std::chrono::duration<double> window(window_seconds);
+    while (!wake_.wait_for(lock, samples_ == 0 ? window : window / 10, [this] { return stopping_; })) {
       sum_ += read();
       ++samples_;
     }

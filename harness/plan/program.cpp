@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "harness/plan/rank_plan.hpp"
@@ -52,13 +53,13 @@ Program compute_and_exchange(const RankPlan& plan, const Architecture& model, co
 Program with_reductions(const Program& program, const RankPlan& plan, const Architecture& model) {
   Program reversed;
   Units seen;
-  for (auto instruction = program.rbegin(); instruction != program.rend(); ++instruction) {
-    if (instruction->op == Op::Backward || instruction->op == Op::Weights) {
-      for (const int unit : units_of(plan, model, instruction->target)) {
+  for (const Instruction& instruction : std::views::reverse(program)) {
+    if (instruction.op == Op::Backward || instruction.op == Op::Weights) {
+      for (const int unit : units_of(plan, model, instruction.target)) {
         if (seen.insert(unit).second) reversed.push_back({Op::Reduce, unit});
       }
     }
-    reversed.push_back(*instruction);
+    reversed.push_back(instruction);
   }
   return {reversed.rbegin(), reversed.rend()};
 }

@@ -7,7 +7,7 @@ namespace isograd {
 namespace {
 
 const MpiSession& session() {
-  static const MpiSession mpi(/*shares_cores=*/true);
+  static const MpiSession mpi;
   return mpi;
 }
 

@@ -8,7 +8,8 @@ namespace isograd::trace {
 namespace {
 
 TEST(Pieces, ARegionIsARangeOfAFlattenedBlock) {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): seeded, so that a failure repeats.
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): seeded, so that a failure repeats.
+  std::mt19937 random(1);
   const auto between = [&](int64_t least, int64_t most) {
     return std::uniform_int_distribution<int64_t>(least, most)(random);
   };

@@ -18,7 +18,6 @@ struct Queues {
   }
 
   std::deque<MpiQueue> all;
-  bool shares_cores = false;
 };
 
 class MpiWork : public Work {
@@ -29,7 +28,8 @@ class MpiWork : public Work {
   void wait() override {
     while (queue_.finished() < ticket_) {
       queues_->progress();
-      if (queues_->shares_cores && queue_.finished() < ticket_) std::this_thread::yield();
+      // This costs next to nothing on a core of one's own, and else lets another rank or the judge work.
+      if (queue_.finished() < ticket_) std::this_thread::yield();
     }
   }
 
@@ -77,7 +77,7 @@ class MpiCommunicator : public Communicator {
 
 }  // namespace
 
-MpiSession::MpiSession(bool shares_cores) {
+MpiSession::MpiSession() {
   // LibTorch has threads of its own, but only the main thread communicates.
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &granted), "MPI_Init_thread");
@@ -88,11 +88,9 @@ MpiSession::MpiSession(bool shares_cores) {
   check_mpi(MPI_Comm_rank(host, &local_rank_), "MPI_Comm_rank");
   MPI_Comm_free(&host);
 
-  auto queues = std::make_shared<Queues>();
-  queues->shares_cores = shares_cores;
   MPI_Comm world = MPI_COMM_NULL;
   check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &world), "MPI_Comm_dup");
-  world_ = std::make_shared<MpiCommunicator>(std::move(queues), world);
+  world_ = std::make_shared<MpiCommunicator>(std::make_shared<Queues>(), world);
 }
 
 MpiSession::~MpiSession() {

@@ -7,8 +7,7 @@ namespace isograd {
 /// MPI, from start to finish. It starts every job, whichever backend then carries the tensors.
 class MpiSession {
  public:
-  /// With `shares_cores`, a waiting rank gives its core away and does not spin.
-  explicit MpiSession(bool shares_cores);
+  MpiSession();
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
   /// Leaves MPI running while an exception unwinds, since finishing would wait for the other ranks.

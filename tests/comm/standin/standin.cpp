@@ -93,8 +93,8 @@ at::Tensor view(const void* data, size_t count, ncclDataType_t type) {
                                                                  {ncclFloat32, at::kFloat},
                                                                  {ncclFloat64, at::kDouble},
                                                                  {ncclBfloat16, at::kBFloat16}};
-  return at::from_blob(const_cast<void*>(data), {static_cast<int64_t>(count)},
-                       types.at(type));  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): tensors have no const form.
+  return at::from_blob(const_cast<void*>(data), {static_cast<int64_t>(count)}, types.at(type));
 }
 
 /// The first op of the kernel that a device is running, among those that `wanted` accepts.
