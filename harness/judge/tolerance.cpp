@@ -37,17 +37,22 @@ GradientTolerances::GradientTolerances(const Evidence& evidence) {
   const double to_yardstick = yardstick_scale(evidence.precision());
   double squares = 0;
   double error_squares = 0;
+  double along_oracle = 0;
   double largest_rms = 0;
   for (const auto& [name, oracle] : evidence.oracle.gradients) {
     const at::Tensor error = evidence.baseline.gradients.at(name) - oracle;
     const Entry& distances = tensors[name] = {l2(oracle), l2(error), error.abs().max().item<double>()};
     squares += distances.norm * distances.norm;
     error_squares += distances.l2 * distances.l2;
+    along_oracle += inner_product(error, oracle);
     largest_rms = std::max(largest_rms, distances.l2 / std::sqrt(static_cast<double>(oracle.numel())));
   }
   norm = std::sqrt(squares);
   baseline_error = share(std::sqrt(error_squares), norm);
-  scale = std::max(baseline_error * to_yardstick, 4 * master_eps(evidence.precision()));
+  // Rounding usually lies across the gradient, and then barely changes its scale. When a few tokens dominate, as late
+  // in training, it lies along it, and the baseline's own scale is nearly a whole yardstick off.
+  const double own_scale_error = share(std::abs(along_oracle), squares);
+  scale = std::max((baseline_error + own_scale_error) * to_yardstick, 4 * master_eps(evidence.precision()));
 
   const double floor = relative_floor(evidence);
   for (auto& [name, entry] : tensors) {
