@@ -1,5 +1,6 @@
 #include "reference/model.hpp"
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "reference/random.hpp"
@@ -89,7 +90,7 @@ Evaluation Model::losses(const Tensors& parameters, int step) const {
 }
 
 Evaluation Model::differentiate(const Tensors& parameters, int step, const std::vector<double>& row_weights) const {
-  const at::AutoGradMode differentiable(true);
+  const c10::AutoGradMode differentiable(true);
   Tensors leaves = placed(parameters);
   std::vector<std::string> names;
   std::vector<at::Tensor> trained;

@@ -46,7 +46,19 @@ bool counts_match(const Evidence& evidence) {
 }  // namespace
 
 bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
-  const double cap = baseline_cap(evidence.precision());
+  double cap = baseline_cap(evidence.precision());
+  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can.
+  if (tolerances.baseline_error > cap) cap = std::max(cap, k * rounding_sensitivity(evidence));
+  const bool too_coarse = k * tolerances.baseline_error * yardstick_scale(evidence.precision()) > 0.5;
+  if (too_coarse && tolerances.baseline_error <= cap) {
+    return ledger.abstain(
+        {.code = "ill-conditioned",
+         .message =
+             cat("rounding alone moves this workload's gradient by ", format_percent(tolerances.baseline_error),
+                 " at step ", evidence.step,
+                 ", even on one device, so a bug could not be told from it. Use a wider model or a finer precision."),
+         .step = evidence.step});
+  }
   if (ledger.score("baseline", tolerances.baseline_error / cap, evidence.step)) return true;
   if (!std::isfinite(tolerances.baseline_error)) {
     return ledger.reject("baseline",
@@ -59,10 +71,10 @@ bool check_baseline(const Evidence& evidence, const GradientTolerances& toleranc
       evidence.precision() != Precision::Bf16 && tolerances.baseline_error > 1e-4 && tolerances.baseline_error < 5e-3;
   const std::string message = cat(
       "one device's own gradient is ", significant(tolerances.baseline_error, 2), " from the fp64 oracle's at step ",
-      evidence.step, ", where rounding explains ", cap, " at most, so it cannot serve as a yardstick. ",
+      evidence.step, ", where rounding explains ", significant(cap, 2), " at most, so it cannot serve as a yardstick. ",
       like_tf32 ? "That is the size of TF32's error: look for TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, or a container that "
                   "forces TF32."
-                : "Suspect the device, its libraries, or a workload that amplifies rounding.");
+                : "Suspect the device or its libraries.");
   return ledger.reject("baseline", {.code = "baseline-inexact", .message = message, .step = evidence.step});
 }
 

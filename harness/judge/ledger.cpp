@@ -43,22 +43,29 @@ bool Ledger::reject(const std::string& check, Finding finding) {
   return false;
 }
 
+bool Ledger::abstain(Finding finding) {
+  abstained_ = true;
+  verdict.findings.push_back(std::move(finding));
+  return false;
+}
+
 Verdict Ledger::close() {
   bool any_failed = false;
   for (Check& check : verdict.checks) {
     any_failed = any_failed || check.status == CheckStatus::Fail;
     if (check.status == CheckStatus::NotRun && check.note.empty()) {
       if (!failed()) fail("the check ", check.name, " neither ran nor said why not");
-      check.note = "an earlier check failed";
+      check.note = abstained_ ? "the workload cannot be judged" : "an earlier check failed";
     }
     if (check.tolerance_used && std::isinf(*check.tolerance_used)) {
       check.tolerance_used.reset();
       check.note = "no finite share: the check is exact, or a value is not finite";
     }
   }
-  if (any_failed != failed()) fail("the judge's checks and findings disagree");
+  if ((any_failed || abstained_) != failed()) fail("the judge's checks and findings disagree");
   std::ranges::stable_partition(verdict.findings, [](const Finding& finding) { return !finding.warning; });
-  verdict.status = any_failed ? Status::Fail : Status::Pass;
+  verdict.status = abstained_ ? Status::Unsupported : Status::Pass;
+  if (any_failed) verdict.status = Status::Fail;
   return std::move(verdict);
 }
 

@@ -14,6 +14,8 @@ class Ledger {
              std::optional<std::string> tensor = {});
   /// Always returns false, so that a check can end with it.
   bool reject(const std::string& check, Finding finding);
+  /// The evidence can show neither a pass nor a fault. Returns false, like reject.
+  bool abstain(Finding finding);
   /// For a check that is not run, the reason; for any other, a remark.
   void note(const std::string& check, const std::string& text) { find(check).note = text; }
 
@@ -24,6 +26,8 @@ class Ledger {
 
  private:
   Check& find(const std::string& check);
+
+  bool abstained_ = false;
 };
 
 }  // namespace isograd::judge

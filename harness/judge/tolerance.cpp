@@ -1,5 +1,7 @@
 #include "harness/judge/tolerance.hpp"
 
+#include <ATen/CPUGeneratorImpl.h>
+
 #include <cmath>
 
 namespace isograd::judge {
@@ -14,6 +16,23 @@ double relative_floor(const Evidence& evidence) {
 }
 
 }  // namespace
+
+double rounding_sensitivity(const Evidence& evidence) {
+  const double unit = (evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps) / 2;
+  at::Generator random = at::detail::createCPUGenerator(/*seed_val=*/0);
+  Tensors nudged;
+  for (const auto& [name, parameter] : evidence.parameters) {
+    nudged[name] = at::empty_like(parameter, at::kDouble).uniform_(1 - unit, 1 + unit, random).mul_(parameter);
+  }
+  const Outcome moved = evidence.rerun.oracle(nudged, evidence.step, {});
+  double distance = 0;
+  double norm = 0;
+  for (const auto& [name, oracle] : evidence.oracle.gradients) {
+    distance = std::hypot(distance, l2(moved.gradients.at(name) - oracle));
+    norm = std::hypot(norm, l2(oracle));
+  }
+  return share(distance, norm);
+}
 
 double loss_tolerance(const Evidence& evidence) {
   const double loss = evidence.oracle.loss();

@@ -33,6 +33,10 @@ constexpr int most_gated_curve_steps = 5;
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
 
+/// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
+/// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
+double rounding_sensitivity(const Evidence& evidence);
+
 double loss_tolerance(const Evidence& evidence);
 double curve_tolerance(Precision precision, double loss, double token_gap);
 /// For each element.

@@ -280,3 +280,14 @@ def test_the_safetensors_package_reads_every_piece(original):
         pieces = json.loads(path.with_suffix(".json").read_text())["pieces"]
         listed = {f"{p['kind']}/{p['name']}": (p["range"][1] - p["range"][0],) for p in pieces if p["crc32"] is None}
         assert {name: values.shape for name, values in load_file(path).items()} == listed
+
+
+def test_a_workload_that_rounding_overwhelms_is_neither_passed_nor_blamed(tmp_path):
+    narrow = {"layers": 32, "hidden": 8, "heads": 2, "kv_heads": 1, "ffn": 53, "vocab": 64, "batch": 4, "seq_len": 8}
+    cases = [{**narrow, "matrix": {"precision": ["bf16", "fp32"], "seed": [2, 4, 6, 7, 8]}}]
+    result = run_cases(tmp_path, cases, "--device", "cpu")
+    assert {(case["precision"], case["status"]) for case in result.cases} - {("bf16", "pass")} == {
+        ("bf16", "unsupported"),
+        ("fp32", "pass"),
+    }
+    assert {f["code"] for case in result.cases for f in case["findings"]} == {"ill-conditioned"}
