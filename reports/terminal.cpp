@@ -65,8 +65,7 @@ std::vector<std::string> short_ids(const Results& results) {
 }
 
 std::string results_table(const Results& results) {
-  Table table(
-      {"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">peak memory", ">utilisation"});
+  Table table({"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy"});
   bool any_shared = false;
   for (const CaseResult* result : results) {
     const Metrics& metrics = result->verdict.metrics;

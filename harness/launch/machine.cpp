@@ -112,8 +112,8 @@ Placement Machine::place(const DeviceRequest& request, int world_size) const {
 }
 
 std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement) const {
-  // An idle rank's private memory, measured with a CPU LibTorch; a CUDA one takes more.
-  constexpr double process_bytes = 60e6;
+  // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
+  constexpr double process_bytes = 80e6;
   const Demand ranks = tensor_demand(c.workload, c.layout);
   const bool on_gpus = placement.device == "cuda";
   const double for_ranks = process_bytes * c.world_size() + (on_gpus ? 0 : ranks.all_ranks);
