@@ -81,7 +81,7 @@ configure() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   [[ ! -e $work/.configured ]] || return 0
   mkdir -p "$work"
-  # Through this link every checkout has the same relative paths, so a fresh clone hits the compiler cache.
+  # Through this link every checkout has the same paths relative to its build.
   ln -sfn "$root" "$work/source"
   if ! flock "$work/lock" env -u CXXFLAGS -u LDFLAGS cmake -S "$work/source" -B "$build" -G Ninja \
     -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_COMPILER="$prefix/bin/x86_64-conda-linux-gnu-g++" \
