@@ -19,6 +19,7 @@ class ReportFile {
   /// `position` is the case's place in the suite, which the report keeps whatever the order of finishing.
   void add(size_t position, CaseResult result);
   void stop(const std::string& reason) { stopped_ = stopped_.value_or(reason); }
+  void set_backend(const std::string& backend) { head_["environment"]["backend"] = backend; }
   bool stopped() const { return stopped_.has_value(); }
 
   /// On a full disk this writes into space that it has set aside, and stops the run. Throws if even that fails.

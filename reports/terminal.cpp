@@ -81,6 +81,25 @@ std::string results_table(const Results& results) {
          unjudged_note(results);
 }
 
+std::string checks_table(const CaseResult& result) {
+  if (result.verdict.checks.empty()) return "";
+  Table table({"check", "result", ">tolerance used", ""});
+  for (const Check& check : result.verdict.checks) {
+    constexpr std::array outcomes = {"not run", "pass", "warning", "FAIL"};
+    const bool numerical = check.tolerance_used.value_or(0) > 0;
+    const std::string where = cat(check.tensor.value_or(""), check.tensor && check.step ? ", " : "",
+                                  check.step ? cat("step ", *check.step) : "");
+    table.add({check.name, outcomes.at(static_cast<size_t>(check.status)),
+               numerical ? significant(check.tolerance_used.value_or(0), 2) : "",
+               check.status == CheckStatus::NotRun || where.empty() ? check.note : where});
+  }
+  const std::optional<double>& error = result.verdict.metrics.gradient_error;
+  return cat(printable(result.id), ": ", count_of(result.world_size, "rank"), ", ", printable(result.layout), ", ",
+             printable(result.precision),
+             error ? cat(", gradients within ", significant(*error, 2), " of one device's") : "", "\n\n",
+             table.render(), unjudged_note({&result}));
+}
+
 std::string findings_text(const Results& results, const fs::path& folder) {
   std::string text;
   for (const CaseResult* result : results) {

@@ -10,6 +10,8 @@ using Results = std::vector<const CaseResult*>;
 std::string outcome_text(const CaseResult& result);
 
 std::string results_table(const Results& results);
+/// One case in full: what was seen of it, and each check.
+std::string checks_table(const CaseResult& result);
 /// Each finding, and how to reproduce each case that has one. `folder` holds the report.
 std::string findings_text(const Results& results, const fs::path& folder);
 std::string summary_line(const Summary& summary);

@@ -40,8 +40,8 @@ class Run:
         return self.report["cases"]
 
 
-def run(folder, *arguments, **options):
-    done = isograd("run", *arguments, "--out", folder, **options)
+def run(folder, *arguments, command="run", **options):
+    done = isograd(command, "--out", folder, *arguments, **options)
     assert done.returncode != 2, done.stderr
     report = read_report(folder)
     assert report["summary"]["exit_status"] == done.returncode

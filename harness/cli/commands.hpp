@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/launch/machine.hpp"
+#include "harness/launch/verifier.hpp"
 #include "harness/plan/suite.hpp"
 #include "reports/result.hpp"
 
@@ -18,15 +18,39 @@ struct Selection {
   Suite load() const;
 };
 
-struct RunArguments {
+struct OutputArguments {
   std::string out;
   bool overwrite = false;
-  bool keep_traces = false;
-  DeviceRequest devices;
   std::string invoked_as;
 };
 
+struct RunArguments {
+  OutputArguments output;
+  bool keep_traces = false;
+  DeviceRequest devices;
+  std::string python;
+};
+
+struct VerifyArguments {
+  OutputArguments output;
+  bool keep_traces = false;
+  int world_size = 0;
+  std::vector<std::string> command;  ///< The script and its arguments.
+  bool is_module = false;
+  std::string baseline_script;
+  std::string baseline_args;
+  std::string python;
+  int steps = 3;
+  double timeout = 120;
+  std::string precision;
+  std::vector<std::string> accept;
+  bool share_devices = false;
+};
+
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments);
+ExitStatus verify_command(const VerifyArguments& arguments);
+ExitStatus check_command(const std::vector<std::string>& traces, const OutputArguments& output);
+ExitStatus export_command(const Suite& suite, const std::string& out);
 ExitStatus plan_command(const Suite& suite, bool json);
 ExitStatus list_command(const Suite& suite);
 ExitStatus doctor_command();

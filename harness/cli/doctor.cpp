@@ -50,6 +50,16 @@ void examine_gpus(const Probe& probe, Examination& exam) {
                     "CUDA LibTorch.");
 }
 
+void examine_python(const Python& python, Examination& exam) {
+  const PythonFacts facts = python.probe();
+  if (facts.problem) {
+    exam.remark("Python", "none with PyTorch", cat(*facts.problem, ". Only the pytorch engine and `verify` need it."));
+  } else {
+    exam.ok("Python",
+            cat(facts.versions.at("python"), ", PyTorch ", facts.versions.at("pytorch"), ", at ", python.interpreter));
+  }
+}
+
 void examine_settings(Examination& exam) {
   for (const char* name : {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"}) {
     if (environment_variable(name) == "1")
@@ -67,7 +77,7 @@ void examine_settings(Examination& exam) {
 void try_a_case(const Programs& programs, const Machine& machine, Examination& exam) {
   const Suite suite{"doctor", {}, {}, {resolve_case({{"model", "mlp-tiny"}, {"layout", "ddp=2"}, {"timeout", 30}})}};
   const ScratchFolder out(fs::temp_directory_path());
-  const Placement placement = machine.place({}, 2);
+  const Placement placement = machine.place({}, suite.cases.front());
   Runner runner(suite, {placement}, programs, machine, {out.path(), {}, false, "isograd"});
   supervise_signals();
   const ReportFile& report = runner.run();
@@ -105,6 +115,7 @@ ExitStatus doctor_command() {
   exam.ok("CPU", cat(machine->cpu, ", ", count_of(machine->cores, "core"), ", ",
                      format_bytes(static_cast<double>(machine->memory_bytes))));
   examine_gpus(machine->libraries, exam);
+  examine_python(programs.python, exam);
   examine_settings(exam);
   if (fs::exists(programs.judge)) {
     try_a_case(programs, *machine, exam);

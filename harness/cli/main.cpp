@@ -24,7 +24,7 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   key("model", "NAME", join(models));
   key("layout", "KEYS", "Such as ddp=4, hsdp=2x2,tp=2 or pp=2,ddp=2,zero=1");
   key("world", "N", "The world size, for a layout with a degree of -1");
-  key("engine", "NAME", "native");
+  key("engine", "NAMES", "native or pytorch, or both as native,pytorch");
   key("precision", "NAME", "fp64, fp32 or bf16");
   key("steps", "N", "Steps to trace and judge");
   key("seed", "N", "Of the weights, batches and dropout masks");
@@ -41,16 +41,56 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   command.add_flag("--list", list, "Print the selected cases' ids, and stop");
 }
 
-void add_run_options(CLI::App& command, RunArguments& run) {
+void add_output(CLI::App& command, OutputArguments& output) {
   command
-      .add_option("--out", run.out, "The folder for report.json and failed cases' traces. Default: runs/<date-time>")
+      .add_option("--out", output.out, "The folder for report.json and failed cases' traces. Default: runs/<date-time>")
       ->type_name("DIR");
-  command.add_flag("--overwrite", run.overwrite, "Replace a report that is already there");
+  command.add_flag("--overwrite", output.overwrite, "Replace a report that is already there");
+}
+
+void add_verify_options(CLI::App& command, VerifyArguments& verify) {
+  command.add_option("-n,--nproc-per-node", verify.world_size, "The number of processes")
+      ->required()
+      ->check(CLI::Range(2, 4096))
+      ->type_name("N");
+  command.add_option("script", verify.command, "The script, and then its own arguments")->required();
+  command.add_flag("-m,--module", verify.is_module, "The script is a module's name, as in python -m");
+  command
+      .add_option("--baseline-args", verify.baseline_args,
+                  "Options that the one-process run gets in place of the script's own, such as the global batch size")
+      ->type_name("ARGS");
+  command
+      .add_option("--baseline-script", verify.baseline_script,
+                  "For the one-process run, if the script cannot start on one")
+      ->type_name("PATH");
+  command.add_option("--python", verify.python, "The interpreter that has the script's packages")->type_name("PATH");
+  command.add_option("--steps", verify.steps, "Optimizer steps to judge. Default: 3")
+      ->check(CLI::Range(1, 10000))
+      ->type_name("N");
+  command
+      .add_option("--timeout", verify.timeout,
+                  "With no optimizer step for this long, the script has hung. Default: 120")
+      ->check(CLI::Range(0.1, 1e6))
+      ->type_name("SECONDS");
+  command.add_option("--precision", verify.precision, "The script's coarsest arithmetic. Default: as it is seen")
+      ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}));
+  command.add_option("--accept", verify.accept, "A finding that is no mistake here; may be repeated")
+      ->check(CLI::IsMember({"batchnorm", "excess-traffic", "repeated-samples"}))
+      ->allow_extra_args(false);
+  command.add_flag("--share-devices", verify.share_devices, "Allow several ranks on a GPU");
+  command.add_flag("--keep-traces", verify.keep_traces, "Keep the trace after a pass too");
+  add_output(command, verify.output);
+  command.positionals_at_end();
+}
+
+void add_run_options(CLI::App& command, RunArguments& run) {
+  add_output(command, run.output);
   command.add_flag("--keep-traces", run.keep_traces, "Keep the traces of cases that pass too");
   command.add_option("--device", run.devices.device, "Default: auto, which takes GPUs if there are any")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--backend", run.devices.backend, "Default: auto, which takes NCCL if each rank has a GPU")
       ->check(CLI::IsMember({"auto", "mpi", "nccl"}));
+  command.add_option("--python", run.python, "The interpreter for the pytorch engine")->type_name("PATH");
   command.add_flag("--share-devices", run.devices.share_devices, "With --device cuda, allow several ranks on a GPU");
 }
 
@@ -64,7 +104,9 @@ int dispatch(const std::vector<std::string>& arguments) {
   app.require_subcommand(0, 1);
   Selection selection;
   RunArguments run;
-  run.invoked_as = arguments.at(0);
+  VerifyArguments verify;
+  verify.output.invoked_as = run.output.invoked_as = arguments.at(0);
+  std::vector<std::string> traces;
   bool list = false;
   bool json = false;
   CLI::App* run_app = app.add_subcommand("run", "Train on real ranks, judge against one device, and write a report");
@@ -73,9 +115,18 @@ int dispatch(const std::vector<std::string>& arguments) {
   CLI::App* plan_app = app.add_subcommand("plan", "Show ranks, groups, schedule, memory and traffic; starts nothing");
   add_selection(*plan_app, selection, list);
   plan_app->add_flag("--json", json, "Print JSON");
+  CLI::App* verify_app = app.add_subcommand("verify", "Judge your own PyTorch script against its one-process run");
+  add_verify_options(*verify_app, verify);
+  CLI::App* export_app = app.add_subcommand("export", "Write a case's weights and batches, for another trainer");
+  add_selection(*export_app, selection, list);
+  export_app->add_option("--out", run.output.out, "A new folder")->required()->type_name("DIR");
+  CLI::App* check_app = app.add_subcommand("check", "Judge traces that another trainer wrote");
+  check_app->add_option("trace", traces, "A trace's folder")->required();
+  add_output(*check_app, run.output);
   const CLI::App* doctor_app = app.add_subcommand("doctor", "Say what this machine has, what is missing, and the fix");
 
-  const std::vector<std::string> commands = {"run", "plan", "doctor"};
+  std::vector<std::string> commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
   if (arguments.size() > 1 && !arguments[1].starts_with('-') && std::ranges::count(commands, arguments[1]) == 0) {
     refuse(quote(arguments[1]), " is not a command; ", suggest(arguments[1], commands));
   }
@@ -90,8 +141,11 @@ int dispatch(const std::vector<std::string>& arguments) {
     return static_cast<int>(ExitStatus::BadUsage);
   }
   if (doctor_app->parsed()) return static_cast<int>(doctor_command());
+  if (verify_app->parsed()) return static_cast<int>(verify_command(verify));
+  if (check_app->parsed()) return static_cast<int>(check_command(traces, run.output));
   const Suite suite = selection.load();
   if (list) return static_cast<int>(list_command(suite));
+  if (export_app->parsed()) return static_cast<int>(export_command(suite, run.output.out));
   return static_cast<int>(run_app->parsed() ? run_command(suite, run) : plan_command(suite, json));
 }
 

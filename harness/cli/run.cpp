@@ -5,9 +5,9 @@
 #include <iomanip>
 #include <iostream>
 
-#include "harness/cli/commands.hpp"
+#include "harness/cli/output.hpp"
 #include "harness/launch/runner.hpp"
-#include "harness/support/error.hpp"
+
 #include "harness/support/system.hpp"
 #include "harness/support/table.hpp"
 #include "reports/terminal.hpp"
@@ -58,26 +58,6 @@ class Progress {
   bool live_ = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb";
 };
 
-/// The folder asked for, or else a new one that no other run can have taken.
-fs::path make_folder(const std::string& asked) {
-  const std::time_t now = std::time(nullptr);
-  const std::string stem = cat("runs/", std::put_time(std::localtime(&now), "%Y%m%d-%H%M%S"));
-  fs::path out = asked.empty() ? stem : asked;
-  std::error_code error;
-  for (int attempt = 2; !fs::create_directories(out, error) && !error && asked.empty(); ++attempt)
-    out = cat(stem, '-', attempt);
-  if (!error && access(out.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
-  if (error)
-    refuse("the folder ", quote(out.string()), " cannot be written (", error.message(), "); choose another with --out");
-  return out;
-}
-
-std::string shell_command(const std::string& invoked_as) {
-  if (const auto wrapper = environment_variable("ISOGRAD_COMMAND")) return shell_word(*wrapper);
-  return shell_word(invoked_as.find('/') == std::string::npos ? invoked_as
-                                                              : fs::absolute(invoked_as).lexically_normal().string());
-}
-
 void announce(const Suite& suite, const Machine& machine, const std::vector<Placement>& placements,
               const DeviceRequest& request) {
   const bool on_gpus = placements.front().device == "cuda";
@@ -93,20 +73,17 @@ void announce(const Suite& suite, const Machine& machine, const std::vector<Plac
 }  // namespace
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
-  std::error_code ignored;
-  if (!arguments.out.empty() && fs::exists(fs::path(arguments.out) / "report.json", ignored) && !arguments.overwrite) {
-    refuse("--out ", quote(arguments.out),
-           " already holds a report, which a run would replace; choose another folder, or add --overwrite");
-  }
-  const Programs programs = Programs::locate();
-  const Machine machine = Machine::probe(programs);
+  require_free(arguments.output);
+  const Programs programs = Programs::locate(arguments.python);
+  Machine machine = Machine::probe(programs);
+  if (!std::ranges::all_of(suite.cases, &Case::is_native)) machine.python = programs.python.probe();
   const std::vector<Placement> placements = place_all(suite, machine, arguments.devices);
-  const fs::path out = make_folder(arguments.out);
+  const fs::path out = make_folder(arguments.output.out);
   announce(suite, machine, placements, arguments.devices);
   Progress progress(suite.cases.size());
   Runner runner(
       suite, placements, programs, machine,
-      {out, arguments.devices, arguments.keep_traces, shell_command(arguments.invoked_as),
+      {out, arguments.devices, arguments.keep_traces, shell_command(arguments.output.invoked_as), arguments.python,
        [&](const Case& c) { progress.start(c); }, [&](const CaseResult& result) { progress.finish(result); }});
   supervise_signals();
   const ReportFile& report = runner.run();
@@ -116,9 +93,7 @@ ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
   if (!suite.description.empty()) std::cout << '\n' << wrap(suite.description);
   if (!results.empty()) std::cout << '\n' << results_table(results) << findings_text(results, out);
   for (const std::string& view : suite.show) std::cout << '\n' << view_text(view, results);
-  const Summary summary = report.summary();
-  std::cout << '\n' << summary_line(summary) << "\nReport: " << printable(report.path().string()) << '\n';
-  return summary.exit_status;
+  return close_with_summary(report);
 }
 
 }  // namespace isograd

@@ -30,14 +30,22 @@ Json overrides_of(const Selection& selection) {
   return overrides;
 }
 
+Suite suite_of(const Json& overrides) {
+  Suite suite{"command line", {}, {}, {}};
+  for (const Json& keys : with_overrides(Json::object(), overrides)) {
+    Case c = resolve_case(keys);
+    if (std::ranges::count(suite.cases, c.id, &Case::id) == 0) suite.cases.push_back(std::move(c));
+  }
+  return suite;
+}
+
 }  // namespace
 
 Suite Selection::load() const {
   const Json overrides = overrides_of(*this);
   const bool one_case =
       suite.empty() && (overrides.contains("model") || overrides.contains("layout") || overrides.contains("inject"));
-  Suite result = one_case ? Suite{"command line", {}, {}, {resolve_case(overrides)}}
-                          : load_suite(suite.empty() ? "smoke" : suite, overrides);
+  Suite result = one_case ? suite_of(overrides) : load_suite(suite.empty() ? "smoke" : suite, overrides);
   const size_t all = result.cases.size();
   filter_cases(result.cases, filters);
   if (!shard.empty()) shard_cases(result.cases, shard);

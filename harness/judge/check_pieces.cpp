@@ -1,9 +1,8 @@
-// The checks that need no arithmetic: coverage, replicas and init.
+// The checks that need no arithmetic: coverage and init.
 
 #include <set>
 
 #include "harness/judge/checks.hpp"
-#include "harness/plan/mesh.hpp"
 
 namespace isograd::judge {
 namespace {
@@ -53,63 +52,6 @@ class Holdings {
   std::map<std::pair<int, std::string>, int> counts_;
 };
 
-struct Disagreement {
-  std::vector<std::string> tensors;
-  std::set<int> ranks;
-  std::set<int> outvoted;  ///< Ranks whose copy differs from a majority's.
-  std::set<Axis> axes;
-};
-
-bool compare_holders(const trace::PieceReader& pieces, const std::string& key, const trace::Part& part,
-                     const Mesh& mesh, Disagreement& found) {
-  if (part.holders.size() == 1) return true;
-  std::map<int, uint32_t> digests;
-  std::map<uint32_t, size_t> votes;
-  for (const trace::Part::Holder& holder : part.holders) ++votes[digests[holder.rank] = pieces.digest_of(key, holder)];
-  if (votes.size() == 1) return true;
-  const bool has_majority =
-      std::ranges::any_of(votes, [&](const auto& vote) { return 2 * vote.second > digests.size(); });
-  for (const auto& [rank, digest] : digests) {
-    found.ranks.insert(rank);
-    if (!has_majority || 2 * votes[digest] <= digests.size()) found.outvoted.insert(rank);
-    for (const Axis axis : all_axes) {
-      const auto neighbour = digests.find(mesh.moved(rank, axis, 0));
-      if (neighbour != digests.end() && neighbour->second != digest) found.axes.insert(axis);
-    }
-  }
-  return false;
-}
-
-/// Parts can overlap without being the same region, as when two stages shard a tied weight differently.
-bool compare_overlaps(const trace::PieceReader& pieces, const std::string& key, Disagreement& found) {
-  const trace::PieceReader::Entry& entry = pieces.entries().at(key);
-  int64_t held = 0;
-  for (const trace::Part& part : entry.parts) held += part.region.range.size();
-  if (held == elements(entry.shape)) return true;
-  const at::Tensor whole = pieces.assemble(key);
-  bool agree = true;
-  for (const trace::Part& part : entry.parts) {
-    if (trace::digest(trace::extract(whole, part.region)) == trace::digest(pieces.values(key, part))) continue;
-    agree = false;
-    for (const trace::Part::Holder& holder : part.holders) found.ranks.insert(holder.rank);
-  }
-  return agree;
-}
-
-std::string likely_cause(const Disagreement& found, const std::string& kind, size_t total) {
-  if (found.outvoted.size() == 1) {
-    return cat("Rank ", *found.outvoted.begin(),
-               " alone disagrees with the others, so suspect its device or its link.");
-  }
-  if (kind == trace::parameter_kind) return "They started from different values, or were updated differently.";
-  if (found.axes == std::set{Axis::Pp}) return "The stages that share a tied weight probably never sum its gradient.";
-  if (found.axes == std::set{Axis::Tp}) {
-    return "Tensor parallelism does not split these, so with a split sequence their gradients need a sum over tp.";
-  }
-  if (found.tensors.size() == total) return "The gradients were probably never reduced between these ranks.";
-  return "The other gradients agree, so a reduction either missed these or was corrupted.";
-}
-
 }  // namespace
 
 bool check_coverage(const Subject& subject, Ledger& ledger) {
@@ -131,33 +73,6 @@ bool check_coverage(const Subject& subject, Ledger& ledger) {
                                       .step = step});
   }
   return ledger.score("coverage", 0);
-}
-
-bool check_replicas(const Subject& subject, const trace::PieceReader& pieces, const char* kind, int step,
-                    Ledger& ledger) {
-  const Mesh mesh(subject.c.layout_at(step));
-  const std::vector<std::string> names = subject.names(kind);
-  Disagreement found;
-  for (const std::string& name : names) {
-    const std::string key = piece_key(kind, name);
-    bool agree = compare_overlaps(pieces, key, found);
-    for (const trace::Part& part : pieces.entries().at(key).parts)
-      agree = compare_holders(pieces, key, part, mesh, found) && agree;
-    if (!agree) found.tensors.push_back(name);
-  }
-  if (found.tensors.empty()) return ledger.score("replicas", 0);
-
-  std::vector<std::string> axes;
-  for (const Axis axis : found.axes) axes.emplace_back(axis_name(axis));
-  const std::vector<int> ranks(found.ranks.begin(), found.ranks.end());
-  const std::string message =
-      cat("copies of ", found.tensors.size(), " of ", count_of(std::ssize(names), kind), " differ at step ", step, " (",
-          some_of(found.tensors), "), among ", numbered("rank", ranks),
-          axes.empty() ? "" : cat(", along the ", join(axes, " and "), axes.size() == 1 ? " axis" : " axes"), ". ",
-          likely_cause(found, kind, names.size()));
-  return ledger.reject(
-      "replicas", {"replicas-differ", message,
-                   found.outvoted.size() == 1 ? std::vector{*found.outvoted.begin()} : ranks, found.tensors, step});
 }
 
 bool check_init(const Subject& subject, const trace::PieceReader& pieces, Rerun& rerun, Ledger& ledger) {

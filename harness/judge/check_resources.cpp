@@ -1,11 +1,10 @@
-// The checks of what the ranks used: participation, balance, memory and traffic.
+// The checks of what the ranks used: participation, memory and traffic.
 
 #include <cmath>
 #include <set>
 
 #include "harness/judge/checks.hpp"
 #include "harness/plan/cost.hpp"
-#include "harness/support/statistics.hpp"
 
 namespace isograd::judge {
 namespace {
@@ -39,57 +38,6 @@ std::optional<Finding> find_idle(const Subject& subject, const Manifests& manife
             " of ", layout.dp(), ", so the data-parallel setting probably has no effect.");
   }
   return Finding{"idle-ranks", message, idle, {}, step};
-}
-
-std::optional<Finding> find_shared_device(const Subject& subject, const Manifests& manifests, int step) {
-  if (subject.header.shares_devices) return std::nullopt;
-  std::map<std::string, std::vector<int>> users;
-  for (const trace::Manifest& manifest : manifests) {
-    if (manifest.device_uuid) users[*manifest.device_uuid].push_back(manifest.rank);
-  }
-  for (const auto& [uuid, ranks] : users) {
-    if (ranks.size() == 1) continue;
-    return Finding{
-        "shared-device",
-        cat(numbered("rank", ranks), " all ran on ", quote(uuid), ", though sharing was not asked for. Check ",
-            "CUDA_VISIBLE_DEVICES and the launcher's GPU binding."),
-        ranks,
-        {},
-        step};
-  }
-  return std::nullopt;
-}
-
-struct Lateness {
-  double used = INFINITY;
-  double seconds = 0;
-  double usual = 0;
-};
-
-/// How late a rank is against the ranks that do the same work, or without such ranks against the other stages.
-Lateness lateness(const Subject& subject, const Manifests& manifests, const std::vector<double>& stage_flops,
-                  int rank) {
-  const Mesh mesh(subject.c.layout);
-  const bool has_peers = subject.c.layout.world_size() > subject.c.layout.pp;
-  const auto seconds = [&](const trace::Manifest& m) {
-    return compute_seconds(subject, m.timing.value_or(trace::Timing{}));
-  };
-  const auto work = [&](const trace::Manifest& m) {
-    return static_cast<double>(m.tokens) * stage_flops[mesh.index(m.rank, Axis::Pp)];
-  };
-  const trace::Manifest& own = manifests[rank];
-  std::vector<double> usual;
-  for (const trace::Manifest& other : manifests) {
-    if (other.rank == rank || other.tokens == 0) continue;
-    if (has_peers && mesh.index(other.rank, Axis::Pp) != mesh.index(rank, Axis::Pp)) continue;
-    // More work excuses more time, but less work need not take less: small kernels cost the same.
-    usual.push_back(seconds(other) * std::max(1.0, work(own) / work(other)));
-  }
-  if (usual.empty() || own.tokens == 0) return {0};
-  const double typical = median(usual);
-  constexpr double scheduler_noise = 2e-3;
-  const double allowed = std::max(typical * (has_peers ? 1 : 2), scheduler_noise);
-  return {std::max(0.0, seconds(own) - typical) / allowed, seconds(own), typical};
 }
 
 /// Follows one rank's live bytes from step to step.
@@ -154,49 +102,35 @@ std::optional<Finding> compare_traffic(const Manifests& manifests, const std::ve
 
 }  // namespace
 
+std::optional<Finding> find_shared_device(const Manifests& manifests, int step) {
+  std::map<std::string, std::vector<int>> users;
+  for (const trace::Manifest& manifest : manifests) {
+    if (manifest.device_uuid) users[*manifest.device_uuid].push_back(manifest.rank);
+  }
+  for (const auto& [uuid, ranks] : users) {
+    if (ranks.size() == 1) continue;
+    return Finding{
+        "shared-device",
+        cat(numbered("rank", ranks), " all ran on ", quote(uuid), ", though sharing was not asked for. Check ",
+            "CUDA_VISIBLE_DEVICES and the launcher's GPU binding."),
+        ranks,
+        {},
+        step};
+  }
+  return std::nullopt;
+}
+
 void check_participation(const Subject& subject, Ledger& ledger) {
   for (int step = 0; step < subject.c.steps; ++step) {
     const Manifests manifests = subject.manifests(step);
     std::optional<Finding> finding = find_idle(subject, manifests, step);
-    if (!finding) finding = find_shared_device(subject, manifests, step);
+    if (!finding && !subject.header.shares_devices) finding = find_shared_device(manifests, step);
     if (finding) {
       ledger.reject("participation", *finding);
       return;
     }
   }
   ledger.score("participation", 0);
-}
-
-void check_balance(const Subject& subject, Ledger& ledger) {
-  const Case& c = subject.c;
-  std::vector<double> stage_flops(c.layout.pp);
-  for (int stage = 0; stage < c.layout.pp; ++stage)
-    stage_flops[stage] = stage_flops_per_token(c.workload, c.layout, stage);
-  std::vector<Lateness> least(c.layout.world_size());
-  bool timed_by_all = true;
-  const bool timed = c.timed_steps > 0;
-  for_each_step(subject, timed, timed ? c.warmup_steps : c.resume_step, [&](int /*step*/, const Manifests& manifests) {
-    for (int rank = 0; rank < std::ssize(least); ++rank) {
-      timed_by_all = timed_by_all && manifests[rank].timing;
-      const Lateness now = lateness(subject, manifests, stage_flops, rank);
-      if (now.used < least[rank].used) least[rank] = now;
-    }
-  });
-  if (least.size() == 1 || !timed_by_all) {
-    ledger.note("balance", least.size() == 1 ? "there is one rank" : "the trace has no timings");
-    return;
-  }
-  Finding finding{.code = "straggler", .message = {}, .warning = !c.gate_balance};
-  for (int rank = 0; rank < std::ssize(least); ++rank) {
-    if (!ledger.score("balance", least[rank].used)) finding.ranks.push_back(rank);
-  }
-  if (finding.ranks.empty()) return;
-  const Lateness worst = std::ranges::max(least, {}, &Lateness::used);
-  finding.message =
-      cat(numbered("rank", finding.ranks), " computed late at every step: ", format_seconds(worst.seconds),
-          " at best, where others need ", format_seconds(worst.usual),
-          " for as much work. All ranks wait for the slowest, so check its device and what else runs there.");
-  ledger.reject("balance", finding);
 }
 
 void check_memory(const Subject& subject, Ledger& ledger) {
@@ -233,6 +167,10 @@ void check_memory(const Subject& subject, Ledger& ledger) {
 void check_traffic(const Subject& subject, Ledger& ledger) {
   // A wrong computation usually moves the wrong bytes too, which is no second finding.
   if (ledger.failed()) return;
+  if (!subject.native) {
+    ledger.note("traffic", "only the native engine's payloads are planned");
+    return;
+  }
   std::map<const Layout*, std::vector<Payloads>> plans;
   const auto planned = [&](const Layout& layout) -> const std::vector<Payloads>& {
     std::vector<Payloads>& ranks = plans[&layout];

@@ -85,12 +85,12 @@ bool check_loss(const Evidence& evidence, Ledger& ledger) {
   return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
 }
 
-bool check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
+bool check_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
   std::vector<std::string> failing;
   double along_oracle = 0;
-  for (const std::string& name : evidence.subject.names(trace::gradient_kind)) {
+  for (const std::string& name : evidence.names) {
     const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);
-    const at::Tensor& oracle = evidence.oracle.gradients.at(name);
+    const at::Tensor& oracle = evidence.oracle.at(name);
     const at::Tensor error = evidence.gradients.at(name) - oracle;
     along_oracle += inner_product(error, oracle);
     const double distance = l2(error);
@@ -115,12 +115,14 @@ bool check_grad_norm(const Evidence& evidence, Ledger& ledger) {
   for (const auto& [name, gradient] : evidence.gradients)
     total += squares[name] = gradient.to(at::kDouble).square().sum().item<double>();
   const double norm = std::sqrt(total);
+  const double tolerance = norm_tolerance(evidence.precision()) +
+                           (evidence.subject.native ? 0 : norm_allowance(evidence.gradients, evidence.precision()));
   std::vector<int> wrong;
   bool any = false;
   for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
     if (!manifest.clipping) continue;
     any = true;
-    const double used = share(std::abs(manifest.clipping->norm - norm), norm_tolerance(evidence.precision()) * norm);
+    const double used = share(std::abs(manifest.clipping->norm - norm), tolerance * norm);
     if (!ledger.score("grad_norm", used, evidence.step)) wrong.push_back(manifest.rank);
   }
   if (!any) ledger.note("grad_norm", "the trace has no clipping norm");

@@ -8,13 +8,11 @@
 namespace isograd::judge {
 
 bool check_coverage(const Subject& subject, Ledger& ledger);
-bool check_replicas(const Subject& subject, const trace::PieceReader& pieces, const char* kind, int step,
-                    Ledger& ledger);
 bool check_init(const Subject& subject, const trace::PieceReader& pieces, Rerun& rerun, Ledger& ledger);
 
 bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
 bool check_loss(const Evidence& evidence, Ledger& ledger);
-bool check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
+bool check_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
 bool check_grad_norm(const Evidence& evidence, Ledger& ledger);
 bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger);
 
@@ -24,6 +22,17 @@ FreeRun run_freely(const Case& c, Rerun& rerun);
 void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun, Ledger& ledger);
 
 void check_participation(const Subject& subject, Ledger& ledger);
+/// Ranks that ran on one GPU, if there are any.
+std::optional<Finding> find_shared_device(const std::vector<trace::Manifest>& manifests, int step);
+
+/// What the ranks should have in common, for `balance`.
+struct Workshare {
+  std::vector<int> stages;          ///< For each rank.
+  std::vector<double> stage_flops;  ///< For a token. Empty if they are not known.
+  bool by_cpu_time;
+  bool gate;
+};
+void check_balance(const std::vector<std::vector<trace::Manifest>>& steps, const Workshare& work, Ledger& ledger);
 void check_balance(const Subject& subject, Ledger& ledger);
 void check_memory(const Subject& subject, Ledger& ledger);
 void check_traffic(const Subject& subject, Ledger& ledger);
@@ -31,9 +40,10 @@ void check_traffic(const Subject& subject, Ledger& ledger);
 /// Fills in the verdict's metrics and ranks.
 void summarise_measurements(const Subject& subject, Verdict& verdict);
 
-/// The time that a rank computed. Where ranks share cores, the clock would also count the others' turns.
-inline double compute_seconds(const Subject& subject, const trace::Timing& timing) {
-  return subject.header.shares_cores && subject.header.device == "cpu" ? timing.cpu_seconds : timing.compute_seconds();
+/// Where ranks share cores, the clock would also count the others' turns.
+inline bool goes_by_cpu_time(const trace::Header& header) { return header.shares_cores && header.device == "cpu"; }
+inline double compute_seconds(const trace::Timing& timing, bool by_cpu_time) {
+  return by_cpu_time ? timing.cpu_seconds : timing.compute_seconds();
 }
 
 }  // namespace isograd::judge

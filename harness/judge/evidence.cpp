@@ -4,11 +4,12 @@
 
 namespace isograd::judge {
 
-Subject::Subject(fs::path folder)
+Subject::Subject(fs::path folder, trace::Header header)
     : folder(std::move(folder)),
-      header(trace::read_header(this->folder)),
-      c(resolve_case(header.config)),
-      model(c.workload.model) {}
+      header(std::move(header)),
+      c(resolve_traced_case(this->folder, this->header.config)),
+      model(c.workload.model),
+      native(this->header.config.value("engine", Json()) == "native") {}
 
 std::vector<trace::Manifest> Subject::manifests(int step) const {
   std::vector<trace::Manifest> all(c.layout_at(step).world_size());
@@ -57,6 +58,7 @@ double global_loss(const std::vector<trace::Manifest>& manifests) {
 }
 
 std::vector<int> ranks_holding(const trace::PieceReader& pieces, const std::string& key, const at::Tensor& marked) {
+  if (!pieces.entries().contains(key)) return {};
   std::set<int> ranks;
   for (const trace::Part& part : pieces.entries().at(key).parts) {
     if (!trace::extract(marked, part.region).any().item<bool>()) continue;

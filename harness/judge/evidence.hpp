@@ -1,13 +1,16 @@
 #pragma once
 
 #include "harness/judge/rerun.hpp"
+#include "harness/judge/spread.hpp"
 #include "harness/trace/pieces.hpp"
 
 namespace isograd::judge {
 
+using Names = std::vector<std::string>;
+
 /// A trace, and the case that its header describes.
 struct Subject {
-  explicit Subject(fs::path folder);
+  Subject(fs::path folder, trace::Header header);
 
   /// Step `c.steps` holds the last parameters.
   trace::PieceReader read(int step) const { return {trace::step_folder(folder, step), c.layout_at(step).world_size()}; }
@@ -24,6 +27,8 @@ struct Subject {
   trace::Header header;
   Case c;
   Architecture model;
+  /// The plan's traffic and memory, and copies that are equal by construction, are the native engine's alone.
+  bool native;
 };
 
 /// One step of the subject, beside one device's results from the subject's own parameters.
@@ -37,8 +42,29 @@ struct Evidence {
   Outcome baseline;
   Tensors gradients = {};
 
+  Spread spread() const { return {subject.model, layout()}; }
   const Layout& layout() const { return subject.c.layout_at(step); }
   Precision precision() const { return subject.c.workload.precision; }
+};
+
+/// Another way of weighing the batch, with the gradients that one device gets from it.
+struct Rival {
+  std::string code;
+  std::string message;
+  std::function<Tensors()> gradients;
+};
+
+/// One step's gradients beside one device's, whatever the model.
+struct GradientEvidence {
+  int step;
+  const trace::PieceReader& pieces;
+  const char* kind;
+  Names names;  ///< In the model's order.
+  const Tensors& gradients;
+  const Tensors& oracle;
+  Spread spread;
+  std::function<std::vector<Rival>()> rivals;
+  bool loss_is_right;  ///< False if that is not known.
 };
 
 inline std::string piece_key(const char* kind, const std::string& name) { return kind + ("/" + name); }

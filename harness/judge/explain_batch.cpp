@@ -9,6 +9,13 @@ namespace {
 
 using Pieces = std::vector<Range>;
 
+/// A way of weighing the batch's rows other than by their tokens.
+struct RowHypothesis {
+  std::string code;
+  std::string message;
+  std::vector<double> weights;
+};
+
 /// Each data-parallel replica's passes.
 std::vector<Pieces> replicas_of(const Evidence& evidence) {
   std::vector<Pieces> replicas;
@@ -51,34 +58,6 @@ RowHypothesis only(const Evidence& evidence, const Pieces& pieces, const std::st
   return hypothesis;
 }
 
-}  // namespace
-
-std::optional<Finding> explain_rows(const Evidence& evidence) {
-  std::vector<int> visits(evidence.oracle.row_tokens.size());
-  std::vector<int> ranks;
-  for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
-    if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
-    ranks.push_back(manifest.rank);
-    for (const Range& rows : manifest.rows) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) ++visits[row];
-    }
-  }
-  const auto [fewest, most] = std::ranges::minmax(visits);
-  if (fewest == most) return std::nullopt;
-  std::vector<int> slighted;
-  for (int row = 0; row < std::ssize(visits); ++row) {
-    if (visits[row] == fewest) slighted.push_back(row);
-  }
-  const bool all_alike = evidence.layout().dp() > 1 && replicas_of(evidence).size() == 1;
-  const std::string message =
-      cat(numbered("row", slighted), " of the batch's ", visits.size(),
-          fewest == 0 ? " reached no rank" : " reached fewer ranks than the others", " at step ", evidence.step, ". ",
-          all_alike ? cat("All ", evidence.layout().dp(),
-                          " data-parallel ranks read the same rows, so the sampler probably ignores the rank.")
-                    : "Check how the batch is split.");
-  return Finding{"partial-batch", message, ranks, {}, evidence.step};
-}
-
 std::vector<RowHypothesis> equal_weight_hypotheses(const Evidence& evidence) {
   const std::vector<Pieces> replicas = replicas_of(evidence);
   std::vector<Pieces> passes;
@@ -113,6 +92,46 @@ std::vector<RowHypothesis> partial_batch_hypotheses(const Evidence& evidence) {
         only(evidence, replicas.back(), "the last replica's rows", "The reduction probably copies instead of summing"));
   }
   return hypotheses;
+}
+
+}  // namespace
+
+std::optional<Finding> explain_rows(const Evidence& evidence) {
+  std::vector<int> visits(evidence.oracle.row_tokens.size());
+  std::vector<int> ranks;
+  for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
+    if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
+    ranks.push_back(manifest.rank);
+    for (const Range& rows : manifest.rows) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) ++visits[row];
+    }
+  }
+  const auto [fewest, most] = std::ranges::minmax(visits);
+  if (fewest == most) return std::nullopt;
+  std::vector<int> slighted;
+  for (int row = 0; row < std::ssize(visits); ++row) {
+    if (visits[row] == fewest) slighted.push_back(row);
+  }
+  const bool all_alike = evidence.layout().dp() > 1 && replicas_of(evidence).size() == 1;
+  const std::string message =
+      cat(numbered("row", slighted), " of the batch's ", visits.size(),
+          fewest == 0 ? " reached no rank" : " reached fewer ranks than the others", " at step ", evidence.step, ". ",
+          all_alike ? cat("All ", evidence.layout().dp(),
+                          " data-parallel ranks read the same rows, so the sampler probably ignores the rank.")
+                    : "Check how the batch is split.");
+  return Finding{"partial-batch", message, ranks, {}, evidence.step};
+}
+
+std::vector<Rival> rivals_of(const Evidence& evidence) {
+  std::vector<RowHypothesis> hypotheses = equal_weight_hypotheses(evidence);
+  std::ranges::copy(partial_batch_hypotheses(evidence), std::back_inserter(hypotheses));
+  std::vector<Rival> rivals;
+  for (const RowHypothesis& hypothesis : hypotheses) {
+    rivals.push_back({hypothesis.code, hypothesis.message, [&evidence, weights = hypothesis.weights] {
+                        return evidence.rerun.oracle(evidence.parameters, evidence.step, weights).gradients;
+                      }});
+  }
+  return rivals;
 }
 
 }  // namespace isograd::judge

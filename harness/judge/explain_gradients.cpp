@@ -2,15 +2,10 @@
 #include <set>
 
 #include "harness/judge/diagnosis.hpp"
-#include "harness/plan/rank_plan.hpp"
 #include "harness/support/statistics.hpp"
 
 namespace isograd::judge {
 namespace {
-
-using Names = std::vector<std::string>;
-
-bool near(double a, double b) { return std::abs(a - b) <= 0.02 * std::abs(b); }
 
 std::string factor_text(double factor) {
   return std::abs(factor - 1) < 0.01 || std::abs(factor) < 0.01 ? significant(factor, 7) : fixed(factor, 3);
@@ -36,11 +31,11 @@ Fit fit(const Tensors& subject, const Tensors& candidate, const Names& names) {
   return result;
 }
 
-std::string cause_of_factor(const Layout& layout, double factor) {
-  if (const auto degree = degree_named(layout, factor)) {
+std::string cause_of_factor(const Spread& spread, double factor) {
+  if (const auto degree = spread.degree_named(factor)) {
     return cat(' ', fixed(factor, 0), " is ", *degree, ", so they were probably summed over it, not averaged.");
   }
-  if (const auto degree = degree_named(layout, 1 / factor)) {
+  if (const auto degree = spread.degree_named(1 / factor)) {
     return cat(' ', fixed(1 / factor, 0), " is ", *degree, ", so they were probably divided by it once too often.");
   }
   return " That factor is no degree of the layout.";
@@ -48,10 +43,10 @@ std::string cause_of_factor(const Layout& layout, double factor) {
 
 class Explainer {
  public:
-  Explainer(const Evidence& evidence, const GradientTolerances& tolerances, const Names& failing)
+  Explainer(const GradientEvidence& evidence, const GradientTolerances& tolerances, const Names& failing)
       : evidence_(evidence),
         tolerances_(tolerances),
-        all_(evidence.subject.names(trace::gradient_kind)),
+        all_(evidence.names),
         failing_(failing.empty() ? all_ : failing) {}
 
   Finding explain() const {
@@ -67,14 +62,14 @@ class Explainer {
   }
 
   at::Tensor error_of(const std::string& name) const {
-    return evidence_.gradients.at(name) - evidence_.oracle.gradients.at(name);
+    return evidence_.gradients.at(name) - evidence_.oracle.at(name);
   }
 
   template <class Mark>
   std::vector<int> ranks_where(Mark mark) const {
     std::set<int> ranks;
     for (const std::string& name : failing_) {
-      for (const int rank : ranks_holding(evidence_.pieces, piece_key(trace::gradient_kind, name), mark(name)))
+      for (const int rank : ranks_holding(evidence_.pieces, piece_key(evidence_.kind, name), mark(name)))
         ranks.insert(rank);
     }
     return {ranks.begin(), ranks.end()};
@@ -104,49 +99,43 @@ class Explainer {
       if (better) to_beat = candidate.residual * 0.8;
       return better;
     };
-    if (const Fit plain = fit(evidence_.gradients, evidence_.oracle.gradients, all_);
-        wins(plain) && plain.factor != 0) {
+    if (const Fit plain = fit(evidence_.gradients, evidence_.oracle, all_); wins(plain) && plain.factor != 0) {
       best = found("gradient-scale", cat("all ", all_.size(), " gradients are ", factor_text(plain.factor),
                                          " times the reference's at step ", evidence_.step, '.',
-                                         cause_of_factor(evidence_.layout(), plain.factor)));
+                                         cause_of_factor(evidence_.spread, plain.factor)));
       best->tensors = all_;
     }
-    std::vector<RowHypothesis> hypotheses = equal_weight_hypotheses(evidence_);
-    std::ranges::copy(partial_batch_hypotheses(evidence_), std::back_inserter(hypotheses));
-    for (const RowHypothesis& hypothesis : hypotheses) {
-      const Fit other =
-          fit(evidence_.gradients,
-              evidence_.rerun.oracle(evidence_.parameters, evidence_.step, hypothesis.weights).gradients, all_);
+    for (const Rival& rival : evidence_.rivals()) {
+      const Fit other = fit(evidence_.gradients, rival.gradients(), all_);
       if (!wins(other)) continue;
-      best = found(hypothesis.code, cat("the gradients at step ", evidence_.step, " are",
-                                        near(other.factor, 1) ? "" : cat(' ', factor_text(other.factor), " times"),
-                                        " those of ", hypothesis.message, '.'));
+      best = found(rival.code, cat("the gradients at step ", evidence_.step, " are",
+                                   near(other.factor, 1) ? "" : cat(' ', factor_text(other.factor), " times"),
+                                   " those of ", rival.message, '.'));
     }
     return best;
   }
 
   /// Each failing tensor is right but for a factor of its own.
   std::optional<Finding> scaled_tensors() const {
-    const Layout& layout = evidence_.layout();
-    const Architecture& model = evidence_.subject.model;
+    const Spread& spread = evidence_.spread;
     Names scaled;
     std::vector<double> factors;
     std::map<int, std::vector<double>> by_chunk;
     for (const std::string& name : failing_) {
       const GradientTolerances::Entry& tolerance = tolerances_.tensors.at(name);
-      const Fit own = fit(evidence_.gradients, evidence_.oracle.gradients, {name});
+      const Fit own = fit(evidence_.gradients, evidence_.oracle, {name});
       const bool pure = own.factor != 0 && own.residual <= tolerance.l2 * std::abs(own.factor) &&
                         own.residual < l2(error_of(name)) / 2;
       // A weight that two stages share is the sum of two parts, which can have different factors.
-      const bool mixed = layout.pp > 1 && model.dims.tied && name == model.head_weight();
+      const bool mixed = spread.shared.contains(name);
       if (!pure && (mixed || !tolerance.judged())) continue;
       if (!pure) return std::nullopt;
       scaled.push_back(name);
       factors.push_back(own.factor);
-      by_chunk[chunk_of(model, layout, name)].push_back(own.factor);
+      by_chunk[spread.part_of.at(name)].push_back(own.factor);
     }
     if (scaled.empty()) return std::nullopt;
-    if (2 * scaled.size() > all_.size() / static_cast<size_t>(layout.pp * layout.chunks)) {
+    if (2 * scaled.size() > all_.size() / static_cast<size_t>(spread.parts)) {
       if (auto finding = scaled_stages(by_chunk)) return finding;
     }
     const auto [least, most] = std::ranges::minmax(factors);
@@ -155,18 +144,18 @@ class Explainer {
                  cat(scaled.size(), " of ", all_.size(), " gradients (", some_of(scaled),
                      ") have the right direction at step ", evidence_.step, ", but ",
                      alike ? factor_text(most) : cat("from ", factor_text(least), " to ", factor_text(most)),
-                     " times the reference's size.", alike ? cause_of_factor(layout, most) : ""));
+                     " times the reference's size.", alike ? cause_of_factor(spread, most) : ""));
   }
 
   std::optional<Finding> scaled_stages(const std::map<int, std::vector<double>>& by_chunk) const {
-    const Layout& layout = evidence_.layout();
-    if (layout.pp == 1) return std::nullopt;
-    std::vector<double> factors(static_cast<size_t>(layout.pp) * layout.chunks, 1);
+    const Spread& spread = evidence_.spread;
+    if (spread.parts == 1) return std::nullopt;
+    std::vector<double> factors(spread.parts, 1);
     for (const auto& [chunk, own] : by_chunk) {
       if (!near(std::ranges::min(own), std::ranges::max(own))) return std::nullopt;
       factors[chunk] = median(own);
     }
-    const char* noun = layout.chunks > 1 ? "chunk" : "stage";
+    const std::string& noun = spread.part_noun;
     const double ratio = factors[1] / factors[0];
     Names parts;
     bool compounds = true;
@@ -175,9 +164,9 @@ class Explainer {
       compounds = compounds && (chunk == 0 || near(factors[chunk] / factors[chunk - 1], ratio));
     }
     // The micro-batch count is the likelier divisor, whatever other degree equals it.
-    const auto degree = near(ratio, layout.microbatches) && ratio > 1.5
+    const auto degree = near(ratio, spread.microbatches) && ratio > 1.5
                             ? std::optional<std::string>("the micro-batch count")
-                            : degree_named(layout, ratio);
+                            : spread.degree_named(ratio);
     return found(
         "gradient-scale",
         cat("the gradients at step ", evidence_.step, " are the reference's times a factor for each ", noun, ": ",
@@ -206,7 +195,7 @@ class Explainer {
       const auto index = error_of(worst).abs().argmax().item<int64_t>();
       message += cat("A single element is off, number ", index, " on ", numbered("rank", ranks), ": ",
                      significant(subject.flatten()[index].item<double>(), 6), " for ",
-                     significant(evidence_.oracle.gradients.at(worst).flatten()[index].item<double>(), 6),
+                     significant(evidence_.oracle.at(worst).flatten()[index].item<double>(), 6),
                      ". Suspect corrupted memory or a link.");
       return found("gradient-mismatch", message, ranks);
     }
@@ -218,6 +207,8 @@ class Explainer {
     if (!ranks.empty() && ranks.size() < holders.size()) {
       message += cat("The errors are only in the pieces of ", numbered("rank", ranks),
                      ", so suspect how gradients are sharded and reduced.");
+    } else if (!evidence_.loss_is_right) {
+      message += "The samples are the same, so the fault is in the loss, in backward or in the reduction.";
     } else if (failing_.back() != all_.back()) {
       message +=
           cat("The loss and all gradients after ", failing_.back(), " are right, so backward first goes wrong there.");
@@ -227,7 +218,7 @@ class Explainer {
     return found("gradient-mismatch", message, ranks);
   }
 
-  const Evidence& evidence_;
+  const GradientEvidence& evidence_;
   const GradientTolerances& tolerances_;
   Names all_;
   Names failing_;
@@ -235,34 +226,9 @@ class Explainer {
 
 }  // namespace
 
-Finding explain_gradients(const Evidence& evidence, const GradientTolerances& tolerances,
+Finding explain_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances,
                           const std::vector<std::string>& failing) {
   return Explainer(evidence, tolerances, failing).explain();
-}
-
-std::optional<std::string> degree_named(const Layout& layout, double value) {
-  const std::vector<std::pair<int, const char*>> degrees = {{layout.replicate, "the dp_replicate degree"},
-                                                            {layout.shard, "the dp_shard degree"},
-                                                            {layout.dp(), "the data-parallel degree"},
-                                                            {layout.tp, "the tp degree"},
-                                                            {layout.pp, "the pp degree"},
-                                                            {layout.microbatches, "the micro-batch count"},
-                                                            {layout.accumulate, "the accumulation count"},
-                                                            {layout.passes(), "the number of passes"},
-                                                            {layout.world_size(), "the world size"}};
-  const auto matches = [&](const auto& degree) { return degree.first > 1 && near(value, degree.first); };
-  const auto found = std::ranges::find_if(degrees, matches);
-  return found == degrees.end() ? std::nullopt : std::optional<std::string>(found->second);
-}
-
-int chunk_of(const Architecture& model, const Layout& layout, const std::string& name) {
-  const auto uses = [&](const SegmentSpec& segment) {
-    return std::ranges::any_of(segment.parameters, [&](int index) { return model.parameters[index].name == name; });
-  };
-  const auto segment = std::ranges::find_if(model.segments, uses) - model.segments.begin();
-  int chunk = 0;
-  while (chunk_segments(model, chunk, layout.pp * layout.chunks).end <= segment) ++chunk;
-  return chunk;
 }
 
 }  // namespace isograd::judge

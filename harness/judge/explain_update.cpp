@@ -7,8 +7,6 @@
 namespace isograd::judge {
 namespace {
 
-using Names = std::vector<std::string>;
-
 /// The squared norm of the gradient pieces that the chosen ranks hold, with each piece counted once or once a copy.
 template <class Chosen>
 double held_squares(const Evidence& evidence, Chosen chosen, bool each_copy) {
@@ -28,18 +26,19 @@ std::string cause_of_norm(const Evidence& evidence, const std::map<std::string, 
                           int rank, double reported) {
   const Layout& layout = evidence.layout();
   const Mesh mesh(layout);
+  const Spread spread = evidence.spread();
   const auto fits = [&](double candidate) { return std::abs(std::sqrt(candidate) / reported - 1) < 1e-4; };
   if (layout.pp > 1) {
     double own_stage = 0;
     for (const auto& [name, square] : squares) {
-      if (chunk_of(evidence.subject.model, layout, name) % layout.pp == mesh.index(rank, Axis::Pp)) own_stage += square;
+      if (spread.part_of.at(name) % layout.pp == mesh.index(rank, Axis::Pp)) own_stage += square;
     }
     if (fits(own_stage))
       return "That is the norm of its own stage's gradients, so the norm is never summed over pp, and each stage clips "
              "differently.";
   }
   const double ratio = reported * reported / total;
-  if (const auto degree = degree_named(layout, ratio); degree && fits(total * std::round(ratio))) {
+  if (const auto degree = spread.degree_named(ratio); degree && fits(total * std::round(ratio))) {
     return cat("Its square is ", fixed(ratio, 0), " times too large, and ", fixed(ratio, 0), " is ", *degree,
                ", so copies probably enter the norm repeatedly.");
   }

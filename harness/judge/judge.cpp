@@ -6,6 +6,9 @@
 #include <future>
 
 #include "harness/judge/checks.hpp"
+#include "harness/judge/diagnosis.hpp"
+#include "harness/judge/replicas.hpp"
+#include "harness/judge/script/judge.hpp"
 
 namespace isograd::judge {
 namespace {
@@ -22,29 +25,52 @@ auto alongside(const Subject& subject, Task task) {
   });
 }
 
+Replicas::Ranks ranks_of(const Subject& subject, int step) {
+  const Layout& layout = subject.c.layout_at(step);
+  const Mesh mesh(layout);
+  Replicas::Ranks ranks{mesh, {}};
+  for (int rank = 0; rank < layout.world_size() && !subject.native && layout.tp > 1; ++rank)
+    ranks.readers.push_back(mesh.dp_index(rank));
+  return ranks;
+}
+
 /// Anchored: both reruns start from the subject's own parameters, so rounding never piles up over steps.
 bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::PieceReader& pieces,
-                const trace::PieceReader& next, Ledger& ledger) {
+                const trace::PieceReader& next, Replicas& replicas, Ledger& ledger) {
   const Tensors parameters = subject.assemble(pieces, trace::parameter_kind);
   auto baseline = alongside(subject, [&] { return rerun.baseline(parameters, step); });
   Evidence evidence{subject, rerun, step, pieces, parameters, rerun.oracle(parameters, step, {}), baseline.get()};
   const GradientTolerances tolerances(evidence);
   evidence.baseline.gradients.clear();
   evidence.gradients = subject.assemble(pieces, trace::gradient_kind);
+  const GradientEvidence gradients{step,
+                                   pieces,
+                                   trace::gradient_kind,
+                                   subject.names(trace::gradient_kind),
+                                   evidence.gradients,
+                                   evidence.oracle.gradients,
+                                   evidence.spread(),
+                                   [&] { return rivals_of(evidence); },
+                                   true};
   return check_baseline(evidence, tolerances, ledger) && check_loss(evidence, ledger) &&
-         check_replicas(subject, pieces, trace::gradient_kind, step, ledger) &&
-         check_gradients(evidence, tolerances, ledger) && check_grad_norm(evidence, ledger) &&
-         check_replicas(subject, next, trace::parameter_kind, step + 1, ledger) && check_update(evidence, next, ledger);
+         replicas.check_gradients(pieces, gradients.kind, gradients.names, ranks_of(subject, step), tolerances, step,
+                                  ledger) &&
+         check_gradients(gradients, tolerances, ledger) && check_grad_norm(evidence, ledger) &&
+         replicas.check_parameters(next, subject.names(trace::parameter_kind), ranks_of(subject, step + 1), parameters,
+                                   step + 1, ledger) &&
+         check_update(evidence, next, ledger);
 }
 
 /// Stops at the first failure: it is the place of the fault, and the rest would be its consequences.
 void judge_steps(const Subject& subject, Rerun& rerun, Ledger& ledger) {
   trace::PieceReader pieces = subject.read(0);
-  if (!check_replicas(subject, pieces, trace::parameter_kind, 0, ledger) || !check_init(subject, pieces, rerun, ledger))
+  Replicas replicas;
+  if (!replicas.check_parameters(pieces, subject.names(trace::parameter_kind), ranks_of(subject, 0), {}, 0, ledger) ||
+      !check_init(subject, pieces, rerun, ledger))
     return;
   for (int step = 0; step < subject.c.steps; ++step) {
     trace::PieceReader next = subject.read(step + 1);
-    if (!judge_step(subject, rerun, step, pieces, next, ledger)) return;
+    if (!judge_step(subject, rerun, step, pieces, next, replicas, ledger)) return;
     pieces = std::move(next);
   }
 }
@@ -52,7 +78,9 @@ void judge_steps(const Subject& subject, Rerun& rerun, Ledger& ledger) {
 }  // namespace
 
 Verdict judge_trace(const fs::path& folder) {
-  const Subject subject(folder);
+  trace::Header header = trace::read_header(folder);
+  if (header.script) return script::judge_script(folder, header);
+  const Subject subject(folder, std::move(header));
   Ledger ledger;
   if (!check_coverage(subject, ledger)) {
     ledger.verdict.metrics.explain_gaps("the trace is incomplete");

@@ -7,11 +7,12 @@
 
 namespace isograd::judge {
 
-Ledger::Ledger() {
+Ledger::Ledger(const std::vector<std::string>& own) {
   for (const char* name : {"coverage", "init", "baseline", "loss", "replicas", "gradients", "grad_norm", "update",
                            "curve", "participation", "balance", "memory", "traffic"}) {
     verdict.checks.push_back({name});
   }
+  for (const std::string& name : own) verdict.checks.insert(verdict.checks.begin() + 1, {name});
 }
 
 Check& Ledger::find(const std::string& check) {

@@ -7,7 +7,8 @@ namespace isograd::judge {
 /// Keeps each check's worst moment, and the findings in order.
 class Ledger {
  public:
-  Ledger();
+  /// `own` names the checks that only this kind of subject has.
+  explicit Ledger(const std::vector<std::string>& own = {});
 
   /// Records the share of its tolerance that a comparison used, and returns whether it held. NaN does not.
   bool score(const std::string& check, double used, std::optional<int> step = {},

@@ -28,20 +28,26 @@ void add_times(const Subject& subject, const Steps& steps, RankResult& rank) {
     total.wait_seconds += timing->wait_seconds;
     total.cpu_seconds += timing->cpu_seconds;
   }
-  rank.wait_seconds = total.wait_seconds / static_cast<double>(steps.size());
-  rank.compute_seconds = compute_seconds(subject, total) / static_cast<double>(steps.size());
-  rank.compute_share = total.compute_seconds() / elapsed;
-  rank.wait_share = total.wait_seconds / elapsed;
+  if (std::isnan(total.wait_seconds)) {
+    for (const char* key : {"wait_seconds", "compute_seconds", "compute_share", "wait_share"})
+      rank.unmeasured[key] = "the engine cannot tell its waits from its work on this device";
+  } else {
+    rank.wait_seconds = total.wait_seconds / static_cast<double>(steps.size());
+    rank.compute_seconds = compute_seconds(total, goes_by_cpu_time(subject.header)) / static_cast<double>(steps.size());
+    rank.compute_share = total.compute_seconds() / elapsed;
+    rank.wait_share = total.wait_seconds / elapsed;
+  }
   if (subject.header.device == "cpu") {
     rank.device_utilisation = std::min(1.0, total.cpu_seconds / elapsed);
     return;
   }
   const trace::TimedPass pass = trace::read_timed_pass(subject.folder, rank.rank);
   rank.device_utilisation = pass.gpu_utilisation;
-  if (!pass.gpu_utilisation) rank.unmeasured["device_utilisation"] = pass.why_no_utilisation;
+  if (!pass.why_no_utilisation.empty()) rank.unmeasured["device_utilisation"] = pass.why_no_utilisation;
 }
 
-RankResult summarise_rank(const Subject& subject, const Steps& steps, int index) {
+RankResult summarise_rank(const Subject& subject, const Steps& steps, const trace::Manifest& traced) {
+  const int index = traced.rank;
   const trace::Manifest& last = steps.back()[index];
   RankResult rank;
   rank.rank = index;
@@ -59,9 +65,10 @@ RankResult summarise_rank(const Subject& subject, const Steps& steps, int index)
     if (const auto& memory = manifests[index].memory)
       rank.peak_memory_bytes = std::max(rank.peak_memory_bytes.value_or(0), memory->peak_bytes);
   }
-  if (last.traffic) {
-    rank.bytes_sent = last.traffic->bytes_sent;
-    rank.groups = last.traffic->groups;
+  // An engine may leave its timed steps uncounted, where counting would slow them.
+  if (const std::optional<trace::Traffic>& traffic = last.traffic ? last.traffic : traced.traffic) {
+    rank.bytes_sent = traffic->bytes_sent;
+    rank.groups = traffic->groups;
   }
   const bool timed = subject.c.timed_steps > 0;
   if (timed) add_times(subject, steps, rank);
@@ -96,9 +103,10 @@ void add_throughput(const Workload& workload, const Steps& steps, Metrics& metri
 void summarise_measurements(const Subject& subject, Verdict& verdict) {
   const Case& c = subject.c;
   Metrics& metrics = verdict.metrics;
+  const std::vector<trace::Manifest> traced = subject.manifests(c.steps - 1);
   Steps steps = subject.timed_steps();
   if (steps.empty()) {
-    steps.push_back(subject.manifests(c.steps - 1));
+    steps.push_back(traced);
   } else {
     steps.erase(steps.begin(), steps.begin() + c.warmup_steps);
     add_throughput(c.workload, steps, metrics);
@@ -107,8 +115,12 @@ void summarise_measurements(const Subject& subject, Verdict& verdict) {
   const Schedule schedule = make_schedule(c.layout);
   double utilisation = 0;
   for (int index = 0; index < c.layout.world_size(); ++index) {
-    RankResult& rank = verdict.ranks.emplace_back(summarise_rank(subject, steps, index));
-    rank.planned = planned_rank(c, schedule, index);
+    RankResult& rank = verdict.ranks.emplace_back(summarise_rank(subject, steps, traced[index]));
+    if (subject.native) {
+      rank.planned = planned_rank(c, schedule, index);
+    } else {
+      rank.unmeasured["planned"] = "the plan is of the native engine";
+    }
     metrics.peak_memory_bytes = std::max(metrics.peak_memory_bytes, rank.peak_memory_bytes);
     utilisation += rank.device_utilisation.value_or(0) / c.layout.world_size();
     if (!rank.device_utilisation) metrics.unmeasured["device_utilisation"] = rank.unmeasured["device_utilisation"];

@@ -7,12 +7,13 @@
 namespace isograd::judge {
 namespace {
 
-/// No yardstick makes a relative tolerance smaller than this: the baseline can be exact by luck.
-double relative_floor(const Evidence& evidence) {
-  if (evidence.precision() == Precision::Bf16) return 4 * bf16_eps;
+GradientTolerances::Rounding rounding_of(const Evidence& evidence) {
+  const Precision precision = evidence.precision();
   const Layout& layout = evidence.layout();
-  return 4 * master_eps(evidence.precision()) *
-         std::sqrt(static_cast<double>(layout.dp()) * layout.passes() * layout.tp);
+  return {yardstick_scale(precision),
+          gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
+                         static_cast<double>(layout.dp()) * layout.passes() * layout.tp),
+          master_eps(precision)};
 }
 
 }  // namespace
@@ -34,6 +35,19 @@ double rounding_sensitivity(const Evidence& evidence) {
   return share(distance, norm);
 }
 
+double norm_allowance(const Tensors& gradients, Precision precision) {
+  double squares = 0;
+  double lost = 0;
+  for (const auto& [name, gradient] : gradients) {
+    const at::Tensor narrow = gradient.to(at::kFloat);
+    const double exact = l2(narrow);
+    squares += exact * exact;
+    // Each tensor's error counts in full, since errors that cancel here need not cancel in the subject's shards.
+    lost += exact * std::abs(at::linalg_vector_norm(narrow).item<double>() - exact);
+  }
+  return k * share(lost, squares) * yardstick_scale(precision);
+}
+
 double loss_tolerance(const Evidence& evidence) {
   const double loss = evidence.oracle.loss();
   // Token errors can cancel in the baseline's mean, so the yardstick is at least the mean's standard error.
@@ -52,37 +66,61 @@ at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, do
   return parameter.abs().to(at::kDouble).mul_(4).add_(256 * lr).mul_(master_eps(precision));
 }
 
-GradientTolerances::GradientTolerances(const Evidence& evidence) {
-  const double to_yardstick = yardstick_scale(evidence.precision());
-  double squares = 0;
-  double error_squares = 0;
-  double along_oracle = 0;
-  double largest_rms = 0;
-  for (const auto& [name, oracle] : evidence.oracle.gradients) {
-    const at::Tensor error = evidence.baseline.gradients.at(name) - oracle;
-    const Entry& distances = tensors[name] = {l2(oracle), l2(error), error.abs().max().item<double>()};
-    squares += distances.norm * distances.norm;
-    error_squares += distances.l2 * distances.l2;
-    along_oracle += inner_product(error, oracle);
-    largest_rms = std::max(largest_rms, distances.l2 / std::sqrt(static_cast<double>(oracle.numel())));
-  }
-  norm = std::sqrt(squares);
-  baseline_error = share(std::sqrt(error_squares), norm);
-  // Rounding usually lies across the gradient, and then barely changes its scale. When a few tokens dominate, as late
-  // in training, it lies along it, and the baseline's own scale is nearly a whole yardstick off.
-  const double own_scale_error = share(std::abs(along_oracle), squares);
-  scale = std::max((baseline_error + own_scale_error) * to_yardstick, 4 * master_eps(evidence.precision()));
+at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
+                         const std::vector<at::Tensor>& nudged, double eps) {
+  // In 16 bits an update is about one rounding of its parameter, so only a whole tensor's can be judged.
+  if (eps > fp32_eps)
+    return at::scalar_tensor(share(l2(error), std::max(l2(right) / k, eps * parameter.abs().max().item<double>())),
+                             at::kDouble);
+  const at::Tensor usual =
+      update_tolerance(eps < fp32_eps ? Precision::Fp64 : Precision::Fp32, parameter, right.abs().max().item<double>());
+  double yardstick = 0;
+  // The last bit of the parameter is in the usual tolerance already.
+  for (const at::Tensor& update : nudged)
+    yardstick = std::max(yardstick, ((update - right).abs() - usual).max().item<double>());
+  return at::where(error.eq(0), 0.0, error / (usual + k * yardstick));
+}
 
-  const double floor = relative_floor(evidence);
+GradientTolerances::GradientTolerances(const Evidence& evidence)
+    : GradientTolerances(evidence.oracle.gradients, {&evidence.baseline.gradients}, rounding_of(evidence)) {}
+
+GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns,
+                                       const Rounding& rounding) {
+  for (const auto& [name, gradient] : oracle) {
+    tensors[name] = {l2(gradient), 0, 0};
+    norm = std::hypot(norm, tensors[name].norm);
+  }
+  // Unlike std::max, this keeps a NaN.
+  const auto raise = [](double& most, double value) { most = most >= value || std::isnan(most) ? most : value; };
+  double largest_rms = 0;
+  scale = 4 * rounding.master_eps;
+  for (const Tensors* rerun : reruns) {
+    double distance = 0;
+    double along_oracle = 0;
+    for (auto& [name, entry] : tensors) {
+      const at::Tensor error = rerun->at(name) - oracle.at(name);
+      const double own = l2(error);
+      raise(entry.l2, own);
+      raise(entry.element, error.abs().max().item<double>());
+      raise(largest_rms, own / std::sqrt(static_cast<double>(error.numel())));
+      distance = std::hypot(distance, own);
+      along_oracle += inner_product(error, oracle.at(name));
+    }
+    raise(baseline_error, share(distance, norm));
+    // Rounding usually lies across the gradient, and then barely changes its scale. When a few tokens dominate, as
+    // late in training, it lies along it, and the rerun's own scale is nearly a whole yardstick off.
+    raise(scale, (share(distance, norm) + share(std::abs(along_oracle), norm * norm)) * rounding.to_yardstick);
+  }
   for (auto& [name, entry] : tensors) {
-    const at::Tensor& oracle = evidence.oracle.gradients.at(name);
+    const at::Tensor& gradient = oracle.at(name);
     // A few elements are too small a sample of what rounding does.
-    if (oracle.numel() < 16) {
-      entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(oracle.numel())));
+    if (gradient.numel() < 16) {
+      entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(gradient.numel())));
       entry.element = std::max(entry.element, largest_rms);
     }
-    entry.l2 = std::max(k * to_yardstick * entry.l2, floor * entry.norm);
-    entry.element = std::max(k * to_yardstick * entry.element, floor * oracle.abs().max().item<double>());
+    entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, rounding.floor * entry.norm);
+    entry.element =
+        std::max(k * rounding.to_yardstick * entry.element, rounding.floor * gradient.abs().max().item<double>());
   }
 }
 

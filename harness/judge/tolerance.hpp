@@ -29,6 +29,13 @@ constexpr double baseline_cap(Precision precision) { return precision == Precisi
 constexpr double norm_tolerance(Precision precision) { return 16 * master_eps(precision); }
 
 constexpr int most_gated_curve_steps = 5;
+/// For copies of a parameter whose gradients differ by rounding, from the length of the way that it has come.
+constexpr double drift_tolerance(double travelled) { return travelled / 100; }
+
+/// For the L2 norm of a gradient that is summed from this many pieces.
+inline double gradient_floor(double working_eps, double pieces) {
+  return 4 * working_eps * (working_eps > fp32_eps ? 1 : std::sqrt(pieces));
+}
 
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
@@ -37,10 +44,18 @@ inline double share(double error, double tolerance) { return error == 0 ? 0 : er
 /// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
 double rounding_sensitivity(const Evidence& evidence);
 
+/// What PyTorch's own norm() may add to the relative error of the norm of these gradients. On a CPU it sums a tensor
+/// in one run, and loses 81 eps at a million elements.
+double norm_allowance(const Tensors& gradients, Precision precision);
 double loss_tolerance(const Evidence& evidence);
 double curve_tolerance(Precision precision, double loss, double token_gap);
 /// For each element.
 at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr);
+
+/// The shares of their tolerance that the errors of a script's update use. Its optimizer is not known, so the longest
+/// move in the `right` update stands for the learning rate, and the `nudged` runs' updates show its own sensitivity.
+at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
+                         const std::vector<at::Tensor>& nudged, double eps);
 
 struct GradientTolerances {
   struct Entry {
@@ -52,6 +67,14 @@ struct GradientTolerances {
     bool judged() const { return l2 <= norm / 2; }
   };
 
+  struct Rounding {
+    double to_yardstick;  ///< From a rerun's distance.
+    double floor;         ///< No relative tolerance is smaller: a rerun can be exact by luck.
+    double master_eps;
+  };
+
+  /// Each of `reruns` differs from the oracle by rounding alone. The farthest gives the yardstick.
+  GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns, const Rounding& rounding);
   explicit GradientTolerances(const Evidence& evidence);
 
   std::map<std::string, Entry> tensors;

@@ -3,8 +3,9 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/build_facts.cpp @ONLY CONT
 
 const char* const isograd::version = "@PROJECT_VERSION@";
 const char* const isograd::built_mpiexec = R"path(@MPIEXEC_EXECUTABLE@)path";
+const char* const isograd::built_python = R"path(@Python3_EXECUTABLE@)path";
 ]])
 isograd_target(launch
-  SOURCES judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp process.cpp runner.cpp
+  SOURCES judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp process.cpp python.cpp runner.cpp verifier.cpp
           ${PROJECT_BINARY_DIR}/generated/build_facts.cpp
   USES plan protocol reports)

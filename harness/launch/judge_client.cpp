@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
-#include "harness/support/text.hpp"
 
 namespace isograd {
 
@@ -29,6 +29,13 @@ std::optional<std::string> JudgeClient::trouble(Server& server, bool awaited) co
   constexpr double patience = 120;
   if (seconds_now() - server.worked_at > patience) return cat("did nothing for ", format_seconds(patience));
   return std::nullopt;
+}
+
+JudgeClient::Answer JudgeClient::await(const fs::path& trace) {
+  for (submit(0, trace);; sleep_for(0.01)) {
+    if (const std::optional<std::string> signal = interruption()) fail("interrupted by ", *signal);
+    if (std::optional<Answer> found = poll(true)) return std::move(*found);
+  }
 }
 
 std::optional<JudgeClient::Answer> JudgeClient::poll(bool awaited) {

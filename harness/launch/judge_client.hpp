@@ -24,6 +24,8 @@ class JudgeClient {
   bool idle() const { return queue_.empty(); }
   /// Does not wait. `awaited` says that all else is waiting for the judge, so that it has no excuse to stand still.
   std::optional<Answer> poll(bool awaited);
+  /// For a caller with nothing else to do, and nothing submitted. Throws if a signal comes first.
+  Answer await(const fs::path& trace);
 
  private:
   struct Server {

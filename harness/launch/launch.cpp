@@ -15,7 +15,7 @@ namespace {
 constexpr size_t lines_shown = 12;
 
 /// Defaults, which the user's own environment overrides.
-std::map<std::string, std::string> rank_environment(const Placement& placement, const fs::path& shared_memory) {
+std::map<std::string, std::string> rank_environment(bool shares_cores, const fs::path& shared_memory) {
   std::map<std::string, std::string> variables = {
       {"OMP_NUM_THREADS", "1"},
       {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
@@ -24,27 +24,30 @@ std::map<std::string, std::string> rank_environment(const Placement& placement, 
       {"OMPI_MCA_pml", "ob1"},
       {"OMPI_MCA_btl", "self,vader"},
       {"OMPI_MCA_coll", "^ucc,hcoll"},
+      {"GLOO_SOCKET_IFNAME", "lo"},
       {"OMPI_MCA_btl_vader_backing_directory", shared_memory},
       // Open MPI does not see a container's CPU quota, and would spin.
-      {"OMPI_MCA_mpi_yield_when_idle", placement.shares_cores ? "1" : "0"},
+      {"OMPI_MCA_mpi_yield_when_idle", shares_cores ? "1" : "0"},
   };
   std::erase_if(variables, [](const auto& entry) { return environment_variable(entry.first.c_str()).has_value(); });
   // What a killed launcher leaves behind is then removed with the folder.
   variables["TMPDIR"] = shared_memory;
+  // Python ranks go back to this one, since they keep a compiler's cache there.
+  variables["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
   return variables;
 }
 
-Command launch_command(const Programs& programs, const Machine& machine, const Job& job, bool coarse_matmul,
+Command launch_command(const Programs& programs, const Machine& machine, const RankProgram& program,
                        const LaunchFolder& folder, const fs::path& shared_memory, int log) {
-  write_json(folder.job(), encode(job));
-  std::vector<std::string> arguments = {programs.mpiexec, "-n", cat(job.world_size)};
+  write_json(folder.job(), program.job);
+  std::vector<std::string> arguments = {programs.mpiexec, "-n", cat(program.world_size)};
   if (machine.libraries.versions.at("mpi").starts_with("Open MPI"))
     arguments.insert(arguments.end(), {"--oversubscribe", "--bind-to", "none"});
   arguments.insert(arguments.end(), {programs.self, keeper_command, folder.path});
-  std::ranges::copy(programs.command(programs.worker, coarse_matmul), std::back_inserter(arguments));
+  std::ranges::copy(program.command, std::back_inserter(arguments));
   arguments.push_back(folder.path);
   return {.arguments = arguments,
-          .environment = rank_environment(job.placement, shared_memory),
+          .environment = rank_environment(program.shares_cores, shared_memory),
           .output = log,
           .errors = log};
 }
@@ -64,15 +67,13 @@ ScratchFolder::~ScratchFolder() {
   fs::remove_all(path_, ignored);
 }
 
-Launch::Launch(const Programs& programs, const Machine& machine, const Job& job, bool coarse_matmul,
-               const fs::path& parent)
+Launch::Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent)
     : scratch_(parent),
       shared_memory_(access("/dev/shm", W_OK) == 0 ? fs::path("/dev/shm") : fs::temp_directory_path()),
       folder_{scratch_.path()},
-      world_size_(job.world_size),
+      world_size_(program.world_size),
       log_(folder_.launcher_log(), O_WRONLY | O_CREAT | O_APPEND),
-      launcher_(
-          launch_command(programs, machine, job, coarse_matmul, folder_, shared_memory_.path(), log_.descriptor())),
+      launcher_(launch_command(programs, machine, program, folder_, shared_memory_.path(), log_.descriptor())),
       progressed_at_(seconds_now()),
       looked_at_(progressed_at_) {}
 
@@ -104,8 +105,9 @@ RankStates Launch::look(bool closely) const {
   return ranks;
 }
 
-std::optional<double> Launch::done(size_t index) const {
-  return fs::exists(folder_.done(index)) ? std::optional(read_json(folder_.done(index)).get<double>()) : std::nullopt;
+std::optional<Json> Launch::done(size_t index) const {
+  if (!fs::exists(folder_.done(index))) return std::nullopt;
+  return std::make_optional(read_json(folder_.done(index)));
 }
 
 std::optional<Finding> Launch::check(double timeout) {

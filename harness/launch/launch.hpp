@@ -21,16 +21,24 @@ class ScratchFolder {
   fs::path path_;
 };
 
+/// What each rank runs. The program gets the launch folder, which holds `job`, as its last argument.
+struct RankProgram {
+  std::vector<std::string> command;
+  Json job;
+  int world_size;
+  bool shares_cores;
+};
+
 /// The ranks of one job, started through MPI's launcher. None is left once this is destroyed.
 class Launch {
  public:
-  Launch(const Programs& programs, const Machine& machine, const Job& job, bool coarse_matmul, const fs::path& parent);
+  Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
 
-  /// The seconds that the job's case took, once it is done.
-  std::optional<double> done(size_t index) const;
+  /// What the ranks say of a part of the job, once it is done.
+  std::optional<Json> done(size_t index) const;
   /// Looks at the ranks. A finding means that the job is lost.
   std::optional<Finding> check(double timeout);
   /// Whether any rank got as far as the first case.
@@ -42,9 +50,10 @@ class Launch {
   /// Lets the ranks leave by themselves, after the last case.
   void finish();
 
- private:
+  /// `closely` adds what only a finding needs.
   RankStates look(bool closely) const;
 
+ private:
   ScratchFolder scratch_;
   ScratchFolder shared_memory_;
   LaunchFolder folder_;

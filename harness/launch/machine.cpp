@@ -47,11 +47,15 @@ Demand tensor_demand(const Workload& workload, const Layout& layout) {
 
 }  // namespace
 
-Programs Programs::locate() {
+Programs Programs::locate(const std::string& python) {
   const fs::path self = fs::read_symlink("/proc/self/exe");
   const fs::path bin = self.parent_path();
-  return {self, bin / "isograd-worker", bin / "isograd-judge", bin.parent_path() / "lib",
-          environment_variable("ISOGRAD_MPIEXEC").value_or(built_mpiexec)};
+  return {self,
+          bin / "isograd-worker",
+          bin / "isograd-judge",
+          bin.parent_path() / "lib",
+          environment_variable("ISOGRAD_MPIEXEC").value_or(built_mpiexec),
+          Python::choose(python, bin.parent_path() / "lib" / "python")};
 }
 
 std::vector<std::string> Programs::command(const fs::path& program, bool coarse_matmul) const {
@@ -68,24 +72,14 @@ std::vector<std::string> Programs::command(const fs::path& program, bool coarse_
 }
 
 Machine Machine::probe(const Programs& programs) {
-  Pipe answer;
-  Pipe errors;
-  Process worker({.arguments = {programs.worker, "--probe"}, .output = answer.writer(), .errors = errors.writer()});
-  answer.close_writer();
-  std::string text;
-  std::string complaints;
-  constexpr double patience = 120;
-  for (const double deadline = seconds_now() + patience; answer.read_into(text, 0.1); errors.read_into(complaints, 0)) {
-    if (seconds_now() > deadline)
-      fail(programs.worker.string(), " did not answer in ", patience, " s; a GPU driver may be stuck");
-  }
-  const int status = worker.wait();
-  errors.read_into(complaints, 0);
-  if (status != 0) fail(programs.worker.string(), ' ', describe_ending(status), ": ", printable(trim(complaints)));
-  return {decode<Probe>(Json::parse(text)), cpu_name(), usable_cores(), usable_memory()};
+  const Output answer = run_briefly({programs.worker, "--probe"});
+  if (answer.status != 0)
+    fail(programs.worker.string(), ' ', describe_ending(answer.status), ": ", printable(trim(answer.errors)));
+  return {decode<Probe>(Json::parse(answer.text)), {}, cpu_name(), usable_cores(), usable_memory()};
 }
 
-Placement Machine::place(const DeviceRequest& request, int world_size) const {
+Placement Machine::place(const DeviceRequest& request, const Case& c) const {
+  const int world_size = c.world_size();
   const auto gpus = std::ssize(libraries.gpus);
   const bool wants_nccl = request.backend == "nccl";
   if (wants_nccl && request.device == "cpu")
@@ -95,7 +89,7 @@ Placement Machine::place(const DeviceRequest& request, int world_size) const {
            wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
   }
   const int64_t threads = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1);
-  Placement placement{"cpu", "mpi", false, world_size * threads > cores};
+  Placement placement{"cpu", c.is_native() ? "mpi" : "gloo", false, world_size * threads > cores};
   if (request.device == "cpu" || gpus == 0) return placement;
   placement.device = "cuda";
   placement.shares_devices = world_size > gpus;
@@ -112,8 +106,10 @@ Placement Machine::place(const DeviceRequest& request, int world_size) const {
 }
 
 std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement) const {
+  if (!c.is_native() && python && python->problem)
+    return cat("the ", c.engine, " engine needs Python with PyTorch, but ", *python->problem);
   // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
-  constexpr double process_bytes = 80e6;
+  const double process_bytes = c.is_native() ? 80e6 : 300e6;
   const Demand ranks = tensor_demand(c.workload, c.layout);
   const bool on_gpus = placement.device == "cuda";
   const double for_ranks = process_bytes * c.world_size() + (on_gpus ? 0 : ranks.all_ranks);
@@ -148,6 +144,7 @@ Json Machine::describe() const {
   uname(&system);
   Json versions = libraries.versions;
   versions["isograd"] = version;
+  if (python) versions.update(python->versions);
   Json devices = Json::array({{{"kind", "cpu"}, {"name", cpu}, {"cores", cores}, {"memory_bytes", memory_bytes}}});
   for (const ProbedGpu& gpu : libraries.gpus) {
     devices.push_back({{"kind", "cuda"}});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/launch/python.hpp"
 #include "harness/plan/case.hpp"
 #include "harness/protocol/job.hpp"
 
@@ -7,7 +8,8 @@ namespace isograd {
 
 /// isograd's own files, which lie beside it.
 struct Programs {
-  static Programs locate();
+  /// `python` replaces the default interpreter.
+  static Programs locate(const std::string& python = "");
 
   /// `program`, in an environment with the case's fault if that is one of the machine.
   std::vector<std::string> command(const fs::path& program, bool coarse_matmul) const;
@@ -17,6 +19,7 @@ struct Programs {
   fs::path judge;
   fs::path libraries;
   std::string mpiexec;
+  Python python;
 };
 
 struct DeviceRequest {
@@ -30,13 +33,15 @@ struct Machine {
   static Machine probe(const Programs& programs);
 
   /// Throws UsageError if this machine cannot do what was asked.
-  Placement place(const DeviceRequest& request, int world_size) const;
+  Placement place(const DeviceRequest& request, const Case& c) const;
   /// Why the case cannot run here, if it cannot.
   std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
   /// The report's `environment`, but for the backends.
   Json describe() const;
 
   Probe libraries;
+  /// Empty unless a case needs Python.
+  std::optional<PythonFacts> python;
   std::string cpu;
   int cores = 1;
   int64_t memory_bytes = 0;

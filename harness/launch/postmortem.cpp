@@ -114,14 +114,16 @@ std::string situation(const RankStates& ranks, int rank, Standstill& all) {
   if (record.activity == Activity::Connecting) return "connecting to " + record.connecting_to.text();
   if (record.activity == Activity::AtBarrier) return "waiting for the others to end the pass";
   const std::optional<RecordedCall> call = blocking_call(ranks, record);
-  if (!call) return "in no call, " + moment(record);
+  const std::string place = record.place.text().empty() ? "" : cat(" (", record.place.text(), ')');
+  if (!call) return cat("in no call, ", moment(record), place);
   all.waiting.insert(rank);
   const std::vector<int> absent = is_exchange(*call) ? unmatched_peers(ranks, rank, *call) : absent_from(ranks, *call);
   all.missing.insert(absent.begin(), absent.end());
   return cat("waiting in ", describe(*call), ' ', moment(record),
              absent.empty()
                  ? ""
-                 : cat(", which ", numbered("rank", absent), is_exchange(*call) ? " never matched" : " never reached"));
+                 : cat(", which ", numbered("rank", absent), is_exchange(*call) ? " never matched" : " never reached"),
+             place);
 }
 
 Standstill survey(const RankStates& ranks) {

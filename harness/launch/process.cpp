@@ -122,6 +122,29 @@ bool Pipe::read_into(std::string& text, double seconds) const {
   return true;
 }
 
+Output run_briefly(const std::vector<std::string>& arguments, const std::string& input) {
+  Pipe question;
+  Pipe answer;
+  Pipe errors;
+  Process process(
+      {.arguments = arguments, .input = question.reader(), .output = answer.writer(), .errors = errors.writer()});
+  answer.close_writer();
+  if (write(question.writer(), input.data(), input.size()) != std::ssize(input))
+    fail("cannot write to ", printable(arguments.front()));
+  question.close_writer();
+  Output output{};
+  constexpr double patience = 120;
+  for (const double deadline = seconds_now() + patience; answer.read_into(output.text, 0.1);
+       errors.read_into(output.errors, 0)) {
+    if (seconds_now() > deadline)
+      fail(printable(arguments.front()), " did not answer in ", patience,
+           " s; a GPU driver or a file system may be stuck");
+  }
+  output.status = process.wait();
+  errors.read_into(output.errors, 0);
+  return output;
+}
+
 std::string describe_ending(int wait_status) {
   if (WIFSIGNALED(wait_status))
     return cat("was killed by signal ", WTERMSIG(wait_status), " (", signal_name(WTERMSIG(wait_status)), ')');

@@ -61,6 +61,15 @@ class Pipe {
   int writer_ = -1;
 };
 
+struct Output {
+  int status;  ///< A wait status.
+  std::string text;
+  std::string errors;
+};
+
+/// Runs a program that answers a question, with `input` on its standard input. Throws if it takes minutes.
+Output run_briefly(const std::vector<std::string>& arguments, const std::string& input = "");
+
 /// "was killed by signal 9 (SIGKILL)", or "exited with status 1".
 std::string describe_ending(int wait_status);
 

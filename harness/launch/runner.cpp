@@ -18,8 +18,15 @@ std::string reproduce_line(const Case& c, const RunOptions& options) {
   if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
   if (options.devices.backend != "auto") words.insert(words.end(), {"--backend", options.devices.backend});
   if (options.devices.share_devices) words.emplace_back("--share-devices");
+  if (!c.is_native() && !options.python.empty()) words.insert(words.end(), {"--python", options.python});
   std::ranges::transform(words, words.begin(), shell_word);
   return cat(options.command, " run ", join(words, " "));
+}
+
+std::set<std::string> backends_of(const std::vector<Placement>& placements) {
+  std::set<std::string> backends;
+  for (const Placement& placement : placements) backends.insert(placement.backend);
+  return backends;
 }
 
 bool disk_is_full(const fs::path& folder) {
@@ -32,8 +39,7 @@ bool disk_is_full(const fs::path& folder) {
 
 std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request) {
   std::vector<Placement> placements(suite.cases.size());
-  std::ranges::transform(suite.cases, placements.begin(),
-                         [&](const Case& c) { return machine.place(request, c.world_size()); });
+  std::ranges::transform(suite.cases, placements.begin(), [&](const Case& c) { return machine.place(request, c); });
   return placements;
 }
 
@@ -44,26 +50,38 @@ Runner::Runner(const Suite& suite, std::vector<Placement> placements, const Prog
       machine_(machine),
       options_(std::move(options)),
       placements_(std::move(placements)),
-      report_(options_.out / "report.json", head(), static_cast<int>(suite.cases.size())) {}
+      report_(options_.out / "report.json", report_head(suite.name, machine, backends_of(placements_)),
+              static_cast<int>(suite.cases.size())) {}
 
-Json Runner::head() const {
+Json report_head(const std::string& suite, const Machine& machine, const std::set<std::string>& backends) {
   const std::time_t now = std::time(nullptr);
-  std::set<std::string> backends;
-  for (const Placement& placement : placements_) backends.insert(placement.backend);
-  Json environment = machine_.describe();
+  Json environment = machine.describe();
   environment["backend"] = join(backends, "+");
-  return {{"started", cat(std::put_time(std::gmtime(&now), "%FT%TZ"))},
-          {"suite", suite_.name},
-          {"environment", environment}};
+  return {{"started", cat(std::put_time(std::gmtime(&now), "%FT%TZ"))}, {"suite", suite}, {"environment", environment}};
 }
 
-fs::path Runner::case_folder(size_t index) const {
-  const std::string& id = suite_.cases[index].id;
+fs::path case_folder(const std::string& id) {
   std::string name = id.substr(0, 150);
   std::ranges::replace_if(
       name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '_' && c != '+'; }, '_');
   if (name != id) name += cat('-', std::hex, hash_text(id));
   return fs::path("cases") / name;
+}
+
+CaseResult describe_case(const Case& c) {
+  CaseResult result;
+  result.id = c.id;
+  result.engine = c.engine;
+  result.model = c.workload.model.name;
+  result.layout = c.layout.text();
+  result.precision = c.config.at("precision").get<std::string>();
+  result.world_size = c.world_size();
+  result.expected = Json(c.expect.status).get<Status>();
+  result.expected_findings = c.expect.findings;
+  result.expected_reason = c.expect.reason;
+  result.workload = workload_hash(c);
+  result.config = c.config;
+  return result;
 }
 
 bool Runner::stopping() {
@@ -82,20 +100,20 @@ const ReportFile& Runner::run() {
   }
   judges_.clear();
   std::error_code ignored;
-  for (const auto& [index, seconds] : unjudged_) fs::remove_all(options_.out / case_folder(index), ignored);
+  for (const auto& [index, seconds] : unjudged_) fs::remove_all(options_.out / folder_of(index), ignored);
   fs::remove(options_.out / "cases", ignored);
   report_.save();
   return report_;
 }
 
 void Runner::run_batches() {
-  std::map<std::pair<int, bool>, Batch> batches;
+  std::map<std::tuple<std::string, int, bool>, Batch> batches;
   for (size_t index = 0; index < suite_.cases.size() && !stopping(); ++index) {
     const Case& c = suite_.cases[index];
     if (const std::optional<std::string> obstacle = machine_.obstacle(c, placements_[index])) {
       conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *obstacle + "."}));
     } else {
-      batches[{c.world_size(), has_coarse_matmul(c)}].push_back(index);
+      batches[{c.engine, c.world_size(), has_coarse_matmul(c)}].push_back(index);
     }
   }
   for (auto& [key, batch] : batches) {
@@ -114,24 +132,43 @@ JudgeClient& Runner::judge_for(const Case& c) {
   return judges_.try_emplace(coarse, command, scratch_ / cat("judge-", coarse, ".log")).first->second;
 }
 
+RankProgram Runner::program_for(const Batch& batch) const {
+  const Case& first = suite_.cases[batch.front()];
+  Job job{first.world_size(), placements_[batch.front()], scratch_ / "quiet.lock", {}, programs_.worker, {}};
+  for (const size_t index : batch)
+    job.cases.push_back({fs::absolute(options_.out / folder_of(index)), suite_.cases[index].config});
+  if (machine_.python && machine_.python->has_release(machine_.libraries.versions.at("libtorch")))
+    job.memory_library = programs_.libraries / "libisograd-memory.so";
+  return {first.is_native() ? programs_.command(programs_.worker, has_coarse_matmul(first))
+                            : programs_.python.command("isograd.engine"),
+          encode(job), job.world_size, job.placement.shares_cores};
+}
+
 void Runner::launch(Batch& batch) {
   const Case& first = suite_.cases[batch.front()];
-  Job job{first.world_size(), placements_[batch.front()], scratch_ / "quiet.lock", {}};
   for (const size_t index : batch) {
-    job.cases.push_back({fs::absolute(options_.out / case_folder(index)), suite_.cases[index].config});
-    fs::remove_all(job.cases.back().trace);
+    fs::remove_all(options_.out / folder_of(index));
     unjudged_[index] = 0;
   }
   JudgeClient& judge = judge_for(first);
-  Launch ranks(programs_, machine_, job, has_coarse_matmul(first), scratch_);
+  Launch ranks(programs_, machine_, program_for(batch), scratch_);
   options_.on_start(first);
   double case_started = seconds_now();
   for (size_t next = 0; !stopping(); sleep_for(poll_seconds)) {
     // Looked at first: a case that was done before the job was lost is not the one that lost it.
     const std::optional<Finding> trouble = ranks.check(suite_.cases[batch.front()].timeout);
-    while (const std::optional<double> seconds = ranks.done(next)) {
-      unjudged_[batch.front()] = *seconds;
-      judge.submit(batch.front(), job.cases[next++].trace);
+    while (const std::optional<Json> done = ranks.done(next)) {
+      ++next;
+      const auto ending = decode<CaseEnding>(*done);
+      const fs::path trace = fs::absolute(options_.out / folder_of(batch.front()));
+      unjudged_[batch.front()] = ending.seconds;
+      if (ending.unsupported) {
+        fs::remove_all(trace);
+        conclude(batch.front(), 0,
+                 Verdict::without_evidence(Status::Unsupported, {"unsupported", *ending.unsupported + "."}));
+      } else {
+        judge.submit(batch.front(), trace);
+      }
       batch.pop_front();
       if (batch.empty()) {
         collect_verdicts(false);
@@ -154,12 +191,12 @@ void Runner::launch(Batch& batch) {
 void Runner::give_up(Batch& batch, const Launch& ranks, const Finding& finding) {
   if (disk_is_full(options_.out)) {
     report_.stop("the disk is full");
-    for (const size_t index : batch) fs::remove_all(options_.out / case_folder(index));
+    for (const size_t index : batch) fs::remove_all(options_.out / folder_of(index));
     return;
   }
   // Ranks that cannot even start would fail in the same way for each case.
   for (size_t lost = ranks.started() ? 1 : batch.size(); lost > 0; --lost, batch.pop_front()) {
-    ranks.keep_logs(options_.out / case_folder(batch.front()));
+    ranks.keep_logs(options_.out / folder_of(batch.front()));
     conclude(batch.front(), 0, Verdict::without_evidence(Status::Error, finding));
   }
 }
@@ -176,29 +213,18 @@ void Runner::collect_verdicts(bool awaited) {
 void Runner::conclude(size_t index, double seconds, Verdict verdict) {
   const Case& c = suite_.cases[index];
   const Placement& placement = placements_[index];
-  CaseResult result;
-  result.id = c.id;
-  result.engine = c.engine;
-  result.model = c.workload.model.name;
-  result.layout = c.layout.text();
-  result.precision = c.config.at("precision").get<std::string>();
-  result.world_size = c.world_size();
-  result.expected = Json(c.expect.status).get<Status>();
-  result.expected_findings = c.expect.findings;
-  result.expected_reason = c.expect.reason;
+  CaseResult result = describe_case(c);
   result.reproduce = reproduce_line(c, options_);
-  result.workload = workload_hash(c);
   result.device = placement.device;
   result.backend = placement.backend;
   result.oversubscribed = placement.shares_devices || (placement.device == "cpu" && placement.shares_cores);
   result.seconds = unjudged_[index] + seconds;
-  result.config = c.config;
   result.conclude(std::move(verdict));
   unjudged_.erase(index);
 
-  const fs::path folder = options_.out / case_folder(index);
+  const fs::path folder = options_.out / folder_of(index);
   if (result.verdict.status == Status::Pass && !options_.keep_traces) fs::remove_all(folder);
-  if (fs::exists(folder)) result.folder = case_folder(index);
+  if (fs::exists(folder)) result.folder = folder_of(index);
   options_.on_finish(result);
   report_.add(index, std::move(result));
   report_.save();

@@ -13,10 +13,18 @@ struct RunOptions {
   fs::path out;
   DeviceRequest devices;
   bool keep_traces = false;
-  std::string command;  ///< How the user calls isograd, as one shell word.
+  std::string command;      ///< How the user calls isograd, as one shell word.
+  std::string python = {};  ///< As the user gave it.
   std::function<void(const Case&)> on_start = [](const Case&) {};
   std::function<void(const CaseResult&)> on_finish = [](const CaseResult&) {};
 };
+
+/// A report's keys that do not change during a run.
+Json report_head(const std::string& suite, const Machine& machine, const std::set<std::string>& backends);
+/// Where a case's trace goes, from the report's folder.
+fs::path case_folder(const std::string& id);
+/// What a result says of the case itself.
+CaseResult describe_case(const Case& c);
 
 /// For each case. Throws UsageError if the devices asked for are not there.
 std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request);
@@ -36,13 +44,13 @@ class Runner {
   void run_batches();
   /// Takes the cases that it has dealt with off the batch: all, unless the job was lost on the way.
   void launch(Batch& batch);
+  RankProgram program_for(const Batch& batch) const;
   void give_up(Batch& batch, const Launch& ranks, const Finding& finding);
   JudgeClient& judge_for(const Case& c);
   void collect_verdicts(bool awaited);
   void conclude(size_t index, double seconds, Verdict verdict);
   bool stopping();
-  Json head() const;
-  fs::path case_folder(size_t index) const;
+  fs::path folder_of(size_t index) const { return case_folder(suite_.cases[index].id); }
 
   const Suite& suite_;
   const Programs& programs_;

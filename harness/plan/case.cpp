@@ -15,6 +15,17 @@ using Words = std::vector<std::string>;
 
 bool among(const std::string& word, const Words& words) { return std::ranges::count(words, word) > 0; }
 
+void read_engine(KeyReader& keys, Case& c) {
+  c.engine = engine_names()[keys.choice("engine", engine_names())];
+  for (const auto& [key, option] : {std::pair("compile", &c.compile), {"compiled_autograd", &c.compiled_autograd}}) {
+    if (!c.is_native()) {
+      *option = keys.boolean(key, false);
+    } else if (keys.has(key)) {
+      refuse(key, " is given, but only the pytorch engine has it; add --engine pytorch, or remove ", key);
+    }
+  }
+}
+
 void read_layouts(KeyReader& keys, Case& c) {
   const auto world = static_cast<int>(keys.integer("world", 0, 1, largest_world));
   c.layout = parse_layout(keys.text("layout", "single"), world > 0 ? std::optional(world) : std::nullopt);
@@ -46,7 +57,8 @@ void read_procedure(KeyReader& keys, Case& c) {
   c.warmup_steps = static_cast<int>(keys.integer("warmup_steps", 1, 0, 100000));
   c.timed_steps = static_cast<int>(keys.integer("timed_steps", 3, 0, 100000));
   c.gate_balance = keys.boolean("gate_balance", false);
-  c.timeout = keys.real("timeout", 120, 0.1, 1e6);
+  // Compiling is one long wait with nothing to show for it.
+  c.timeout = keys.real("timeout", c.compile || c.compiled_autograd ? 900 : 120, 0.1, 1e6);
 }
 
 Expectation read_expectation(const Json& given) {
@@ -94,7 +106,7 @@ std::string make_id(const Case& c) {
 
 const std::vector<std::string>& case_keys() {
   static const Words keys = [] {
-    Words all = {"layout", "world", "engine", "name"};
+    Words all = {"layout", "world", "engine", "compile", "compiled_autograd", "name"};
     all.insert(all.end(), workload_keys().begin(), workload_keys().end());
     all.insert(all.end(), {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "gate_balance",
                            "timeout", "inject", "expect"});
@@ -103,12 +115,29 @@ const std::vector<std::string>& case_keys() {
   return keys;
 }
 
+const std::vector<std::string>& engine_names() {
+  static const Words names = {"native", "pytorch"};
+  return names;
+}
+
+std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
+  std::vector<Json> results;
+  for (const std::string& engine : split(overrides.value("engine", ""), ',')) {
+    Json& result = results.emplace_back(keys);
+    if (overrides.contains("engine") && keys.contains("engine") && keys["engine"] != lower(trim(engine))) {
+      for (const char* key : {"compile", "compiled_autograd", "expect"}) result.erase(key);
+    }
+    result.update(overrides);
+    if (overrides.contains("engine")) result["engine"] = engine;
+  }
+  return results;
+}
+
 Case resolve_case(const Json& keys) {
   require_keys(keys, case_keys(), "a case");
   KeyReader reader(keys);
   Case c;
-  const Words engines = {"native"};
-  c.engine = engines[reader.choice("engine", engines)];
+  read_engine(reader, c);
   reader.text("name", "");
   read_layouts(reader, c);
   c.workload = read_workload(reader, std::max(rows_wanted(c.layout), c.resume_from ? rows_wanted(*c.resume_from) : 1));
@@ -129,6 +158,13 @@ Case resolve_case(const Json& keys) {
   return c;
 }
 
+Case resolve_traced_case(const fs::path& trace, Json keys) {
+  require_keys(keys, case_keys(), "a case");
+  if (!keys.contains("timed_steps") && !fs::exists(trace / "timed")) keys["timed_steps"] = 0;
+  if (keys["engine"] != "pytorch") keys.erase("engine");
+  return resolve_case(keys);
+}
+
 Json subject_config(const Case& c) {
   Json config = c.config;
   for (const char* key : {"inject", "expect", "name"}) config.erase(key);
@@ -139,7 +175,7 @@ std::string workload_hash(const Case& c) {
   Json identity;
   for (const std::string& key : workload_keys()) identity[key] = c.config.value(key, Json());
   if (!c.workload.text_file.empty()) identity["data"] = hash_text(read_file(c.workload.text_file));
-  return cat(std::hex, std::setw(16), std::setfill('0'), hash_text(dump(identity)));
+  return hash_name(hash_text(dump(identity)));
 }
 
 std::vector<std::string> reproduce_arguments(const Case& c) {

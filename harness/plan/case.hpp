@@ -20,6 +20,8 @@ struct Expectation {
 struct Case {
   std::string id;
   std::string engine;
+  bool compile = false;  ///< torch.compile. This and the next are the pytorch engine's.
+  bool compiled_autograd = false;
   Workload workload;
   Layout layout;
   /// A resume case trains `resume_step` steps under this layout, saves, and goes on under `layout`.
@@ -38,15 +40,24 @@ struct Case {
   /// The keys whose values are not the defaults.
   std::vector<std::string> chosen;
 
+  bool is_native() const { return engine == "native"; }
   const Layout& layout_at(int step) const { return resume_from && step < resume_step ? *resume_from : layout; }
   int world_size() const { return std::max(layout.world_size(), resume_from ? resume_from->world_size() : 1); }
 };
 
 const std::vector<std::string>& case_keys();
+const std::vector<std::string>& engine_names();
+
+/// Gives `keys` the command line's `overrides`, once for each engine that they list. What the keys say of another
+/// engine, its options and what to expect of it, is left out. Throws UsageError.
+std::vector<Json> with_overrides(const Json& keys, const Json& overrides);
 
 /// Fills in defaults and checks all that can be checked without running, but for whether the fault applies: an override
 /// may rule a fault out, and a filter must then be able to leave its case out. Throws UsageError.
 Case resolve_case(const Json& keys);
+
+/// The same for a trace's header. Another trainer may give itself any name, and need not have a timed pass.
+Case resolve_traced_case(const fs::path& trace, Json keys);
 
 /// Throws UsageError if the workload cannot be cut this way. Chooses the micro-batch count if it is open.
 void fit_layout(Layout& layout, const Workload& workload);

@@ -132,6 +132,10 @@ const std::vector<std::string>& fault_names() {
 }
 
 void require_fault_applies(const Case& c) {
+  if (!c.inject.empty() && !c.is_native()) {
+    refuse("fault ", quote(c.inject), " can be planted only in the native engine; use --engine native, or put the ",
+           "mistake in a script for `isograd verify`");
+  }
   for (const Entry& entry : catalog()) {
     if (c.inject != entry.name) continue;
     for (const Need& need : entry.needs) {

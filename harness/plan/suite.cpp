@@ -121,9 +121,10 @@ class SuiteReader {
     if (keys.contains("data") && keys["data"].is_string() && keys["data"] != "synthetic") {
       keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
     }
-    const Json written = keys;
-    keys.update(overrides_);
-    Case c = resolve_case(keys);
+    for (const Json& overridden : with_overrides(keys, overrides_)) add_case(keys, resolve_case(overridden));
+  }
+
+  void add_case(const Json& written, Case c) {
     const auto [earlier, is_new] = seen_.try_emplace(c.id, written, c.config);
     if (is_new) {
       suite_.cases.push_back(std::move(c));

@@ -10,14 +10,6 @@
 
 namespace isograd {
 
-ShortText ShortText::of(std::string_view text) {
-  ShortText result;
-  std::ranges::copy(text.substr(0, result.characters.size()), result.characters.begin());
-  return result;
-}
-
-std::string ShortText::text() const { return {characters.begin(), std::ranges::find(characters, '\0')}; }
-
 void FlightRecord::begin_case() {
   activity = Activity::Computing;
   step = -1;

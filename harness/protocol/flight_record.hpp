@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -10,12 +11,18 @@
 
 namespace isograd {
 
-struct ShortText {
-  std::array<char, 32> characters{};
+template <size_t Size>
+struct FixedText {
+  std::array<char, Size> characters{};
 
-  static ShortText of(std::string_view text);
-  std::string text() const;
+  static FixedText of(std::string_view text) {
+    FixedText result;
+    std::ranges::copy(text.substr(0, Size), result.characters.begin());
+    return result;
+  }
+  std::string text() const { return {characters.begin(), std::ranges::find(characters, '\0')}; }
 };
+using ShortText = FixedText<32>;
 
 struct RecordedCall {
   uint64_t group = 0;    ///< Equal on all members, and different for every group.
@@ -29,6 +36,7 @@ struct RecordedCall {
 };
 
 /// What a rank is doing, and its latest calls. It lives in a mapped file: an update is a store, and outlives the rank.
+/// harness/python/isograd/flight.py has the same layout.
 struct FlightRecord {
   enum class Activity : int32_t { Starting, Computing, Connecting, Waiting, AtBarrier, WaitingForJudge };
 
@@ -51,6 +59,7 @@ struct FlightRecord {
   int32_t step = -1;
   bool timed = false;
   ShortText connecting_to;
+  FixedText<200> place;  ///< Where a Python rank is in its code, while it makes no call.
   int64_t call_count = 0;
   int64_t awaited = 0;  ///< A call's number, while Waiting.
   std::array<GroupCount, 32> groups{};

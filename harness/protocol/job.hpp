@@ -10,7 +10,7 @@ namespace isograd {
 /// Where the ranks of a case compute, and what carries their tensors.
 struct Placement {
   std::string device;   ///< "cpu" or "cuda".
-  std::string backend;  ///< "mpi" or "nccl".
+  std::string backend;  ///< "mpi", "gloo" or "nccl".
   bool shares_devices = false;
   bool shares_cores = false;
 
@@ -40,6 +40,9 @@ struct Job {
   Placement placement;
   std::string quiet_lock;  ///< Held by the judge while it works, and by rank 0 during a timed pass.
   std::vector<JobCase> cases;
+  // For an engine that is not the worker itself.
+  std::string worker;
+  std::string memory_library;  ///< Empty if it is built for another LibTorch than the engine has.
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
@@ -47,6 +50,20 @@ struct Job {
     field("placement", self.placement);
     field("quiet_lock", self.quiet_lock);
     field("cases", self.cases);
+    field("worker", self.worker);
+    field("memory_library", self.memory_library);
+  }
+};
+
+/// How all ranks have ended a case.
+struct CaseEnding {
+  double seconds = 0;
+  std::optional<std::string> unsupported = {};  ///< Why the engine cannot run it.
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("seconds", self.seconds);
+    field("unsupported", self.unsupported);
   }
 };
 
@@ -57,12 +74,13 @@ struct LaunchFolder {
   fs::path launcher_log() const { return path / "launcher.log"; }
   fs::path log(int rank) const { return path / cat("rank-", rank, ".log"); }
   fs::path record(int rank) const { return path / cat("rank-", rank, ".record"); }
-  /// Appears once all ranks have finished the case, and holds the seconds that it took.
+  /// Appears once all ranks have finished that case, or that rank has finished a script.
   fs::path done(size_t index) const { return path / cat("done-", index); }
 };
 
 /// Tells the worker which rank the launcher meant it to be.
 constexpr const char* rank_variable = "ISOGRAD_RANK";
+constexpr const char* local_rank_variable = "ISOGRAD_LOCAL_RANK";
 
 struct ProbedGpu {
   std::string name;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace isograd {
@@ -10,6 +11,13 @@ constexpr uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 30U)) * 0xbf58476d1ce4e5b9ULL;
   x = (x ^ (x >> 27U)) * 0x94d049bb133111ebULL;
   return x ^ (x >> 31U);
+}
+
+/// Sixteen hex digits.
+inline std::string hash_name(uint64_t hash) {
+  std::string name(16, '0');
+  for (size_t i = name.size(); i-- > 0; hash >>= 4U) name[i] = std::string_view("0123456789abcdef")[hash & 15U];
+  return name;
 }
 
 /// FNV-1a. Unlike std::hash, it is the same on every machine.

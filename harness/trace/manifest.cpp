@@ -46,6 +46,7 @@ Header read_header(const fs::path& trace) {
     throw Damaged(cat("trace.json has format ", quote(header.format), " version ", header.version,
                       ", but this isograd reads \"", Header().format, "\" version ", format_version));
   }
+  if (header.config.is_null() == !header.script) throw Damaged(R"(trace.json must have either "case" or "script")");
   return header;
 }
 

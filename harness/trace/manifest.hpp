@@ -23,7 +23,8 @@ class Damaged : public std::runtime_error {
 struct Header {
   std::string format = "isograd-trace";
   int version = format_version;
-  Json config;
+  Json config;                      ///< The case, for a reference model.
+  std::optional<Json> script = {};  ///< For any other model.
   std::string device = "cpu";
   bool shares_devices = false;  ///< Several ranks on one GPU were asked for.
   bool shares_cores = false;
@@ -32,7 +33,8 @@ struct Header {
   static void fields(Self& self, Field& field) {
     field("format", self.format);
     field("version", self.version);
-    field("case", self.config);
+    field("case", self.config, may_be_absent);
+    field("script", self.script);
     field("device", self.device, may_be_absent);
     field("shares_devices", self.shares_devices, may_be_absent);
     field("shares_cores", self.shares_cores, may_be_absent);
@@ -74,7 +76,7 @@ struct Piece {
 
 struct Timing {
   double step_seconds = 0;
-  double wait_seconds = 0;  ///< In communication, whether waiting or moving data.
+  double wait_seconds = 0;  ///< In communication, whether waiting or moving data. NaN if that is not known.
   double cpu_seconds = 0;   ///< CPU time outside communication, for each thread.
 
   double compute_seconds() const { return step_seconds - wait_seconds; }
@@ -143,6 +145,7 @@ struct Manifest {
   std::optional<Timing> timing;
   std::optional<Memory> memory;
   std::optional<Traffic> traffic;
+  std::optional<Json> script;
   std::vector<Piece> pieces;
 
   template <class Self, class Field>
@@ -161,6 +164,7 @@ struct Manifest {
     field("timing", self.timing);
     field("memory", self.memory);
     field("traffic", self.traffic);
+    field("script", self.script);
     field("pieces", self.pieces);
   }
 };

@@ -93,7 +93,7 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
     return Damaged(cat("rank ", manifest.rank, "'s ", printable(piece.key()), what...));
   };
   Entry& entry = entries_.try_emplace(piece.key(), Entry{piece.shape, {}}).first->second;
-  if (entry.shape != piece.shape) throw damaged(" has another shape than an earlier rank's");
+  if (entry.shape != piece.shape) throw ShapesDiffer(damaged(" has another shape than an earlier rank's").what());
   if (!piece.crc32) {
     const SafetensorsFile::Entry* stored = files_.at(manifest.rank).find(piece.key());
     if (stored == nullptr) throw damaged(" is in its manifest, but not in its safetensors file");
@@ -136,18 +136,31 @@ void PieceReader::require_whole(const std::string& key, const Shape& shape, at::
 at::Tensor PieceReader::values(const std::string& key, const Part& part) const {
   const Part::Holder* holder = first_with_values(part);
   if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
-  return files_.at(holder->rank).read(key).flatten();
+  const Part::Holder& first = part.holders.front();
+  // Copies may differ, and any rank may be the one that wrote the first holder's.
+  for (const Part::Holder& other : part.holders) {
+    if (first.crc32 && !other.crc32 && &other != holder && digest_of(key, other) == *first.crc32) holder = &other;
+  }
+  return values(key, *holder);
+}
+
+at::Tensor PieceReader::values(const std::string& key, const Part::Holder& holder) const {
+  return files_.at(holder.rank).read(key).flatten();
 }
 
 uint32_t PieceReader::digest_of(const std::string& key, const Part::Holder& holder) const {
   return holder.crc32 ? *holder.crc32 : digest(files_.at(holder.rank).read(key));
 }
 
+at::ScalarType PieceReader::dtype(const std::string& key) const {
+  const Part::Holder* holder = first_with_values(entries_.at(key).parts.front());
+  if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
+  return files_.at(holder->rank).find(key)->dtype;
+}
+
 at::Tensor PieceReader::assemble(const std::string& key) const {
   const Entry& entry = entries_.at(key);
-  const Part::Holder* holder = first_with_values(entry.parts.front());
-  if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
-  at::Tensor whole = at::empty(entry.shape, files_.at(holder->rank).find(key)->dtype);
+  at::Tensor whole = at::zeros(entry.shape, dtype(key));
   for (const Part& part : entry.parts) paint(whole, key, part);
   return whole;
 }

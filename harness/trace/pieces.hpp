@@ -37,6 +37,12 @@ struct Part {
   std::vector<Holder> holders;
 };
 
+/// Two ranks give one name to tensors of different shapes.
+class ShapesDiffer : public Damaged {
+ public:
+  using Damaged::Damaged;
+};
+
 /// Reads a folder's manifests, and then tensors one at a time. Throws Damaged.
 class PieceReader {
  public:
@@ -53,9 +59,13 @@ class PieceReader {
 
   /// Throws unless the pieces with values cover the tensor, and have this shape and dtype.
   void require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype) const;
-  /// From the first rank that wrote the part's values.
+  at::ScalarType dtype(const std::string& key) const;
+  /// The first holder's.
   at::Tensor values(const std::string& key, const Part& part) const;
+  /// Of a holder that wrote them.
+  at::Tensor values(const std::string& key, const Part::Holder& holder) const;
   uint32_t digest_of(const std::string& key, const Part::Holder& holder) const;
+  /// Zero where no piece is.
   at::Tensor assemble(const std::string& key) const;
   /// Writes one part into the whole tensor.
   void paint(const at::Tensor& whole, const std::string& key, const Part& part) const;

@@ -18,8 +18,12 @@ struct Dtype {
   at::ScalarType type;
 };
 
-constexpr std::array<Dtype, 5> dtypes = {
-    {{"F64", at::kDouble}, {"F32", at::kFloat}, {"BF16", at::kBFloat16}, {"F16", at::kHalf}, {"I64", at::kLong}}};
+constexpr std::array<Dtype, 6> dtypes = {{{"F64", at::kDouble},
+                                          {"F32", at::kFloat},
+                                          {"BF16", at::kBFloat16},
+                                          {"F16", at::kHalf},
+                                          {"I64", at::kLong},
+                                          {"BOOL", at::kBool}}};
 
 SafetensorsFile::Entry parse_entry(const std::string& name, const Json& json, Range data) {
   const auto type_name = json.at("dtype").get<std::string>();

@@ -1,5 +1,6 @@
 // isograd-worker FOLDER    one rank of the job in that launch folder; isograd starts it through MPI's launcher.
 // isograd-worker --probe   prints the libraries' versions and the GPUs as JSON.
+// isograd-worker --export  answers each line of input, a case and a folder, with a line once its inputs are there.
 
 #include <torch/version.h>
 
@@ -9,6 +10,7 @@
 #include "harness/measure/memory.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
+#include "harness/worker/export.hpp"
 #include "harness/worker/rank.hpp"
 #include "reference/precision.hpp"
 
@@ -25,6 +27,14 @@ Probe probe() {
   for (const Gpu& gpu : support.gpus)
     result.gpus.push_back({gpu.name, gpu.uuid, gpu.memory_bytes, gpu.compute_capability});
   return result;
+}
+
+void serve_exports() {
+  for (std::string line; std::getline(std::cin, line);) {
+    const auto request = decode<JobCase>(Json::parse(line));
+    export_inputs(resolve_case(request.config), request.trace);
+    std::cout << "done\n" << std::flush;
+  }
 }
 
 void work(const LaunchFolder& launch) {
@@ -52,6 +62,8 @@ int main(int argc, char** argv) {
     if (argc != 2) isograd::fail("isograd-worker is started by isograd; use `isograd run`");
     if (std::string_view(argv[1]) == "--probe") {
       std::cout << isograd::dump(isograd::encode(isograd::probe())) << '\n';
+    } else if (std::string_view(argv[1]) == "--export") {
+      isograd::serve_exports();
     } else {
       isograd::work({argv[1]});
     }

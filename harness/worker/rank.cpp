@@ -63,7 +63,7 @@ void Rank::run(const LaunchFolder& launch) {
     // The judge's baseline needs the GPU's memory next.
     if (device_.is_cuda()) at::accelerator::emptyCache();
     barrier();
-    if (rank_ == 0) write_json(launch.done(index), seconds + seconds_now());
+    if (rank_ == 0) write_json(launch.done(index), encode(CaseEnding{seconds + seconds_now()}));
   }
 }
 

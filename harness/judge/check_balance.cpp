@@ -1,0 +1,91 @@
+#include <cmath>
+
+#include "harness/judge/checks.hpp"
+#include "harness/plan/cost.hpp"
+#include "harness/support/statistics.hpp"
+
+namespace isograd::judge {
+namespace {
+
+using Manifests = std::vector<trace::Manifest>;
+
+struct Lateness {
+  double used = INFINITY;
+  double seconds = 0;
+  double usual = 0;
+};
+
+/// How late a rank is against the ranks that do the same work, or without such ranks against the other stages.
+Lateness lateness(const Workshare& share, const Manifests& manifests, int rank) {
+  const bool has_peers = std::ranges::count(share.stages, share.stages[rank]) > 1;
+  if (!has_peers && share.stage_flops.empty()) return {0};
+  const auto seconds = [&](const trace::Manifest& m) {
+    return compute_seconds(m.timing.value_or(trace::Timing{}), share.by_cpu_time);
+  };
+  const auto work = [&](const trace::Manifest& m) {
+    return static_cast<double>(m.tokens) * (has_peers ? 1 : share.stage_flops[share.stages[m.rank]]);
+  };
+  const trace::Manifest& own = manifests[rank];
+  std::vector<double> usual;
+  for (const trace::Manifest& other : manifests) {
+    if (other.rank == rank || other.tokens == 0) continue;
+    if (has_peers && share.stages[other.rank] != share.stages[rank]) continue;
+    // More work excuses more time, but less work need not take less: small kernels cost the same.
+    usual.push_back(seconds(other) * std::max(1.0, work(own) / work(other)));
+  }
+  if (usual.empty() || own.tokens == 0) return {0};
+  const double typical = median(usual);
+  constexpr double scheduler_noise = 2e-3;
+  const double allowed = std::max(typical * (has_peers ? 1 : 2), scheduler_noise);
+  return {std::max(0.0, seconds(own) - typical) / allowed, seconds(own), typical};
+}
+
+}  // namespace
+
+void check_balance(const std::vector<Manifests>& steps, const Workshare& work, Ledger& ledger) {
+  std::vector<Lateness> least(work.stages.size());
+  bool timed_by_all = true;
+  for (const Manifests& manifests : steps) {
+    for (int rank = 0; rank < std::ssize(least); ++rank) {
+      const std::optional<trace::Timing>& timing = manifests[rank].timing;
+      timed_by_all = timed_by_all && timing && !std::isnan(timing->wait_seconds);
+      const Lateness now = lateness(work, manifests, rank);
+      if (now.used < least[rank].used) least[rank] = now;
+    }
+  }
+  if (least.size() == 1 || !timed_by_all) {
+    ledger.note("balance", least.size() == 1 ? "there is one rank" : "the trace has no compute times");
+    return;
+  }
+  Finding finding{.code = "straggler", .message = {}, .warning = !work.gate};
+  for (int rank = 0; rank < std::ssize(least); ++rank) {
+    if (!ledger.score("balance", least[rank].used)) finding.ranks.push_back(rank);
+  }
+  if (finding.ranks.empty()) return;
+  const Lateness worst = std::ranges::max(least, {}, &Lateness::used);
+  finding.message =
+      cat(numbered("rank", finding.ranks), " computed late at every step: ", format_seconds(worst.seconds),
+          " at best, where others need ", format_seconds(worst.usual),
+          " for as much work. All ranks wait for the slowest, so check its device and what else runs there.");
+  ledger.reject("balance", finding);
+}
+
+void check_balance(const Subject& subject, Ledger& ledger) {
+  const Case& c = subject.c;
+  Workshare work{{}, {}, goes_by_cpu_time(subject.header), c.gate_balance};
+  const Mesh mesh(c.layout);
+  for (int rank = 0; rank < c.layout.world_size(); ++rank) work.stages.push_back(mesh.index(rank, Axis::Pp));
+  for (int stage = 0; stage < c.layout.pp; ++stage)
+    work.stage_flops.push_back(stage_flops_per_token(c.workload, c.layout, stage));
+  std::vector<Manifests> steps = subject.timed_steps();
+  if (steps.empty()) {
+    for (int step = c.resume_step; step < c.steps; ++step) {
+      for (trace::Manifest& manifest : steps.emplace_back(subject.manifests(step))) manifest.pieces = {};
+    }
+  } else {
+    steps.erase(steps.begin(), steps.begin() + c.warmup_steps);
+  }
+  check_balance(steps, work, ledger);
+}
+
+}  // namespace isograd::judge

@@ -1,0 +1,143 @@
+#include "harness/judge/replicas.hpp"
+
+#include <set>
+
+namespace isograd::judge {
+namespace {
+
+struct Disagreement {
+  std::vector<std::string> tensors;
+  std::set<int> ranks;
+  std::set<int> outvoted;  ///< Ranks whose copy differs from a majority's.
+  std::set<Axis> axes;
+};
+
+bool compare_holders(const trace::PieceReader& pieces, const std::string& key, const trace::Part& part,
+                     const std::optional<Mesh>& mesh, Disagreement& found) {
+  if (part.holders.size() == 1) return true;
+  std::map<int, uint32_t> digests;
+  std::map<uint32_t, size_t> votes;
+  for (const trace::Part::Holder& holder : part.holders) ++votes[digests[holder.rank] = pieces.digest_of(key, holder)];
+  if (votes.size() == 1) return true;
+  const bool has_majority =
+      std::ranges::any_of(votes, [&](const auto& vote) { return 2 * vote.second > digests.size(); });
+  for (const auto& [rank, digest] : digests) {
+    found.ranks.insert(rank);
+    if (!has_majority || 2 * votes[digest] <= digests.size()) found.outvoted.insert(rank);
+    if (!mesh) continue;
+    for (const Axis axis : all_axes) {
+      const auto neighbour = digests.find(mesh->moved(rank, axis, 0));
+      if (neighbour != digests.end() && neighbour->second != digest) found.axes.insert(axis);
+    }
+  }
+  return false;
+}
+
+/// Parts can overlap without being the same region, as when two stages shard a tied weight differently.
+bool compare_overlaps(const trace::PieceReader& pieces, const std::string& key, Disagreement& found) {
+  const trace::PieceReader::Entry& entry = pieces.entries().at(key);
+  int64_t held = 0;
+  for (const trace::Part& part : entry.parts) held += part.region.range.size();
+  if (held == elements(entry.shape)) return true;
+  const at::Tensor whole = pieces.assemble(key);
+  bool agree = true;
+  for (const trace::Part& part : entry.parts) {
+    if (trace::digest(trace::extract(whole, part.region)) == trace::digest(pieces.values(key, part))) continue;
+    agree = false;
+    for (const trace::Part::Holder& holder : part.holders) found.ranks.insert(holder.rank);
+  }
+  return agree;
+}
+
+std::string likely_cause(const Disagreement& found, const std::string& kind, size_t total) {
+  if (found.outvoted.size() == 1) {
+    return cat("Rank ", *found.outvoted.begin(),
+               " alone disagrees with the others, so suspect its device or its link.");
+  }
+  if (kind == trace::parameter_kind) return "They started from different values, or were updated differently.";
+  if (found.axes == std::set{Axis::Pp}) return "The stages that share a tied weight probably never sum its gradient.";
+  if (found.axes == std::set{Axis::Tp}) {
+    return "Tensor parallelism does not split these, so with a split sequence their gradients need a sum over tp.";
+  }
+  if (found.tensors.size() == total) return "The gradients were probably never reduced between these ranks.";
+  return "The other gradients agree, so a reduction either missed these or was corrupted.";
+}
+
+/// How far apart a part's copies are, if they differ only among ranks that read the same rows. Else infinity.
+double redundant_distance(const trace::PieceReader& pieces, const std::string& key, const trace::Part& part,
+                          const std::vector<int>& readers) {
+  std::map<int, std::set<uint32_t>> by_rows;
+  std::map<uint32_t, at::Tensor> values;
+  for (const trace::Part::Holder& holder : part.holders) {
+    const uint32_t digest = pieces.digest_of(key, holder);
+    by_rows[readers.at(holder.rank)].insert(digest);
+    if (!holder.crc32) values[digest] = pieces.values(key, holder);
+  }
+  double distance = 0;
+  for (const auto& [rows, digests] : by_rows) {
+    if (digests != by_rows.begin()->second) return INFINITY;
+    for (const uint32_t digest : digests) {
+      if (!values.contains(digest)) return INFINITY;
+      const double own = l2(values[digest] - values.begin()->second);
+      distance = std::isnan(own) ? INFINITY : std::max(distance, own);
+    }
+  }
+  return distance;
+}
+
+}  // namespace
+
+bool Replicas::check_gradients(const trace::PieceReader& pieces, const char* kind, const Names& names,
+                               const Ranks& ranks, const GradientTolerances& tolerances, int step, Ledger& ledger) {
+  // One yardstick, since these copies share all but the last roundings.
+  return check(
+      pieces, kind, names, ranks, [&](const std::string& name) { return tolerances.tensors.at(name).l2 / k; }, step,
+      ledger);
+}
+
+bool Replicas::check_parameters(const trace::PieceReader& pieces, const Names& names, const Ranks& ranks,
+                                const Tensors& before, int step, Ledger& ledger) {
+  const auto slack = [&](const std::string& name) {
+    if (!drifting_ || !before.contains(name)) return 0.0;
+    return drift_tolerance(travelled_[name] +=
+                           l2(pieces.assemble(piece_key(trace::parameter_kind, name)) - before.at(name)));
+  };
+  return check(pieces, trace::parameter_kind, names, ranks, slack, step, ledger);
+}
+
+bool Replicas::check(const trace::PieceReader& pieces, const char* kind, const Names& names, const Ranks& ranks,
+                     const Slack& slack, int step, Ledger& ledger) {
+  Disagreement found;
+  for (const std::string& name : names) {
+    const std::string key = piece_key(kind, name);
+    if (!pieces.entries().contains(key)) continue;
+    const double allowed = ranks.readers.empty() ? 0 : slack(name);
+    bool agree = compare_overlaps(pieces, key, found);
+    for (const trace::Part& part : pieces.entries().at(key).parts) {
+      const double distance =
+          allowed > 0 && part.holders.size() > 1 ? redundant_distance(pieces, key, part, ranks.readers) : INFINITY;
+      if (!(distance <= allowed)) {
+        agree = compare_holders(pieces, key, part, ranks.mesh, found) && agree;
+      } else if (distance > 0) {
+        drifting_ = true;
+        ledger.score("replicas", distance / allowed, step, name);
+        ledger.note("replicas", "ranks that read the same rows compute some gradients each, and differ by rounding");
+      }
+    }
+    if (!agree) found.tensors.push_back(name);
+  }
+  if (found.tensors.empty()) return ledger.score("replicas", 0);
+  std::vector<std::string> axes;
+  for (const Axis axis : found.axes) axes.emplace_back(axis_name(axis));
+  const std::vector<int> among(found.ranks.begin(), found.ranks.end());
+  const std::string message =
+      cat("copies of ", found.tensors.size(), " of ", count_of(std::ssize(names), kind), " differ at step ", step, " (",
+          some_of(found.tensors), "), among ", numbered("rank", among),
+          axes.empty() ? "" : cat(", along the ", join(axes, " and "), axes.size() == 1 ? " axis" : " axes"), ". ",
+          likely_cause(found, kind, names.size()));
+  return ledger.reject(
+      "replicas", {"replicas-differ", message,
+                   found.outvoted.size() == 1 ? std::vector{*found.outvoted.begin()} : among, found.tensors, step});
+}
+
+}  // namespace isograd::judge

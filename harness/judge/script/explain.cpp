@@ -1,0 +1,182 @@
+// Why a script's gradients differ from one process's.
+
+#include "harness/judge/script/checks.hpp"
+#include "harness/support/statistics.hpp"
+
+namespace isograd::judge::script {
+namespace {
+
+using SumsByName = std::map<std::string, Sums>;
+
+SumsByName outputs_of(const RunStep& run, const std::vector<int>& readers) {
+  SumsByName all;
+  for (int rank = 0; rank < std::ssize(readers); ++rank) {
+    if (readers[rank] != rank) continue;
+    for (const Sums& own : run.records[rank].outputs) {
+      all[own.name].elements += own.elements;
+      all[own.name].squares += own.squares;
+    }
+  }
+  return all;
+}
+
+/// The module from which on all outputs differ. One that differs alone may just give a rank's part of a sum.
+std::optional<std::string> first_wrong_output(const Step& step) {
+  SumsByName parallel = outputs_of(step.parallel, step.readers);
+  std::vector<SumsByName> nudged;
+  for (const RunStep& run : step.nudged) nudged.push_back(outputs_of(run, {0}));
+  std::optional<std::string> first;
+  for (const Sums& right : step.plain.records.front().outputs) {
+    const Sums& own = parallel[right.name];
+    if (own.elements != right.elements) continue;
+    double yardstick = step.script.working_eps() * right.squares;
+    for (SumsByName& run : nudged) yardstick = std::max(yardstick, std::abs(run[right.name].squares - right.squares));
+    const bool holds = std::abs(own.squares - right.squares) <= k * yardstick;
+    first = holds ? std::nullopt : std::optional(first.value_or(right.name));
+  }
+  return first;
+}
+
+std::optional<std::string> differing_buffer(const Step& step, const RunStep& other) {
+  for (const Record& record : other.records) {
+    for (const Sums& own : record.buffers) {
+      const std::vector<Sums>& rights = step.plain.records.front().buffers;
+      const auto right = std::ranges::find(rights, own.name, &Sums::name);
+      if (right == rights.end() || right->elements != own.elements) continue;
+      if (!(std::abs(own.squares - right->squares) <= k * step.script.working_eps() * right->squares)) return own.name;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> explain_forward(const Step& step) {
+  const std::optional<std::string> module = first_wrong_output(step);
+  if (!module) return std::nullopt;
+  std::string cause =
+      "Look at what is computed there or just before it, such as a bias that every rank adds before a sum, "
+      "a missing collective, or statistics over the rank's own batch.";
+  if (const auto buffer = step.index == 0 ? differing_buffer(step, step.parallel) : std::nullopt)
+    cause = cat("The buffer ", printable(*buffer), " differs between the runs, so check how it is filled.");
+  if (step.index > 0)
+    cause =
+        "The earlier steps were right, so forward probably reads a stale copy of the weights, or other state that has "
+        "come apart.";
+  return Finding{.code = "forward-mismatch",
+                 .message = cat("with the same parameters and samples at step ", step.index,
+                                ", the outputs differ from one process's, from ",
+                                module->empty() ? "the model's own forward" : printable(*module), " on. ", cause),
+                 .step = step.index};
+}
+
+std::optional<Finding> explain_discards(const Step& step) {
+  std::vector<int> ranks;
+  std::string counts;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    const std::vector<Pass>& passes = step.parallel.records[rank].passes;
+    const auto lost = std::ranges::count(passes, true, &Pass::discarded);
+    if (lost == 0) continue;
+    ranks.push_back(rank);
+    counts = cat(lost, " of ", passes.size());
+  }
+  if (ranks.empty()) return std::nullopt;
+  return Finding{"partial-batch",
+                 cat("zero_grad() throws away the gradients of ", counts, " micro-batches at step ", step.index,
+                     ", on ", numbered("rank", ranks), ". Call it once a step, outside the accumulation loop."),
+                 ranks,
+                 {},
+                 step.index};
+}
+
+/// Backward starts from each sample's weight in the loss, which a sound run changes by one factor for all of them.
+std::optional<Finding> explain_weights(const Step& step) {
+  std::map<uint64_t, double> right;
+  for (const Pass* pass : feeding_passes(step.plain, 0)) {
+    const Digests& digests = pass->inputs.front().views.front();
+    for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) right[digests[i]] = pass->weights[i];
+  }
+  std::multimap<double, int> factors;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    for (const Pass* pass : feeding_passes(step.parallel, rank)) {
+      const Digests& digests = pass->inputs.front().views.front();
+      std::vector<double> ratios;
+      for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) {
+        if (right[digests[i]] > 0 && std::isfinite(pass->weights[i]))
+          ratios.push_back(pass->weights[i] / right[digests[i]]);
+      }
+      if (ratios.empty()) continue;
+      if (!near(quantile(ratios, 0.25), quantile(ratios, 0.75))) return std::nullopt;
+      factors.emplace(median(ratios), rank);
+    }
+  }
+  if (factors.empty()) return std::nullopt;
+  const auto [least, light] = *factors.begin();
+  const auto [most, heavy] = *factors.rbegin();
+  if (most <= least * (1 + std::max(1e-4, step.script.working_eps()))) return std::nullopt;
+  return Finding{
+      "loss-weighting",
+      cat("the samples do not weigh in the loss as they do in one process at step ", step.index, ": those of ",
+          light == heavy ? cat("one micro-batch on rank ", heavy) : cat("rank ", heavy), " weigh ",
+          fixed(most / least, 4), " times as much as those of ", light == heavy ? "another" : cat("rank ", light),
+          ". That is probably a mean of means over pieces of unequal size. Divide the summed loss by the global "
+          "batch's count instead."),
+      light == heavy ? std::vector{heavy} : std::vector{std::min(light, heavy), std::max(light, heavy)},
+      {},
+      step.index};
+}
+
+}  // namespace
+
+std::vector<Rival> rivals_of(const Step& step, const Names& names) {
+  const std::vector<std::pair<std::string, std::string>> known = {
+      {"last-pass", "each rank's last micro-batch alone. Accumulation probably overwrites instead of adding"},
+      {"first-pass", "each rank's first micro-batch alone. Later ones are probably never added"},
+      {"first-rank", "the first rank's samples alone. The reduction probably copies instead of summing"},
+      {"last-rank", "the last rank's samples alone. The reduction probably copies instead of summing"}};
+  std::vector<Rival> rivals;
+  for (const auto& [rerun, message] : known) {
+    if (!step.script.has_rerun(rerun, step.index)) continue;
+    rivals.push_back({"partial-batch", message, [&step, &names, rerun] {
+                        return step.script.alone(rerun, step.index).tensors(trace::gradient_kind, names);
+                      }});
+  }
+  return rivals;
+}
+
+Finding explain_mismatch(const Step& step, const Samples& samples, Finding general) {
+  const auto not_comparable = [&](const std::string& why) {
+    return Finding{.code = "not-comparable",
+                   .message = cat("the gradients differ at step ", step.index, ", but that need be no fault: ", why),
+                   .step = step.index};
+  };
+  if (samples.relation == Samples::Relation::Other) return samples.finding;
+  // These reproduce the parallel run's numbers, so nothing else was different.
+  if (general.code != "gradient-mismatch" && general.code != "gradient-scale") return general;
+  if (general.code == "gradient-scale" && step.plain.records.front().clips != step.parallel.records.front().clips)
+    general.message += " Only one of the two runs was seen to clip its gradients.";
+  if (general.code == "gradient-scale" && general.tensors.size() > 1) return explain_weights(step).value_or(general);
+  if (step.any(&Record::random)) {
+    return not_comparable(
+        "the forward pass draws random numbers, and a sample gets other ones on another rank. Switch "
+        "that noise off, or draw it for the global batch and pass each rank its part.");
+  }
+  if (samples.differing_input) {
+    return not_comparable(cat("the model's ", printable(*samples.differing_input),
+                              " is not the same in both runs. Make it independent of the number of processes."));
+  }
+  const Names& norms = step.parallel.records.front().batchnorms;
+  if (!norms.empty() && !samples.same_passes && !step.script.accepts("batchnorm")) {
+    return {.code = "batchnorm",
+            .message = cat(
+                "the gradients differ from one process's at step ", step.index, ", and BatchNorm (",
+                printable(some_of(norms)),
+                ") takes its statistics from each rank's own samples, so the model depends on the number of processes. "
+                "Use SyncBatchNorm, or add --accept batchnorm to judge all else."),
+            .step = step.index};
+  }
+  for (const auto explain : {explain_forward, explain_discards, explain_weights}) {
+    if (std::optional<Finding> finding = explain(step)) return *finding;
+  }
+  return general;
+}
+
+}  // namespace isograd::judge::script

@@ -1,0 +1,37 @@
+#include "harness/judge/spread.hpp"
+
+#include "harness/plan/rank_plan.hpp"
+
+namespace isograd::judge {
+
+Spread::Spread(const Architecture& model, const Layout& layout)
+    : degrees({{layout.replicate, "the dp_replicate degree"},
+               {layout.shard, "the dp_shard degree"},
+               {layout.dp(), "the data-parallel degree"},
+               {layout.tp, "the tp degree"},
+               {layout.pp, "the pp degree"},
+               {layout.microbatches, "the micro-batch count"},
+               {layout.accumulate, "the accumulation count"},
+               {layout.passes(), "the number of passes"},
+               {layout.world_size(), "the world size"}}),
+      microbatches(layout.microbatches),
+      parts(layout.pp * layout.chunks),
+      part_noun(layout.chunks > 1 ? "chunk" : "stage") {
+  for (int part = 0; part < parts; ++part) {
+    const Range segments = chunk_segments(model, part, parts);
+    for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
+      for (const int index : model.segments[segment].parameters) {
+        const std::string& name = model.parameters[index].name;
+        if (part_of.try_emplace(name, part).first->second != part) shared.insert(name);
+      }
+    }
+  }
+}
+
+std::optional<std::string> Spread::degree_named(double value) const {
+  const auto matches = [&](const auto& degree) { return degree.first > 1 && near(value, degree.first); };
+  const auto found = std::ranges::find_if(degrees, matches);
+  return found == degrees.end() ? std::nullopt : std::optional(found->second);
+}
+
+}  // namespace isograd::judge

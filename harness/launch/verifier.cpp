@@ -1,0 +1,176 @@
+#include "harness/launch/verifier.hpp"
+
+#include "harness/launch/judge_client.hpp"
+#include "harness/support/error.hpp"
+
+namespace isograd {
+namespace {
+
+/// The end of a verification before the judge had its say.
+class Stopped : public std::runtime_error {
+ public:
+  Stopped(Status status, const Finding& finding)
+      : std::runtime_error(finding.message),
+        verdict(std::make_shared<Verdict>(Verdict::without_evidence(status, finding))) {}
+  std::shared_ptr<Verdict> verdict;
+};
+
+int steps_of(const Json& ending) { return ending.at("steps").get<int>(); }
+
+Finding idle_finding(const std::vector<int>& idle, int world_size) {
+  return {"idle-ranks",
+          cat(numbered("rank", idle), " of ", world_size,
+              " never called the model, while the others trained without them. "
+              "The parallel setting probably has no effect there."),
+          idle};
+}
+
+/// In a script's terms. Ranks that the others finished without are no hang, but idle.
+Stopped explain(Finding finding, const Launch& ranks, int world_size, bool alone) {
+  std::vector<int> idle;
+  int finished = 0;
+  const RankStates states = ranks.look(false);
+  for (int rank = 0; rank < world_size; ++rank) {
+    const std::optional<Json> ending = ranks.done(rank);
+    const std::optional<FlightRecord>& record = states[rank].record;
+    finished += static_cast<int>(ending && steps_of(*ending) > 0);
+    if (record && record->activity != FlightRecord::Activity::Starting && record->step < 0) idle.push_back(rank);
+  }
+  if (finding.code == "hang" && finished > 0 && finished + std::ssize(idle) == world_size)
+    return {Status::Fail, idle_finding(idle, world_size)};
+  constexpr std::string_view usual = "no rank made progress";
+  if (finding.message.starts_with(usual)) finding.message.replace(0, usual.size(), "the script made no optimizer step");
+  if (alone) {
+    finding.message =
+        cat("the parallel run ended well, but the one-process run did not. If the script cannot start on one "
+            "process, give one that can with --baseline-script. There, ",
+            finding.message);
+  } else if (finding.details.find("ModuleNotFoundError") != std::string::npos) {
+    finding.message =
+        "a module is missing; --python picks the interpreter that has the script's packages. There, " + finding.message;
+  }
+  return {Status::Error, finding};
+}
+
+/// The steps that all ranks made.
+int common_steps(const std::vector<Json>& endings, const std::string& who) {
+  std::vector<int> idle;
+  for (int rank = 0; rank < std::ssize(endings); ++rank) {
+    if (!endings[rank].at("called").get<bool>()) idle.push_back(rank);
+  }
+  const auto [fewest, most] = std::ranges::minmax_element(endings, {}, steps_of);
+  if (steps_of(*most) == 0) {
+    throw Stopped(
+        Status::Error,
+        {"no-step", cat(who, " ended with no optimizer step",
+                        idle.empty() ? ", though it called a model" : " and no call of a model",
+                        ". Check that its arguments make it train. If it updates parameters by hand, put that inside "
+                        "`with isograd.step(parameters):`.")});
+  }
+  if (!idle.empty()) throw Stopped(Status::Fail, idle_finding(idle, static_cast<int>(endings.size())));
+  if (steps_of(*fewest) == steps_of(*most)) return steps_of(*most);
+  const auto rank = static_cast<int>(fewest - endings.begin());
+  throw Stopped(Status::Error, {"uneven-steps",
+                                cat("rank ", rank, " ended after ", count_of(steps_of(*fewest), "optimizer step"),
+                                    ", while rank ", most - endings.begin(), " made ", steps_of(*most),
+                                    ". Give every rank as many batches, or lower --steps."),
+                                {rank}});
+}
+
+}  // namespace
+
+Verifier::Verifier(const Programs& programs, const Machine& machine, VerifyOptions options, const fs::path& trace)
+    : programs_(programs),
+      machine_(machine),
+      options_(std::move(options)),
+      trace_(fs::absolute(trace)),
+      scratch_(trace_.parent_path()) {}
+
+std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int steps) {
+  const bool alone = !reruns.empty();
+  const ScriptCommand& command = alone ? options_.alone : options_.parallel;
+  const int world_size = alone ? 1 : options_.world_size;
+  const Json job = {{"world_size", world_size},       {"script", command.script}, {"is_module", command.is_module},
+                    {"arguments", command.arguments}, {"trace", trace_.string()}, {"steps", steps},
+                    {"accept", options_.accept},      {"reruns", reruns}};
+  Launch ranks(programs_, machine_,
+               {programs_.python.command("isograd.verify"), job, world_size, world_size > machine_.cores},
+               scratch_.path());
+  for (;; sleep_for(0.02)) {
+    if (const std::optional<std::string> signal = interruption()) fail("interrupted by ", *signal);
+    // Looked at first: ranks that had finished by then are not the ones in trouble.
+    const std::optional<Finding> trouble = ranks.check(options_.timeout);
+    std::vector<Json> endings;
+    while (std::ssize(endings) < world_size) {
+      std::optional<Json> ending = ranks.done(endings.size());
+      if (!ending) break;
+      endings.push_back(std::move(*ending));
+    }
+    if (std::ssize(endings) < world_size && !trouble) continue;
+    ranks.keep_logs(trace_ / (alone ? "one-process" : "."));
+    if (trouble && std::ssize(endings) < world_size) throw explain(*trouble, ranks, world_size, alone);
+    return endings;
+  }
+}
+
+void Verifier::write_header(const CaseResult& result, int steps) const {
+  write_json(trace_ / "trace.json", {{"format", "isograd-trace"},
+                                     {"version", 1},
+                                     {"script",
+                                      {{"world_size", options_.world_size},
+                                       {"steps", steps},
+                                       {"precision", result.precision},
+                                       {"accept", options_.accept}}},
+                                     {"device", result.device},
+                                     {"shares_devices", options_.share_devices},
+                                     {"shares_cores", result.oversubscribed}});
+}
+
+Verdict Verifier::reach_verdict(CaseResult& result) {
+  options_.on_stage(cat("running it on ", options_.world_size, " processes"));
+  const std::vector<Json> endings = launch({}, options_.steps);
+  int steps = common_steps(endings, "the script");
+  const Json& first = endings.front();
+  result.layout = first.at("layout").get<std::string>();
+  result.device = first.at("device").get<std::string>();
+  result.backend = first.at("backend").get<std::string>();
+  result.oversubscribed = options_.world_size > machine_.cores;
+  result.precision = options_.precision;
+  for (const char* coarsest : {"bf16", "fp16", "tf32", "fp32", "fp64"}) {
+    const auto uses = [&](const Json& ending) { return ending.at("precision") == coarsest; };
+    if (result.precision.empty() && std::ranges::any_of(endings, uses)) result.precision = coarsest;
+  }
+  write_header(result, steps);
+
+  options_.on_stage("running it on one, from the same parameters and from two nudges of them");
+  steps = common_steps(launch({"plain", "nudged-up", "nudged-down"}, steps), "the one-process run");
+  write_header(result, steps);
+  JudgeClient judge({programs_.judge, "--serve", scratch_.path() / "quiet.lock"}, scratch_.path() / "judge.log");
+  Verdict verdict = judge.await(trace_).verdict;
+  if (const Finding* cause = verdict.cause(); cause != nullptr && cause->code == "gradient-mismatch") {
+    options_.on_stage("running it on parts of the batch, to find the cause");
+    try {
+      launch({"last-pass", "first-pass", "first-rank", "last-rank"}, cause->step.value_or(0) + 1);
+      verdict = judge.await(trace_).verdict;
+    } catch (const Stopped& stopped) {
+      verdict.findings.push_back({.code = "diagnosis-cut-short", .message = stopped.what(), .warning = true});
+    }
+  }
+  if (steps < options_.steps) {
+    verdict.findings.push_back(
+        {.code = "fewer-steps",
+         .message = cat("the script ends after ", count_of(steps, "step"), ", so no more were judged."),
+         .warning = true});
+  }
+  return verdict;
+}
+
+void Verifier::run(CaseResult& result) {
+  try {
+    result.conclude(reach_verdict(result));
+  } catch (const Stopped& stopped) {
+    result.conclude(*stopped.verdict);
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,67 @@
+"""A rank's time and memory in one step."""
+
+import ctypes
+import time
+
+import torch
+
+from isograd.launch import Json
+
+
+class Meter:
+    def __init__(self, device: torch.device, memory_library: str) -> None:
+        self._device = device
+        self._cuda = device.type == "cuda"
+        self._counter = ctypes.CDLL(memory_library) if memory_library and not self._cuda else None
+        if self._counter is not None:
+            self._counter.isograd_live_bytes.restype = self._counter.isograd_peak_bytes.restype = ctypes.c_int64
+            self._counter.isograd_count_cpu_tensors()
+        self._seconds = self._cpu_seconds = 0.0
+        self._events: list[torch.cuda.Event] = []
+        self._peak = 0
+
+    def begin_step(self) -> None:
+        self._seconds = self._cpu_seconds = 0.0
+        self._events, self._peak = [], 0
+        self.resume()
+
+    def resume(self) -> None:
+        if self._cuda:
+            torch.cuda.reset_peak_memory_stats(self._device)
+        elif self._counter is not None:
+            self._counter.isograd_reset_peak()
+        self._mark(-1)
+
+    def pause(self) -> None:
+        self._mark(1)
+        if self._cuda:
+            self._peak = max(self._peak, torch.cuda.max_memory_allocated(self._device))
+        elif self._counter is not None:
+            self._peak = max(self._peak, self._counter.isograd_peak_bytes())
+
+    def _mark(self, sign: int) -> None:
+        self._seconds += sign * time.perf_counter()
+        self._cpu_seconds += sign * time.thread_time()
+        if self._cuda:
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record()
+
+    def timing(self) -> Json:
+        """After pause(). Gloo works on threads of its own, so this thread is off the CPU just while it waits."""
+        if not self._cuda:
+            busy = min(self._cpu_seconds, self._seconds)
+            return {"step_seconds": self._seconds, "wait_seconds": self._seconds - busy, "cpu_seconds": busy}
+        self._events[-1].synchronize()
+        seconds = (
+            sum(start.elapsed_time(end) for start, end in zip(self._events[::2], self._events[1::2], strict=True)) / 1e3
+        )
+        # PyTorch orders its streams inside C++, so a GPU's waits cannot be told from its work.
+        return {"step_seconds": seconds, "wait_seconds": None, "cpu_seconds": self._cpu_seconds}
+
+    def memory(self, state_bytes: Json) -> Json | None:
+        if not self._cuda and self._counter is None:
+            return None
+        live = (
+            torch.cuda.memory_allocated(self._device) if self._counter is None else self._counter.isograd_live_bytes()
+        )
+        return {"live_bytes": live, "peak_bytes": self._peak} | state_bytes

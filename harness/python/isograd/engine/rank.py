@@ -1,0 +1,200 @@
+"""One rank of a launch. Like the native worker, it runs each case twice: traced, then timed."""
+
+import fcntl
+import gc
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+
+from isograd.collectives import Call, Tap, Traffic
+from isograd.engine.inputs import Inputs, Layout
+from isograd.engine.limits import why_unsupported
+from isograd.engine.meter import Meter
+from isograd.engine.parallelize import groups_of
+from isograd.engine.trainer import Trainer
+from isograd.flight import Activity
+from isograd.launch import Json, Launch, write_json
+from isograd.pieces import StepWriter, blank_manifest, device_keys, drop_claims, local, reduced_gradient, region_of
+
+# The supervisor decides what a hang is.
+NEVER = timedelta(days=7)
+
+
+class Rank:
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.rank, self.flight = launch, launch.rank, launch.flight
+        self.placement = launch.job["placement"]
+        self.exporter = None
+        if self.rank == 0:
+            command = [launch.job["worker"], "--export"]
+            self.exporter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.device = torch.device("cpu")
+        if self.placement["device"] == "cuda":
+            if not torch.cuda.is_available():
+                raise RuntimeError(f"{sys.executable}'s PyTorch sees no GPU; use --device cpu, or another --python")
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+            self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        self.meter = Meter(self.device, launch.job["memory_library"])
+        store = dist.FileStore(str(launch.folder / "store"), launch.world_size)
+        backend = "cpu:gloo,cuda:nccl" if self.placement["backend"] == "nccl" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=launch.world_size, timeout=NEVER)
+        self.control = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")
+        self.traffic = Traffic()
+
+    def run(self) -> None:
+        self.flight.watch()
+        for index, case in enumerate(self.launch.job["cases"]):
+            self.flight.begin()
+            ending = self.run_case(Path(case["trace"]), case["config"])
+            self.barrier()
+            if self.rank == 0:
+                shutil.rmtree(Path(case["trace"]) / "inputs")
+                drop_claims(Path(case["trace"]))
+                self.launch.done(index, ending)
+
+    def barrier(self) -> None:
+        self.flight.progress(Activity.AT_BARRIER)
+        self.control.barrier().wait()
+        self.flight.progress()
+
+    def export(self, folder: Path, config: Json) -> Inputs:
+        if self.exporter is not None and self.exporter.stdin is not None and self.exporter.stdout is not None:
+            print(json.dumps({"trace": str(folder), "config": config}), file=self.exporter.stdin, flush=True)
+            if not self.exporter.stdout.readline():
+                raise RuntimeError("isograd-worker could not export the case's inputs")
+        self.barrier()
+        return Inputs(folder)
+
+    def run_case(self, trace: Path, config: Json) -> Json:
+        seconds = -time.monotonic()
+        inputs = self.export(trace / "inputs", config)
+        if reason := why_unsupported(inputs, self.placement["shares_devices"]):
+            return {"seconds": seconds + time.monotonic(), "unsupported": reason}
+        with ExitStack() as scope:
+            if inputs.case["compile"] or inputs.case["compiled_autograd"]:
+                scope.callback(torch._dynamo.reset)
+            if inputs.case["compiled_autograd"]:
+                scope.enter_context(torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"))
+            self.traced_pass(inputs, trace)
+            self.barrier()
+            seconds += time.monotonic()
+            # Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
+            if self.rank == 0:
+                self.flight.progress(Activity.WAITING_FOR_JUDGE)
+                fcntl.flock(scope.enter_context(open(self.launch.job["quiet_lock"], "a")), fcntl.LOCK_EX)
+            self.barrier()
+            seconds -= time.monotonic()
+            if inputs.case["timed_steps"] > 0:
+                self.timed_pass(inputs, trace)
+            gc.collect()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+            self.barrier()
+        return {"seconds": seconds + time.monotonic()}
+
+    def make_trainer(self, inputs: Inputs, layout: Layout) -> Trainer | None:
+        """None on a rank that the layout leaves out, as the smaller layout of a resume case does."""
+        gc.collect()
+        groups = groups_of(layout, self.device.type)
+        return Trainer(inputs, layout, groups, self.device) if groups.member else None
+
+    def note(self, call: Call) -> None:
+        self.traffic.add(call)
+        self.flight.add(call)
+        self.flight.progress()
+
+    def traced_pass(self, inputs: Inputs, trace: Path) -> None:
+        torch.use_deterministic_algorithms(True)
+        if self.rank == 0:
+            shared = {key: self.placement[key] for key in ("device", "shares_devices", "shares_cores")}
+            write_json(trace / "trace.json", {"format": "isograd-trace", "version": 1, "case": inputs.case} | shared)
+        first, steps = inputs.case.get("resume_step", 0), inputs.case["steps"]
+        with closing(Tap(self.note)) as tap:
+            if inputs.resume_from is not None:
+                if trainer := self.make_trainer(inputs, inputs.resume_from):
+                    self.trace_steps(trainer, range(first), trace, tap)
+                    trainer.checkpoint(trace / "checkpoint", load=False)
+                del trainer
+                with tap.muted():
+                    self.barrier()
+            if trainer := self.make_trainer(inputs, inputs.layout):
+                if inputs.resume_from is not None:
+                    trainer.checkpoint(trace / "checkpoint", load=True)
+                self.trace_steps(trainer, range(first, steps), trace, tap)
+                self.write_parameters(trainer, trace, steps).close(device_keys(self.device))
+
+    def write_parameters(self, trainer: Trainer, trace: Path, step: int) -> StepWriter:
+        writer = StepWriter(trace, step, self.rank)
+        for name, parameter in trainer.parameters.items():
+            writer.add("parameter", name, region_of(parameter), local(parameter))
+        return writer
+
+    def trace_steps(self, trainer: Trainer, steps: range, trace: Path, tap: Tap) -> None:
+        for step in steps:
+            self.flight.reach(step)
+            self.traffic = Traffic()
+            self.meter.begin_step()
+            trainer.compute_gradients(step)
+            self.meter.pause()
+            writer = self.write_parameters(trainer, trace, step)
+            with tap.muted():
+                for name, parameter in trainer.trained.items():
+                    if (gradient := reduced_gradient(parameter)) is not None:
+                        writer.add("gradient", name, region_of(parameter), gradient)
+            writer.write_values()
+            gradient = None
+            self.meter.resume()
+            trainer.update(step)
+            writer.close(self.end_step(trainer, step) | {"traffic": self.traffic.json()})
+
+    def timed_pass(self, inputs: Inputs, trace: Path) -> None:
+        torch.use_deterministic_algorithms(False)
+        trainer = self.make_trainer(inputs, inputs.layout)
+        self.flight.begin()
+        self.barrier()
+        if trainer is None:
+            return
+        steps = []
+        for step in range(inputs.case["warmup_steps"] + inputs.case["timed_steps"]):
+            self.flight.reach(step, timed=True)
+            self.meter.begin_step()
+            trainer.compute_gradients(step)
+            trainer.update(step)
+            steps.append(blank_manifest(self.rank, step) | self.end_step(trainer, step))
+        write_json(trace / "timed" / f"rank-{self.rank}.json", {"steps": steps})
+
+    def end_step(self, trainer: Trainer, step: int) -> Json:
+        totals = trainer.totals(step)
+        self.meter.pause()
+        # A tensor that only a reference cycle holds is no leak.
+        gc.collect()
+        measured = {"timing": self.meter.timing(), "memory": self.meter.memory(trainer.state_bytes())}
+        return totals | device_keys(self.device) | measured
+
+
+def main(folder: str) -> None:
+    status = 0
+    try:
+        rank = Rank(Launch(folder))
+        # What is imported by now lives for good, and a collection need not look at it.
+        gc.freeze()
+        rank.run()
+        rank.barrier()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    # PyTorch's destructors could wait for ranks that are stuck or gone.
+    os._exit(status)

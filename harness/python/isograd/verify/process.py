@@ -1,0 +1,172 @@
+"""Starts a script as torchrun would, under the recorder, and stops it after its first steps."""
+
+import ctypes
+import itertools
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+import isograd
+from isograd.flight import Activity
+from isograd.launch import Json, Launch, write_json
+from isograd.pieces import drop_claims
+from isograd.verify.hooks import Hooks
+from isograd.verify.recorder import Recorder
+from isograd.verify.roles import Alone, Parallel
+
+
+def _agree_on_port(path: Path, rank: int) -> int:
+    if rank == 0:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            write_json(path, {"port": probe.getsockname()[1]})
+    while not path.exists():
+        time.sleep(0.01)
+    return int(json.loads(path.read_text())["port"])
+
+
+def _imitate_torchrun(launch: Launch, run: str) -> None:
+    # Frameworks that find an MPI launcher's variables would take the job for an MPI job.
+    for name in [name for name in os.environ if name.startswith(("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_"))]:
+        del os.environ[name]
+    variables = {
+        "RANK": launch.rank,
+        "ROLE_RANK": launch.rank,
+        "LOCAL_RANK": launch.local_rank,
+        "GROUP_RANK": 0,
+        "WORLD_SIZE": launch.world_size,
+        "ROLE_WORLD_SIZE": launch.world_size,
+        "LOCAL_WORLD_SIZE": launch.world_size,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": _agree_on_port(launch.folder / f"port-{run}", launch.rank),
+        "TORCHELASTIC_RUN_ID": "isograd",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    numbers = itertools.count()
+
+    def meet(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        """Through a file, since PyTorch's TCP store would listen on every interface."""
+        given = dict(parse_qsl(urlparse(url).query))
+        rank, size = int(given.get("rank", os.environ["RANK"])), int(given.get("world_size", os.environ["WORLD_SIZE"]))
+        yield dist.FileStore(str(launch.folder / f"store-{run}-{next(numbers)}"), size), rank, size
+
+    sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = meet
+
+
+def _stop_children() -> None:
+    for child in multiprocessing.active_children():
+        # A data loader would take its worker's end for a crash.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        child.terminate()
+
+
+def _leave(status: int) -> NoReturn:
+    """Without the script's exit handlers and PyTorch's destructors, which may wait for other ranks."""
+    _stop_children()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _run_script(
+    launch: Launch, role: Parallel, on_end: Callable[[Json], None], on_step_past_end: Callable[[], None]
+) -> NoReturn:
+    job = launch.job
+    launch.flight.begin()
+    launch.flight.watch()
+    recorder = isograd._recorder = Recorder(role, job["steps"], job["accept"], launch.flight, on_end)
+    Hooks(recorder, on_step_past_end).install()
+    sys.argv = [job["script"], *job["arguments"]]
+    sys.path.append(sys.path.pop(0))
+    sys.path.insert(0, str(Path.cwd() if job["is_module"] else Path(job["script"]).resolve().parent))
+    try:
+        if job["is_module"]:
+            runpy.run_module(job["script"], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(job["script"], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code not in (0, None):
+            print("" if isinstance(ending.code, int) else f"{ending.code}\n", end="", file=sys.stderr)
+            _leave(ending.code if isinstance(ending.code, int) else 1)
+    except BaseException as error:
+        frames = error.__traceback__
+        while (
+            frames is not None
+            and frames.tb_next is not None
+            and (frames.tb_frame.f_code.co_filename == __file__ or "runpy" in frames.tb_frame.f_code.co_filename)
+        ):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        _leave(1)
+    recorder.finish()
+    _leave(0)
+
+
+def _run_parallel(launch: Launch) -> NoReturn:
+    def rest() -> None:
+        """Until the supervisor ends the job. Leaving would break the connections that slower ranks still need."""
+        launch.flight.progress(Activity.AT_BARRIER)
+        _stop_children()
+        threading.Event().wait()
+
+    def on_end(ending: Json) -> None:
+        launch.done(launch.rank, ending)
+        # A later pipeline stage comes to its next call of the model only if this rank goes on.
+        for _ in range(100):
+            if all((launch.folder / f"done-{rank}").exists() for rank in range(launch.world_size)):
+                rest()
+            time.sleep(0.01)
+
+    _imitate_torchrun(launch, "parallel")
+    _run_script(launch, Parallel(Path(launch.job["trace"]), launch.rank), on_end, rest)
+
+
+def _run_alone(launch: Launch, rerun: str) -> Json:
+    """In a child of its own, which has PyTorch imported already, and none of an earlier run's state."""
+    result = launch.folder / f"ending-{rerun}"
+
+    def on_end(ending: Json) -> None:
+        write_json(result, ending)
+        _leave(0)
+
+    if (child := os.fork()) == 0:
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        _imitate_torchrun(launch, rerun)
+        _run_script(launch, Alone(Path(launch.job["trace"]), rerun), on_end, lambda: None)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status < 0:
+        os.kill(os.getpid(), -status)
+    if status != 0 or not result.exists():
+        _leave(status or 1)
+    ending: Json = json.loads(result.read_text())
+    return ending
+
+
+def main(folder: str) -> None:
+    launch = Launch(folder)
+    if not launch.job["reruns"]:
+        _run_parallel(launch)
+    drop_claims(Path(launch.job["trace"]))
+    endings = [_run_alone(launch, rerun) for rerun in launch.job["reruns"]]
+    for rerun in launch.job["reruns"]:
+        drop_claims(Path(launch.job["trace"]) / "one-process" / rerun)
+    launch.done(0, min(endings, key=lambda ending: ending["steps"]))
+    _leave(0)

@@ -1,0 +1,137 @@
+#include "harness/worker/export.hpp"
+
+#include <ranges>
+
+#include "harness/plan/rank_plan.hpp"
+#include "harness/trace/manifest.hpp"
+#include "harness/trace/safetensors.hpp"
+#include "reference/model.hpp"
+#include "reference/random.hpp"
+
+namespace isograd {
+namespace {
+
+Json describe_model(const Workload& workload, const Architecture& model) {
+  const ModelDims& dims = model.dims;
+  Json parameters = Json::array();
+  for (const ParameterSpec& spec : model.parameters) {
+    parameters.push_back(
+        {{"name", spec.name}, {"shape", spec.shape}, {"trains", workload.trains(spec)}, {"decays", spec.decays()}});
+  }
+  constexpr std::array families = {"llama", "gpt2", "mlp"};
+  return {{"family", families.at(static_cast<size_t>(dims.family))},
+          {"layers", dims.layers},
+          {"hidden", dims.hidden},
+          {"heads", dims.heads},
+          {"kv_heads", dims.kv_heads},
+          {"ffn", dims.ffn},
+          {"vocab", dims.vocab},
+          {"positions", dims.positions},
+          {"tied", dims.tied},
+          {"norm_epsilon", reference::norm_epsilon},
+          {"rope_theta", reference::rope_theta},
+          {"parameters", parameters}};
+}
+
+Json describe_optimizer(const OptimizerSettings& settings, int steps) {
+  std::vector<double> rates(steps);
+  for (int step = 0; step < steps; ++step) rates[step] = settings.lr_at(step);
+  return {{"kind", settings.kind == OptimizerKind::Sgd ? "sgd" : "adamw"},
+          {"betas", {OptimizerSettings::beta1, OptimizerSettings::beta2}},
+          {"epsilon", OptimizerSettings::epsilon},
+          {"momentum", settings.momentum},
+          {"weight_decay", settings.weight_decay},
+          {"clip_norm", settings.clip_norm},
+          {"lr", rates}};
+}
+
+Json describe_layout(const Workload& workload, const Architecture& model, const Layout& layout) {
+  const Mesh mesh(layout);
+  std::vector<int> ranks = {0};
+  for (const Axis axis : all_axes) {
+    std::vector<int> wider;
+    for (const int rank : ranks) {
+      for (int position = 0; position < mesh.size(axis); ++position) wider.push_back(mesh.moved(rank, axis, position));
+    }
+    ranks = std::move(wider);
+  }
+  const auto prefixes = [&](const auto& segments) {
+    std::vector<std::string> names;
+    for (const int64_t segment : segments) names.push_back(model.segments[segment].prefix);
+    return names;
+  };
+  const Schedule schedule = make_schedule(layout);
+  Json chunks = Json::array();
+  for (int chunk = 0; chunk < schedule.chunks; ++chunk) {
+    const Range segments = chunk_segments(model, chunk, schedule.chunks);
+    chunks.push_back(prefixes(std::views::iota(segments.begin, segments.end)));
+  }
+  Json units = Json::array();
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    for (const Unit& unit : plan_rank(workload, layout, schedule, mesh.moved(0, Axis::Pp, stage)).units)
+      units.push_back(prefixes(unit.segments));
+  }
+  Json rows = Json::array();
+  for (int replica = 0; replica < layout.dp(); ++replica) {
+    Json& passes = rows.emplace_back(Json::array());
+    for (int pass = 0; pass < layout.passes(); ++pass)
+      passes.push_back(encode(Range{0, workload.batch}.part(replica, layout.dp()).part(pass, layout.passes())));
+  }
+  return {{"pp", layout.pp},
+          {"dp_replicate", layout.replicate},
+          {"dp_shard", layout.shard},
+          {"tp", layout.tp},
+          {"zero", layout.zero},
+          {"sp", layout.sp},
+          {"recompute", layout.recompute},
+          {"schedule", schedule_name(layout.schedule)},
+          {"microbatches", layout.microbatches},
+          {"ranks", ranks},
+          {"chunks", chunks},
+          {"units", units},
+          {"rows", rows}};
+}
+
+void export_batch(const Workload& workload, const Architecture& model, int step, const fs::path& path) {
+  const reference::Batch batch = reference::Dataset(workload).rows(step, {0, workload.batch});
+  trace::NamedTensors tensors = {{"inputs", batch.inputs}, {"targets", batch.targets}};
+  const auto add_mask = [&](const std::string& site, int64_t width) {
+    const reference::MaskBlock whole{site, step, {0, workload.batch * workload.seq_len}, {0, width}, width};
+    tensors.emplace_back("keep/" + site, reference::dropout_mask(workload.seed, workload.dropout, whole)
+                                             .view({workload.batch, workload.seq_len, width}));
+  };
+  for (const SegmentSpec& segment : model.segments) {
+    if (workload.dropout == 0 || segment.kind == SegmentKind::Head) continue;
+    if (segment.kind == SegmentKind::Embedding) {
+      add_mask(segment.prefix, model.dims.hidden);
+      continue;
+    }
+    add_mask(segment.prefix + ".hidden", segment.kind == SegmentKind::Attention ? model.dims.hidden : model.dims.ffn);
+    add_mask(segment.prefix + ".residual", model.dims.hidden);
+  }
+  trace::write_safetensors(path, tensors);
+}
+
+}  // namespace
+
+void export_inputs(const Case& c, const fs::path& folder) {
+  const Architecture model(c.workload.model);
+  const int timed = c.timed_steps > 0 ? c.warmup_steps + c.timed_steps : 0;
+  // Only the first losses of a timed pass are judged, so a long one may go round these again.
+  constexpr int most_timed_batches = 8;
+  const int batches = std::max(c.steps, std::min(timed, most_timed_batches));
+  fs::create_directories(folder);
+  const reference::Tensors weights = reference::initial_parameters(c.workload);
+  trace::write_safetensors(folder / "weights.safetensors", {weights.begin(), weights.end()});
+  for (int step = 0; step < batches; ++step)
+    export_batch(c.workload, model, step, folder / cat("batch-", step, ".safetensors"));
+  write_json(folder / "inputs.json",
+             {{"case", subject_config(c)},
+              {"batches", batches},
+              {"model", describe_model(c.workload, model)},
+              {"optimizer", describe_optimizer(c.workload.optimizer, std::max(c.steps, timed))},
+              {"layout", describe_layout(c.workload, model, c.layout)},
+              {"resume_from", c.resume_from ? describe_layout(c.workload, model, *c.resume_from) : Json()}});
+}
+
+}  // namespace isograd
