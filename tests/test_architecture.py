@@ -22,6 +22,7 @@ ALLOWED = {
     "harness/worker": {"reference", *TORCH}
     | {f"harness/{name}" for name in ("plan", "protocol", "comm", "parallel", "faults", "trace", "measure")},
     "harness/launch": {"harness/plan", "harness/protocol", "reports"},
+    "harness/python": set(),
     "harness/cli": {"harness/plan", "harness/launch", "reports"},
 }
 WATCHED = {*ALLOWED, *TORCH, "mpi.h", "nccl.h", "cuda_runtime_api.h", "tests"}
@@ -38,14 +39,14 @@ def test_every_folder_has_a_rule():
 
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_includes_keep_to_the_rule(folder):
-    paths = list((ROOT / folder).rglob("*.?pp"))
+    paths = [*(ROOT / folder).rglob("*.?pp"), *(ROOT / folder).rglob("*.py")]
     assert paths
     for path in paths:
         assert uses(path) <= ALLOWED[folder] | {folder, "harness/support"}, path
 
 
 def test_the_judge_reaches_the_reference_only_through_the_rerun_and_knows_no_fault():
-    paths = list((ROOT / "harness/judge").glob("*.?pp"))
+    paths = list((ROOT / "harness/judge").rglob("*.?pp"))
     assert [path.name for path in paths if "reference" in uses(path)] == ["reference_rerun.cpp"]
     assert [path.name for path in paths if re.search(r"inject|fault_catalog", path.read_text())] == []
 

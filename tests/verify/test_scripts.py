@@ -48,6 +48,7 @@ def codes(result, warnings):
         more("wrapped.py --compile in-place --wrap fsdp", []),
         more("wrapped.py --compile function", []),
         more("pipeline.py --library", []),
+        more("functional.py", []),
         more("-n 3 flat_zero.py --copied", []),
         more("--accept excess-traffic wrapped.py --accumulate 2 --mistake sync-every-microbatch", []),
         more("--baseline-args '--batch 8' loaders.py --mistake clips-by-hand", ["rescaled-by-hand"]),
@@ -64,6 +65,11 @@ def test_sound_scripts_pass(tmp_path, line, notices):
     assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
 
 
+def test_models_that_take_turns_pass_though_one_feeds_the_other(tmp_path):
+    result = verify(tmp_path, "--steps 4 adversarial.py")
+    assert (result.status, check(result.cases[0], "gradients")["status"]) == (0, "pass")
+
+
 @pytest.mark.parametrize(
     ("line", "code", "evidence"),
     [
@@ -76,7 +82,7 @@ def test_sound_scripts_pass(tmp_path, line, notices):
         ("wrapped.py --mistake norm-grads-local --wrap none --tp 2 --sp", "replicas-differ", "blocks.0.norm1.weight"),
         ("pipeline.py --mistake clip-per-stage", "clip-norm", "its own stage's"),
         ("flat_zero.py --mistake last-microbatch-only", "partial-batch", "last micro-batch alone"),
-        ("megatron.py --mistake bias-per-rank", "forward-mismatch", "from 1 on"),
+        ("megatron.py --mistake bias-per-rank", "forward-mismatch", 'from the module "1" on'),
         ("loaders.py --mistake no-sampler", "repeated-samples", "the work of one process"),
         ("loaders.py --mistake dp-ignored", "idle-ranks", "rank 1 of 2"),
         more("wrapped.py --mistake averaged-twice --wrap fsdp", "gradient-scale", "divided by it once too often"),
@@ -90,7 +96,9 @@ def test_sound_scripts_pass(tmp_path, line, notices):
         more("flat_zero.py --mistake shard-padding", "gradient-mismatch", "pieces of rank 1"),
         more("flat_zero.py --mistake decay-flattened", "update-mismatch", "weight_decay is 0.1 in the parallel run"),
         more("flat_zero.py --mistake stale-gather --copied", "replicas-differ", "parameters differ at step 1"),
+        more("functional.py --mistake same-batch", "partial-batch", "reach no rank"),
         # Mistakes that are not among the planted faults.
+        more("adversarial.py --mistake critic-unwrapped", "replicas-differ", "never reduced"),
         more("wrapped.py --mistake lr-times-world", "update-mismatch", "lr is 0.006"),
         more("wrapped.py --mistake wrapper-bypassed", "replicas-differ", "never reduced"),
         more("wrapped.py --mistake tie-lost --wrap none --tp 2 --tied", "replicas-differ", "The tie was probably lost"),

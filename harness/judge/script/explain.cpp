@@ -37,13 +37,21 @@ std::optional<std::string> first_wrong_output(const Step& step) {
   return first;
 }
 
-std::optional<std::string> differing_buffer(const Step& step, const RunStep& other) {
-  for (const Record& record : other.records) {
-    for (const Sums& own : record.buffers) {
-      const std::vector<Sums>& rights = step.plain.records.front().buffers;
+/// Buffers are not anchored, since a wrongly filled one is a mistake of the parallel run's.
+std::optional<Finding> explain_buffers(const Step& step) {
+  const std::vector<Sums>& rights = step.plain.records.front().buffers;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    for (const Sums& own : step.parallel.records[rank].buffers) {
       const auto right = std::ranges::find(rights, own.name, &Sums::name);
       if (right == rights.end() || right->elements != own.elements) continue;
-      if (!(std::abs(own.squares - right->squares) <= k * step.script.working_eps() * right->squares)) return own.name;
+      if (std::abs(own.squares - right->squares) <= k * step.script.working_eps() * right->squares) continue;
+      return Finding{
+          "forward-mismatch",
+          cat("the gradients differ from one process's at step ", step.index, ". The buffer ", printable(own.name),
+              " starts with other values on rank ", rank, " than in one process, so check how it is filled."),
+          {rank},
+          {own.name},
+          step.index};
     }
   }
   return std::nullopt;
@@ -55,17 +63,16 @@ std::optional<Finding> explain_forward(const Step& step) {
   std::string cause =
       "Look at what is computed there or just before it, such as a bias that every rank adds before a sum, "
       "a missing collective, or statistics over the rank's own batch.";
-  if (const auto buffer = step.index == 0 ? differing_buffer(step, step.parallel) : std::nullopt)
-    cause = cat("The buffer ", printable(*buffer), " differs between the runs, so check how it is filled.");
   if (step.index > 0)
     cause =
         "The earlier steps were right, so forward probably reads a stale copy of the weights, or other state that has "
         "come apart.";
-  return Finding{.code = "forward-mismatch",
-                 .message = cat("with the same parameters and samples at step ", step.index,
-                                ", the outputs differ from one process's, from ",
-                                module->empty() ? "the model's own forward" : printable(*module), " on. ", cause),
-                 .step = step.index};
+  return Finding{
+      .code = "forward-mismatch",
+      .message = cat("with the same parameters and samples at step ", step.index,
+                     ", the outputs differ from one process's, from ",
+                     module->empty() ? "the model's own forward" : "the module " + quote(*module), " on. ", cause),
+      .step = step.index};
 }
 
 std::optional<Finding> explain_discards(const Step& step) {
@@ -173,7 +180,7 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
                 "Use SyncBatchNorm, or add --accept batchnorm to judge all else."),
             .step = step.index};
   }
-  for (const auto explain : {explain_forward, explain_discards, explain_weights}) {
+  for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_weights}) {
     if (std::optional<Finding> finding = explain(step)) return *finding;
   }
   return general;

@@ -43,6 +43,8 @@ class Trial {
     int index = 0;
     try {
       for (; index < script_.run.steps && !ledger_.failed(); ++index) judge_step(Step(script_, index));
+    } catch (const trace::ShapesDiffer& error) {
+      abstain_unpaired(error.what(), index);
     } catch (const trace::Damaged& error) {
       ledger_.reject(
           "coverage",
@@ -62,6 +64,15 @@ class Trial {
       ledger_.verdict.findings.push_back({.code = code, .message = message, .warning = true});
   }
 
+  void abstain_unpaired(const std::string& why, int step) {
+    ledger_.abstain(
+        {.code = "not-comparable",
+         .message = cat(why,
+                        ". The hooks cannot follow parameters that are cut or renamed by hand; describe them with "
+                        "isograd.name, isograd.split or isograd.flat."),
+         .step = step});
+  }
+
   void give_notices(const Step& step) {
     if (step.any(&Record::dropout))
       notice("dropout-off", "dropout was switched off in both runs, so its masks are not judged.");
@@ -79,12 +90,7 @@ class Trial {
     if (step.index == 0) describe_ranks(step.parallel, ledger_.verdict);
     give_notices(step);
     if (const std::optional<std::string> why = why_unpaired(step)) {
-      ledger_.abstain(
-          {.code = "not-comparable",
-           .message = cat(*why,
-                          ". The hooks cannot follow parameters that are cut or renamed by hand; describe them with "
-                          "isograd.name, isograd.split or isograd.flat."),
-           .step = step.index});
+      abstain_unpaired(*why, step.index);
       return;
     }
     ledger_.score("coverage", 0);

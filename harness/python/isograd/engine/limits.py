@@ -20,6 +20,8 @@ def _of_layout(inputs: Inputs, layout: Layout, staged_through_host: bool) -> str
     if layout.tp > 1 and layout.dp > 1 and not layout.fully_sharded:
         if layout.dp_replicate > 1 and layout.dp_shard > 1:
             return "DistributedDataParallel takes tensor parallelism only with a mesh of one axis"
+        if inputs.model["tied"] and layout.pp == 1:
+            return "DistributedDataParallel cannot take a tied weight that tensor parallelism has split"
         if inputs.resume_from is not None:
             return "under DistributedDataParallel, a tensor-parallel module has no parameters in its state dict"
     if layout.zero == 1 and inputs.resume_from is not None:

@@ -109,8 +109,10 @@ def split_data(chunk: Chunk, layout: Layout, groups: Groups) -> nn.Module:
         return chunk
     if layout.fully_sharded:
         mesh = groups.mesh["dp_replicate", "dp_shard"] if layout.dp_replicate > 1 else groups.mesh["dp_shard"]
+        # A pipeline keeps its weights gathered through the step, as in torchtitan. Zero-bubble finds no others.
+        reshard = layout.zero == 3 and layout.pp == 1
         for modules in [*wrap_units(chunk, layout), [chunk]]:
-            fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, reshard_after_forward=layout.zero == 3)
+            fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, reshard_after_forward=reshard)
         return chunk
     if not any(parameter.requires_grad for parameter in chunk.parameters()):
         return chunk

@@ -1,7 +1,7 @@
 """One rank's training of one case. A step is compute_gradients, then update."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,8 @@ class Trainer:
         self.optimizer = self._make_optimizer()
         self.schedule = self._make_schedule() if layout.pp > 1 else None
         self.run_pass = self._compiled_pass() if inputs.case["compiled_autograd"] else self._pass
-        self.loss_weight = 0.0
+        # A tensor, since compiled code would be compiled again for each number.
+        self.loss_weight = torch.zeros((), dtype=inputs.dtype, device=device)
         self.losses: list[Tensor] = []
         self.norm = torch.zeros(())
 
@@ -135,7 +136,7 @@ class Trainer:
         batch = self.inputs.batch(step)
         self.masks.kept = {key[5:]: mask.to(self.device) for key, mask in batch.items() if key.startswith("keep/")}
         # Rows count unequal numbers of tokens, and PyTorch averages over the replicas.
-        self.loss_weight = self.layout.dp / int(batch["targets"].ne(IGNORED).sum())
+        self.loss_weight.fill_(self.layout.dp / int(batch["targets"].ne(IGNORED).sum()))
         self.losses = []
         for parameter in self.trained.values():
             parameter.grad = None
@@ -150,10 +151,19 @@ class Trainer:
                     continue
                 with self._synchronising(first + 1 == len(self.passes)):
                     self.losses.append(self.run_pass(ids, targets, rows).detach())
+        self._finish_sums()
+
+    def _finish_sums(self) -> None:
+        # DTensor puts some sums off, and would then do them twice: for the norm, and for the update.
+        for parameter in self.trained.values() if self.tp_mesh is not None else ():
+            if (
+                isinstance(parameter, DTensor)
+                and isinstance(parameter.grad, DTensor)
+                and parameter.grad.placements != parameter.placements
+            ):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         if self.tied is not None and self.tied.grad is not None:
             # torch.distributed.pipelining leaves weights that two stages share to the user.
-            if isinstance(self.tied.grad, DTensor) and isinstance(self.tied, DTensor):
-                self.tied.grad = self.tied.grad.redistribute(placements=self.tied.placements)
             dist.all_reduce(local(self.tied.grad), group=self.groups.tied)
 
     def _run_schedule(self, ids: Tensor, targets: Tensor, rows: Tensor | None) -> None:
@@ -161,7 +171,12 @@ class Trainer:
         options: dict[str, Any] = {} if rows is None else {"rows": rows}
         if self.stage == self.layout.pp - 1:
             options |= {"target": targets, "losses": losses}
-        self.schedule.step(*([ids] if self.stage == 0 else []), return_outputs=False, **options)
+        with ExitStack() as scope:
+            # The schedule has DDP reduce in the last backward by itself. Its first, trial forward must not arm DDP too.
+            for model in self.models:
+                if isinstance(model, DistributedDataParallel):
+                    scope.enter_context(model.no_sync())
+            self.schedule.step(*([ids] if self.stage == 0 else []), return_outputs=False, **options)
         self.losses += [loss.detach() for loss in losses]
 
     def _global_norm(self) -> Tensor:
@@ -196,7 +211,7 @@ class Trainer:
         begin, end = self.passes[0][0], self.passes[-1][1]
         counted = int(self.inputs.batch(step)["targets"][begin:end].ne(IGNORED).sum()) if self.losses else 0
         return {
-            "loss_sum": sum(float(loss) for loss in self.losses) / self.loss_weight,
+            "loss_sum": sum(float(loss) for loss in self.losses) / float(self.loss_weight),
             "loss_tokens": counted,
             "tokens": (end - begin) * self.inputs.case["seq_len"],
             "rows": self.passes,

@@ -187,7 +187,9 @@ class Models:
                 for group in filter(
                     None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
                 ):
-                    degrees["fsdp"], data_axes = group.mesh_info.mesh.size(), group.mesh_info.mesh.ndim
+                    shards = group.mesh_info.mesh
+                    degrees["fsdp"], data_axes = shards.size(shards.ndim - 1), shards.ndim
+                    degrees["ddp"] = shards.size() // degrees["fsdp"]
         for holder in self.holders.values():
             if (spec := spec_of(holder.tensor)) is not None and (mesh := spec.mesh).ndim > data_axes:
                 degrees["tp"] = mesh.size(mesh.ndim - 1)

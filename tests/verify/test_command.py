@@ -1,0 +1,118 @@
+"""`isograd verify` as a command: its options, its trace, and what it leaves behind."""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from driver import BIN, ROOT, isograd, read_report, run
+from safetensors.numpy import load_file, save_file
+
+SCRIPT = ROOT / "examples/ddp.py"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([SCRIPT], "--nproc-per-node is required"),
+        (["-n", 1, SCRIPT], "not in range"),
+        (["-n", 2, "absent.py"], '"absent.py" is not a file'),
+        (["-n", 2, "--baseline-script", "absent.py", SCRIPT], '"absent.py" is not a file'),
+        (["-n", 2, "--baseline-args", "--name 'open", SCRIPT], "never closes it"),
+        (["-n", 2, "--accept", "gradient-scale", SCRIPT], "batchnorm"),
+    ],
+)
+def test_bad_usage_starts_nothing(tmp_path, arguments, message):
+    done = isograd("verify", *arguments, cwd=tmp_path)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    """A script that cannot start on one process, run as a module, with awkward arguments."""
+    folder = tmp_path_factory.mktemp("kept")
+    body = f"sys.path.append({str(SCRIPT.parent)!r})\nprint(sys.argv[1:])\nimport ddp\nddp.main()\n"
+    (folder / "only_two.py").write_text(f"import os, sys\nassert os.environ['WORLD_SIZE'] == '2'\n{body}")
+    (folder / "one.py").write_text(f"import sys\n{body}")
+    options = ["-n", 2, "--keep-traces", "--python", sys.executable, "--baseline-script", "one.py"]
+    options += ["--baseline-args", "--batch 8 lr=2 --name 'a b'", "-m", "only_two"]
+    result = run(
+        folder / "out",
+        *options,
+        "--batch=4",
+        "--out",
+        "$(x)",
+        "lr=1",
+        "--name",
+        "c",
+        "last",
+        command="verify",
+        cwd=folder,
+    )
+    assert result.status == 0, result.output
+    return result, result.folder / result.cases[0]["folder"]
+
+
+def test_the_script_gets_its_arguments_and_the_baseline_its_own(kept):
+    result, trace = kept
+    own = ["--batch=4", "--out", "$(x)", "lr=1", "--name", "c", "last"]
+    assert str(own) in (trace / "rank-1.log").read_text()
+    assert (
+        str(["--out", "$(x)", "last", "--batch", "8", "lr=2", "--name", "a b"])
+        in (trace / "one-process/rank-0.log").read_text()
+    )
+    assert shlex.split(result.cases[0]["reproduce"])[-len(own) :] == own
+
+
+def scale(kind, step, factor):
+    def change(trace):
+        for path in trace.glob(f"step-{step}/*.safetensors"):
+            tensors = load_file(path)
+            save_file(
+                {key: values * factor if key.startswith(kind) else values for key, values in tensors.items()}, path
+            )
+        # With one holder for each tensor, no digest is left to differ.
+        for path in trace.glob(f"step-{step}/rank-*.json"):
+            manifest = json.loads(path.read_text())
+            manifest["pieces"] = [p for p in manifest["pieces"] if not (p.get("crc32") and p["kind"] == kind)]
+            path.write_text(json.dumps(manifest))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "codes"),
+    [
+        (scale("gradient", 0, 1), []),
+        (scale("gradient", 1, 1.0001), ["gradient-scale"]),
+        (scale("gradient", 2, float("nan")), ["non-finite"]),
+        (scale("applied", 1, 1.0001), ["clip-norm"]),
+        (scale("parameter", 3, 1.00001), ["update-mismatch"]),
+        (lambda trace: shutil.rmtree(trace / "one-process/nudged-up/step-2"), ["incomplete-trace"]),
+    ],
+)
+def test_a_kept_trace_can_be_checked_again_and_small_errors_fail_it(kept, tmp_path, change, codes):
+    trace = Path(shutil.copytree(kept[1], tmp_path / "trace"))
+    change(trace)
+    result = run(tmp_path / "out", trace, command="check")
+    assert [finding["code"] for finding in result.cases[0]["findings"] if not finding["warning"]] == codes
+
+
+def test_an_interruption_leaves_a_report_and_no_process(tmp_path):
+    (tmp_path / "waits.py").write_text("import os, time\nopen(f'{os.getpid()}.pid', 'w').close()\ntime.sleep(1000)\n")
+    with subprocess.Popen([BIN / "isograd", "verify", "-n", "2", "--out", "out", "waits.py"], cwd=tmp_path) as process:
+        while len(list(tmp_path.glob("*.pid"))) < 2:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 3
+    assert read_report(tmp_path / "out")["summary"]["stopped"] == "interrupted by SIGINT"
+    assert [path for path in tmp_path.glob("*.pid") if Path("/proc", path.stem).exists()] == []
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.json"]
