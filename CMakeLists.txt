@@ -25,6 +25,8 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(Threads REQUIRED)
+# Without it, `bench --collectives` says that it is missing.
+find_package(benchmark QUIET)
 # Only the pytorch engine and `verify` need it, and only when they run.
 find_package(Python3 QUIET COMPONENTS Interpreter)
 include(Gpu)

@@ -21,7 +21,7 @@ RUNS = {
 BASELINE = """
 import runpy, sys
 from isograd.verify import roles
-roles.NUDGES["bf16"] = 2.0 ** -{bits}
+roles.NUDGES["bf16"] = roles.NUDGES["fp32"] = 2.0 ** -{bits}
 sys.path.insert(0, {folder!r})
 runpy.run_path("wrapped.py", run_name="__main__")
 """

@@ -3,14 +3,23 @@
 #include <algorithm>
 
 namespace isograd {
+namespace {
 
-std::string status_name(Status status) { return Json(status).get<std::string>(); }
-
-void Metrics::explain_gaps(const std::string& reason) {
-  const Json figures = encode(*this);
+void explain_nulls(const Json& figures, const std::string& reason, Unmeasured& unmeasured) {
   for (const auto& item : figures.items()) {
     if (item.value().is_null()) unmeasured.try_emplace(item.key(), reason);
   }
+}
+
+}  // namespace
+
+std::string status_name(Status status) { return Json(status).get<std::string>(); }
+
+void Metrics::explain_gaps(const std::string& reason) { explain_nulls(encode(*this), reason, unmeasured); }
+
+void RankResult::explain_gaps(const std::string& reason) {
+  explain_nulls(encode(*this), reason, unmeasured);
+  unmeasured.erase("device_uuid");
 }
 
 Verdict Verdict::without_evidence(Status status, Finding finding) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/support/fields.hpp"
+#include "reports/bench_result.hpp"
 
 // What a run found. report.schema.json and docs/report.md describe the same.
 
@@ -72,24 +73,32 @@ struct StepSeconds {
   double median = 0;
   std::optional<double> spread;  ///< Interquartile range over median. One sample has none.
   int samples = 0;
+  std::optional<std::vector<double>> interval = {};  ///< 95%, of the median. It takes several rounds.
+  std::vector<double> round_medians = {};
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("median", self.median);
     field("spread", self.spread);
     field("samples", self.samples);
+    field("interval", self.interval);
+    field("round_medians", self.round_medians, may_be_absent);
   }
 };
 
 struct Metrics {
-  std::optional<double> tokens_per_second;
-  std::optional<StepSeconds> step_seconds;
-  std::optional<int64_t> peak_memory_bytes;  ///< Of the fullest rank.
-  std::optional<double> device_utilisation;  ///< The mean over ranks.
-  std::optional<double> mfu;
-  std::optional<double> energy_joules;
-  std::optional<double> gradient_error;  ///< The largest relative L2 error of any tensor at any step.
-  Unmeasured unmeasured;
+  std::optional<double> tokens_per_second = {};
+  std::optional<StepSeconds> step_seconds = {};
+  std::optional<int64_t> peak_memory_bytes = {};  ///< Of the fullest rank.
+  std::optional<double> device_utilisation = {};  ///< The mean over ranks.
+  std::optional<double> mfu = {};
+  std::optional<double> energy_joules = {};  ///< Of one step.
+  std::optional<double> joules_per_token = {};
+  std::optional<double> bubble_share = {};
+  std::optional<double> scaling_efficiency = {};
+  std::optional<double> share_of_limit = {};
+  std::optional<double> gradient_error = {};  ///< The largest relative L2 error of any tensor at any step.
+  Unmeasured unmeasured = {};
 
   /// Gives this reason to every figure that has neither a value nor a reason.
   void explain_gaps(const std::string& reason);
@@ -102,6 +111,10 @@ struct Metrics {
     field("device_utilisation", self.device_utilisation);
     field("mfu", self.mfu);
     field("energy_joules", self.energy_joules);
+    field("joules_per_token", self.joules_per_token);
+    field("bubble_share", self.bubble_share);
+    field("scaling_efficiency", self.scaling_efficiency);
+    field("share_of_limit", self.share_of_limit);
     field("gradient_error", self.gradient_error);
     field("unmeasured", self.unmeasured);
   }
@@ -113,6 +126,8 @@ struct PlannedRank {
   int64_t gradient_bytes = 0;
   int64_t optimizer_bytes = 0;
   double bytes_sent = 0;
+  double flops = 0;
+  double bubble_share = 0;
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
@@ -121,6 +136,8 @@ struct PlannedRank {
     field("gradient_bytes", self.gradient_bytes);
     field("optimizer_bytes", self.optimizer_bytes);
     field("bytes_sent", self.bytes_sent);
+    field("flops", self.flops, may_be_absent);
+    field("bubble_share", self.bubble_share, may_be_absent);
   }
 };
 
@@ -133,9 +150,15 @@ struct RankResult {
   int64_t tokens = 0;
   std::optional<double> compute_seconds;
   std::optional<double> wait_seconds;
+  std::optional<double> bubble_seconds;   ///< The part of the wait that is a pipeline's.
+  std::optional<double> exposed_seconds;  ///< The rest of it.
   std::optional<double> compute_share;
   std::optional<double> wait_share;
   std::optional<double> device_utilisation;
+  std::optional<double> device_memory_bytes;
+  std::optional<double> power_watts;
+  std::optional<double> power_limit_watts;
+  std::optional<double> throttled_share;
   std::optional<int64_t> peak_memory_bytes;
   std::optional<int64_t> resting_memory_bytes;
   std::optional<int64_t> parameter_bytes;
@@ -146,6 +169,8 @@ struct RankResult {
   std::optional<PlannedRank> planned;
   Unmeasured unmeasured;
 
+  void explain_gaps(const std::string& reason);
+
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("rank", self.rank);
@@ -155,9 +180,15 @@ struct RankResult {
     field("tokens", self.tokens);
     field("compute_seconds", self.compute_seconds);
     field("wait_seconds", self.wait_seconds);
+    field("bubble_seconds", self.bubble_seconds);
+    field("exposed_seconds", self.exposed_seconds);
     field("compute_share", self.compute_share);
     field("wait_share", self.wait_share);
     field("device_utilisation", self.device_utilisation);
+    field("device_memory_bytes", self.device_memory_bytes);
+    field("power_watts", self.power_watts);
+    field("power_limit_watts", self.power_limit_watts);
+    field("throttled_share", self.throttled_share);
     field("peak_memory_bytes", self.peak_memory_bytes);
     field("resting_memory_bytes", self.resting_memory_bytes);
     field("parameter_bytes", self.parameter_bytes);
@@ -246,6 +277,7 @@ struct CaseResult {
   std::optional<std::string> folder;  ///< Where the trace and logs are kept, from the report's folder.
   Json config;
   Verdict verdict;
+  std::optional<BenchResult> bench;
 
   /// Takes the verdict, and compares it with the expectation.
   void conclude(Verdict reached);
@@ -271,8 +303,11 @@ struct CaseResult {
     field("folder", self.folder);
     field("config", self.config);
     Verdict::fields(self.verdict, field);
+    field("bench", self.bench);
   }
 };
+
+inline BenchResult& bench_of(CaseResult& result) { return result.bench ? *result.bench : result.bench.emplace(); }
 
 enum class ExitStatus { AsExpected = 0, Failed = 1, BadUsage = 2, NoVerdict = 3 };
 

@@ -14,6 +14,8 @@ std::string results_table(const Results& results);
 std::string checks_table(const CaseResult& result);
 /// Each finding, and how to reproduce each case that has one. `folder` holds the report.
 std::string findings_text(const Results& results, const fs::path& folder);
+/// `folder` holds the report.
+std::string bench_text(const Results& results, const fs::path& folder);
 std::string summary_line(const Summary& summary);
 
 /// A table that answers one question across cases, with a conclusion drawn from the measurements: "ranks",

@@ -2,19 +2,18 @@ find_package(GTest REQUIRED CONFIG)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
-  SOURCES launch/postmortem_test.cpp plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp
+  SOURCES bench/bench_test.cpp launch/postmortem_test.cpp plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp
           plan/suite_test.cpp support/text_test.cpp
   USES launch GTest::gmock_main)
 add_test(NAME plan COMMAND test-plan)
 
-isograd_target(nvml-standin MODULE SOURCES measure/nvml_standin.cpp)
-file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/generated/nvml_standin_path.cpp
-     CONTENT "extern const char* const nvml_standin = R\"path($<TARGET_FILE:nvml-standin>)path\";\n")
+# Tests put its folder on LD_LIBRARY_PATH, so it is found as the real one is.
+isograd_target(nvml-standin MODULE SOURCES telemetry/nvml_standin.cpp)
+set_target_properties(nvml-standin PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
+
 isograd_target(test-tensors TORCH PROGRAM
   SOURCES measure/measure_test.cpp reference/data_test.cpp trace/pieces_test.cpp
-          ${PROJECT_BINARY_DIR}/generated/nvml_standin_path.cpp
   USES measure reference trace GTest::gmock_main)
-add_dependencies(test-tensors nvml-standin)
 add_test(NAME tensors COMMAND test-tensors)
 
 isograd_target(comm_contract TORCH SOURCES comm/contract.cpp USES comm GTest::gtest)

@@ -17,13 +17,15 @@ ALLOWED = {
     "harness/parallel": {"harness/plan", "harness/comm", "reference", *TORCH},
     "harness/faults": {"harness/parallel", *TORCH},
     "harness/trace": TORCH,
+    "harness/telemetry": {"reports"},
+    "harness/bench": {"reports", *(f"harness/{name}" for name in ("plan", "protocol", "telemetry", "trace"))},
     "harness/measure": TORCH,
-    "harness/judge": {"harness/plan", "harness/trace", "reference", "reports", *TORCH},
-    "harness/worker": {"reference", *TORCH}
+    "harness/judge": {"harness/bench", "harness/plan", "harness/trace", "reference", "reports", *TORCH},
+    "harness/worker": {"reference", "reports", *TORCH}
     | {f"harness/{name}" for name in ("plan", "protocol", "comm", "parallel", "faults", "trace", "measure")},
-    "harness/launch": {"harness/plan", "harness/protocol", "reports"},
+    "harness/launch": {"harness/bench", "harness/telemetry", "harness/plan", "harness/protocol", "reports"},
     "harness/python": set(),
-    "harness/cli": {"harness/plan", "harness/launch", "reports"},
+    "harness/cli": {"harness/telemetry", "harness/plan", "harness/launch", "reports"},
 }
 WATCHED = {*ALLOWED, *TORCH, "mpi.h", "nccl.h", "cuda_runtime_api.h", "tests"}
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/launch/bencher.hpp"
 #include "harness/launch/verifier.hpp"
 #include "harness/plan/suite.hpp"
 #include "reports/result.hpp"
@@ -31,6 +32,18 @@ struct RunArguments {
   std::string python;
 };
 
+struct BenchArguments {
+  BenchOptions options;
+  std::string power_limits;
+  std::string given;  ///< These options as the user wrote them, for `reproduce` lines.
+};
+
+struct WatchArguments {
+  OutputArguments output;
+  std::vector<std::string> command;
+  double interval = 0.5;
+};
+
 struct VerifyArguments {
   OutputArguments output;
   bool keep_traces = false;
@@ -48,6 +61,9 @@ struct VerifyArguments {
 };
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments);
+ExitStatus bench_command(const Suite& suite, const RunArguments& arguments, const BenchArguments& bench);
+/// Returns the command's own status if that failed.
+int watch_command(const WatchArguments& arguments);
 ExitStatus verify_command(const VerifyArguments& arguments);
 ExitStatus check_command(const std::vector<std::string>& traces, const OutputArguments& output);
 ExitStatus export_command(const Suite& suite, const std::string& out);

@@ -94,7 +94,67 @@ void add_run_options(CLI::App& command, RunArguments& run) {
   command.add_flag("--share-devices", run.devices.share_devices, "With --device cuda, allow several ranks on a GPU");
 }
 
+constexpr const char* bench_group = "Benchmark";
+
+void add_bench_options(CLI::App& command, BenchArguments& bench) {
+  BenchOptions& options = bench.options;
+  command.option_defaults()->group(bench_group);
+  command.add_option("--seconds", options.seconds, "Timed steps for each case, at most. Default: 30")
+      ->check(CLI::Range(0.01, 1e5))
+      ->type_name("SECONDS");
+  command
+      .add_option("--margin", options.margin,
+                  "Stop once the interval is within this share of the median. Default: 0.02")
+      ->check(CLI::Range(0.0, 1.0))
+      ->type_name("SHARE");
+  command.add_flag("--limit", options.limit, "Also time the same ranks with no communication");
+  command.add_flag("--timeline", options.timeline, "Write a Perfetto timeline of each case");
+  command.add_flag("--collectives", options.collectives, "Also time and check the collectives along each mesh axis");
+  command.add_option("--peak-tflops", options.peak_tflops, "A rank's peak rate, for MFU. Default: measured")
+      ->check(CLI::Range(1e-6, 1e6))
+      ->type_name("RATE");
+  CLI::Option* sweep = command
+                           .add_option("--power-limits", bench.power_limits,
+                                       "Try these limits, such as 400,300,200, or auto. Needs root")
+                           ->type_name("WATTS");
+  command
+      .add_option("--power-goal", options.power_goal.kind,
+                  "Default: slowdown, the lowest limit within --power-slowdown")
+      ->check(CLI::IsMember({"slowdown", "energy", "time", "cost"}))
+      ->needs(sweep);
+  command.add_option("--power-slowdown", options.power_goal.slowdown, "Default: 1.1")
+      ->check(CLI::Range(1.0, 1e3))
+      ->type_name("RATIO")
+      ->needs(sweep);
+  command.add_option("--power-eta", options.power_goal.eta, "The weight of energy in the goal cost. Default: 0.5")
+      ->check(CLI::Range(0.0, 1.0))
+      ->type_name("SHARE")
+      ->needs(sweep);
+}
+
+std::string bench_options_given(const CLI::App& command) {
+  std::string words;
+  for (const CLI::Option* option : command.get_options()) {
+    if (option->get_group() != bench_group || option->count() == 0) continue;
+    words +=
+        cat(' ', option->get_name(), option->get_expected_min() == 0 ? "" : " " + shell_word(option->results().back()));
+  }
+  return words;
+}
+
+void add_watch_options(CLI::App& command, WatchArguments& watch) {
+  command.add_option("command", watch.command, "The job, after --")->required();
+  command.add_option("--interval", watch.interval, "Between samples. Default: 0.5")
+      ->check(CLI::Range(0.02, 3600.0))
+      ->type_name("SECONDS");
+  command.add_option("--out", watch.output.out, "A folder for watch.json")->type_name("DIR");
+  command.add_flag("--overwrite", watch.output.overwrite, "Replace a watch.json that is already there");
+  command.positionals_at_end();
+}
+
 int dispatch(const std::vector<std::string>& arguments) {
+  if (arguments.size() > 2 && arguments[1] == limit_holder_command)
+    return hold_power_limits({arguments.begin() + 2, arguments.end()});
   if (arguments.size() > 3 && arguments[1] == keeper_command)
     return keep_rank({arguments[2]}, {arguments.begin() + 3, arguments.end()});
 
@@ -112,6 +172,14 @@ int dispatch(const std::vector<std::string>& arguments) {
   CLI::App* run_app = app.add_subcommand("run", "Train on real ranks, judge against one device, and write a report");
   add_selection(*run_app, selection, list);
   add_run_options(*run_app, run);
+  BenchArguments bench;
+  CLI::App* bench_app = app.add_subcommand("bench", "The same gate, then long timed passes: speed, memory and energy");
+  add_selection(*bench_app, selection, list);
+  add_run_options(*bench_app, run);
+  add_bench_options(*bench_app, bench);
+  WatchArguments watch;
+  CLI::App* watch_app = app.add_subcommand("watch", "Run any job, and say which of its devices sat idle");
+  add_watch_options(*watch_app, watch);
   CLI::App* plan_app = app.add_subcommand("plan", "Show ranks, groups, schedule, memory and traffic; starts nothing");
   add_selection(*plan_app, selection, list);
   plan_app->add_flag("--json", json, "Print JSON");
@@ -141,10 +209,13 @@ int dispatch(const std::vector<std::string>& arguments) {
     return static_cast<int>(ExitStatus::BadUsage);
   }
   if (doctor_app->parsed()) return static_cast<int>(doctor_command());
+  if (watch_app->parsed()) return watch_command(watch);
   if (verify_app->parsed()) return static_cast<int>(verify_command(verify));
   if (check_app->parsed()) return static_cast<int>(check_command(traces, run.output));
   const Suite suite = selection.load();
   if (list) return static_cast<int>(list_command(suite));
+  bench.given = bench_options_given(*bench_app);
+  if (bench_app->parsed()) return static_cast<int>(bench_command(suite, run, bench));
   if (export_app->parsed()) return static_cast<int>(export_command(suite, run.output.out));
   return static_cast<int>(run_app->parsed() ? run_command(suite, run) : plan_command(suite, json));
 }

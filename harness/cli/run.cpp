@@ -58,25 +58,12 @@ class Progress {
   bool live_ = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb";
 };
 
-void announce(const Suite& suite, const Machine& machine, const std::vector<Placement>& placements,
-              const DeviceRequest& request) {
-  const bool on_gpus = placements.front().device == "cuda";
-  const std::vector<ProbedGpu>& gpus = machine.libraries.gpus;
-  std::cerr << printable(suite.name) << ": " << count_of(std::ssize(suite.cases), "case") << " on "
-            << (on_gpus ? cat(gpus.size(), " x ", gpus.front().name) : count_of(machine.cores, "CPU core"))
-            << (!on_gpus && request.device == "auto" ? cat(", since ", machine.libraries.why_no_gpu) : "") << '\n';
-  if (const auto sharing = std::ranges::count(placements, true, &Placement::shares_devices); sharing > 0) {
-    std::cerr << count_of(sharing, "case") << " with more ranks than GPUs will share them, over MPI instead of NCCL\n";
-  }
-}
-
 }  // namespace
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
   require_free(arguments.output);
   const Programs programs = Programs::locate(arguments.python);
-  Machine machine = Machine::probe(programs);
-  if (!std::ranges::all_of(suite.cases, &Case::is_native)) machine.python = programs.python.probe();
+  const Machine machine = probe_for(suite, programs);
   const std::vector<Placement> placements = place_all(suite, machine, arguments.devices);
   const fs::path out = make_folder(arguments.output.out);
   announce(suite, machine, placements, arguments.devices);

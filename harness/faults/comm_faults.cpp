@@ -102,6 +102,19 @@ Tamper tamper_for(const std::string& fault, const RankPlan& plan) {
 
 }  // namespace
 
+CommunicatorPtr with_flipped_bit(const CommunicatorPtr& world) {
+  const Tamper flip = [armed = world->rank() + 1 == world->size()](const std::string&, Communicator& real,
+                                                                   const Call& call) mutable {
+    Handle work = real.issue(call);
+    if (call.operation == Operation::AllReduce && std::exchange(armed, false)) {
+      work->wait();
+      call.output.view(at::kInt)[-1].bitwise_xor_(1);
+    }
+    return work;
+  };
+  return std::make_shared<Tampered>(world, "world", std::make_shared<Tamper>(flip));
+}
+
 bool plant_in_communicator(const std::string& fault, EngineSetup& setup) {
   const auto tamper = std::make_shared<Tamper>(tamper_for(fault, setup.plan));
   if (*tamper) setup.world = std::make_shared<Tampered>(setup.world, "world", tamper);

@@ -8,6 +8,9 @@ namespace isograd {
 /// plan, a replaced policy, or a wrapper around the communicator or the engine; the engine itself knows of none.
 std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup setup);
 
+/// `bit-flip` for the collective benchmarks: the last rank's first all-reduce result loses one bit.
+CommunicatorPtr with_flipped_bit(const CommunicatorPtr& world);
+
 // Each of these plants the fault if it is of its kind, and says whether it was.
 bool plant_in_plan(const std::string& fault, RankPlan& plan);
 bool plant_in_policies(const std::string& fault, EngineSetup& setup);

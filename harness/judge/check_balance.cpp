@@ -7,8 +7,6 @@
 namespace isograd::judge {
 namespace {
 
-using Manifests = std::vector<trace::Manifest>;
-
 struct Lateness {
   double used = INFINITY;
   double seconds = 0;
@@ -20,7 +18,7 @@ Lateness lateness(const Workshare& share, const Manifests& manifests, int rank) 
   const bool has_peers = std::ranges::count(share.stages, share.stages[rank]) > 1;
   if (!has_peers && share.stage_flops.empty()) return {0};
   const auto seconds = [&](const trace::Manifest& m) {
-    return compute_seconds(m.timing.value_or(trace::Timing{}), share.by_cpu_time);
+    return m.timing.value_or(trace::Timing{}).work_seconds(share.by_cpu_time);
   };
   const auto work = [&](const trace::Manifest& m) {
     return static_cast<double>(m.tokens) * (has_peers ? 1 : share.stage_flops[share.stages[m.rank]]);
@@ -72,7 +70,7 @@ void check_balance(const std::vector<Manifests>& steps, const Workshare& work, L
 
 void check_balance(const Subject& subject, Ledger& ledger) {
   const Case& c = subject.c;
-  Workshare work{{}, {}, goes_by_cpu_time(subject.header), c.gate_balance};
+  Workshare work{{}, {}, subject.header.goes_by_cpu_time(), c.gate_balance};
   const Mesh mesh(c.layout);
   for (int rank = 0; rank < c.layout.world_size(); ++rank) work.stages.push_back(mesh.index(rank, Axis::Pp));
   for (int stage = 0; stage < c.layout.pp; ++stage)

@@ -9,8 +9,6 @@
 namespace isograd::judge {
 namespace {
 
-using Manifests = std::vector<trace::Manifest>;
-
 std::optional<Finding> find_idle(const Subject& subject, const Manifests& manifests, int step) {
   const int64_t most = std::ranges::max(manifests, {}, &trace::Manifest::tokens).tokens;
   std::vector<int> idle;

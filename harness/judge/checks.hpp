@@ -37,13 +37,4 @@ void check_balance(const Subject& subject, Ledger& ledger);
 void check_memory(const Subject& subject, Ledger& ledger);
 void check_traffic(const Subject& subject, Ledger& ledger);
 
-/// Fills in the verdict's metrics and ranks.
-void summarise_measurements(const Subject& subject, Verdict& verdict);
-
-/// Where ranks share cores, the clock would also count the others' turns.
-inline bool goes_by_cpu_time(const trace::Header& header) { return header.shares_cores && header.device == "cpu"; }
-inline double compute_seconds(const trace::Timing& timing, bool by_cpu_time) {
-  return by_cpu_time ? timing.cpu_seconds : timing.compute_seconds();
-}
-
 }  // namespace isograd::judge

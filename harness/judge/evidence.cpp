@@ -20,16 +20,9 @@ std::vector<trace::Manifest> Subject::manifests(int step) const {
 
 std::vector<std::vector<trace::Manifest>> Subject::timed_steps() const {
   if (c.timed_steps == 0) return {};
-  std::vector<std::vector<trace::Manifest>> steps(c.warmup_steps + c.timed_steps);
-  for (int rank = 0; rank < c.layout.world_size(); ++rank) {
-    trace::TimedPass pass = trace::read_timed_pass(folder, rank);
-    if (pass.steps.size() != steps.size()) {
-      throw trace::Damaged(
-          cat("rank ", rank, "'s timed pass has ", count_of(std::ssize(pass.steps), "step"), ", not ", steps.size()));
-    }
-    for (size_t step = 0; step < steps.size(); ++step) steps[step].push_back(std::move(pass.steps[step]));
-  }
-  return steps;
+  Round round(folder, c);
+  std::ranges::move(round.steps, std::back_inserter(round.warmup));
+  return round.warmup;
 }
 
 std::vector<std::string> Subject::names(const char* kind) const {

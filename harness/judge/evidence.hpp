@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/bench/round.hpp"
 #include "harness/judge/rerun.hpp"
 #include "harness/judge/spread.hpp"
 #include "harness/trace/pieces.hpp"

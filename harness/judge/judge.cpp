@@ -5,6 +5,7 @@
 
 #include <future>
 
+#include "harness/bench/summary.hpp"
 #include "harness/judge/checks.hpp"
 #include "harness/judge/diagnosis.hpp"
 #include "harness/judge/replicas.hpp"
@@ -102,7 +103,11 @@ Verdict judge_trace(const fs::path& folder) {
   check_balance(subject, ledger);
   check_memory(subject, ledger);
   check_traffic(subject, ledger);
-  summarise_measurements(subject, ledger.verdict);
+  std::vector<Round> rounds;
+  if (subject.c.timed_steps > 0) rounds.emplace_back(folder, subject.c);
+  summarise({subject.c, subject.native, device.is_cpu(), subject.header.goes_by_cpu_time(), rounds,
+             subject.manifests(subject.c.steps - 1)},
+            ledger.verdict);
   if (device.is_cuda()) at::accelerator::emptyCache();
   return ledger.close();
 }

@@ -6,6 +6,6 @@ const char* const isograd::built_mpiexec = R"path(@MPIEXEC_EXECUTABLE@)path";
 const char* const isograd::built_python = R"path(@Python3_EXECUTABLE@)path";
 ]])
 isograd_target(launch
-  SOURCES judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp process.cpp python.cpp runner.cpp verifier.cpp
+  SOURCES bencher.cpp job_launch.cpp judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp power_limits.cpp process.cpp python.cpp runner.cpp verifier.cpp
           ${PROJECT_BINARY_DIR}/generated/build_facts.cpp
-  USES plan protocol reports)
+  USES bench plan protocol reports telemetry)

@@ -5,6 +5,7 @@
 
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/processes.hpp"
 
 namespace isograd {
 
@@ -24,8 +25,8 @@ JudgeClient::Answer JudgeClient::answer(double seconds, Verdict verdict) {
 
 std::optional<std::string> JudgeClient::trouble(Server& server, bool awaited) const {
   if (const std::optional<int> status = server.process.poll()) return describe_ending(*status);
-  const int64_t ticks = process_state(server.process.pid()).value_or(ProcessState{}).cpu_ticks;
-  if (std::exchange(server.cpu_ticks, ticks) != ticks || !awaited) server.worked_at = seconds_now();
+  const double used = process_state(server.process.pid()).value_or(ProcessState{}).cpu_seconds;
+  if (std::exchange(server.cpu_seconds, used) != used || !awaited) server.worked_at = seconds_now();
   constexpr double patience = 120;
   if (seconds_now() - server.worked_at > patience) return cat("did nothing for ", format_seconds(patience));
   return std::nullopt;

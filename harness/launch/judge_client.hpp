@@ -37,7 +37,7 @@ class JudgeClient {
     Process process;
     std::string received;
     bool busy = false;
-    int64_t cpu_ticks = 0;
+    double cpu_seconds = 0;
     double worked_at = 0;
   };
 

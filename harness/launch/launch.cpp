@@ -5,9 +5,12 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "harness/launch/keeper.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/processes.hpp"
+#include "harness/telemetry/sampler.hpp"
 
 namespace isograd {
 namespace {
@@ -15,7 +18,7 @@ namespace {
 constexpr size_t lines_shown = 12;
 
 /// Defaults, which the user's own environment overrides.
-std::map<std::string, std::string> rank_environment(bool shares_cores, const fs::path& shared_memory) {
+std::map<std::string, std::string> rank_environment(const RankProgram& program, const fs::path& shared_memory) {
   std::map<std::string, std::string> variables = {
       {"OMP_NUM_THREADS", "1"},
       {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
@@ -27,13 +30,14 @@ std::map<std::string, std::string> rank_environment(bool shares_cores, const fs:
       {"GLOO_SOCKET_IFNAME", "lo"},
       {"OMPI_MCA_btl_vader_backing_directory", shared_memory},
       // Open MPI does not see a container's CPU quota, and would spin.
-      {"OMPI_MCA_mpi_yield_when_idle", shares_cores ? "1" : "0"},
+      {"OMPI_MCA_mpi_yield_when_idle", program.shares_cores ? "1" : "0"},
   };
   std::erase_if(variables, [](const auto& entry) { return environment_variable(entry.first.c_str()).has_value(); });
   // What a killed launcher leaves behind is then removed with the folder.
   variables["TMPDIR"] = shared_memory;
   // Python ranks go back to this one, since they keep a compiler's cache there.
   variables["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
+  variables[pin_variable] = program.pinned ? "1" : "0";
   return variables;
 }
 
@@ -46,10 +50,8 @@ Command launch_command(const Programs& programs, const Machine& machine, const R
   arguments.insert(arguments.end(), {programs.self, keeper_command, folder.path});
   std::ranges::copy(program.command, std::back_inserter(arguments));
   arguments.push_back(folder.path);
-  return {.arguments = arguments,
-          .environment = rank_environment(program.shares_cores, shared_memory),
-          .output = log,
-          .errors = log};
+  return {
+      .arguments = arguments, .environment = rank_environment(program, shared_memory), .output = log, .errors = log};
 }
 
 }  // namespace
@@ -108,6 +110,22 @@ RankStates Launch::look(bool closely) const {
 std::optional<Json> Launch::done(size_t index) const {
   if (!fs::exists(folder_.done(index))) return std::nullopt;
   return std::make_optional(read_json(folder_.done(index)));
+}
+
+Telemetry Launch::telemetry(double until) {
+  Telemetry result{{}, {}, assumed_gpus()};
+  for (const RankState& rank : look(false)) result.pids.push_back(rank.record ? rank.record->worker_pid : 0);
+  std::ifstream file(folder_.telemetry());
+  file.seekg(telemetry_read_);
+  // A last line with no end is still being written.
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    const auto sample = decode<Sample>(Json::parse(line));
+    if (sample.time > until) break;
+    result.samples.push_back(sample);
+    // With nothing to read, the one sample says why, and serves every case.
+    if (!sample.gpus.empty() || sample.cpu_joules) telemetry_read_ = file.tellg();
+  }
+  return result;
 }
 
 std::optional<Finding> Launch::check(double timeout) {

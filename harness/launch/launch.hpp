@@ -3,6 +3,7 @@
 #include "harness/launch/machine.hpp"
 #include "harness/launch/postmortem.hpp"
 #include "harness/launch/process.hpp"
+#include "harness/telemetry/sample.hpp"
 
 namespace isograd {
 
@@ -27,6 +28,7 @@ struct RankProgram {
   Json job;
   int world_size;
   bool shares_cores;
+  bool pinned = false;
 };
 
 /// The ranks of one job, started through MPI's launcher. None is left once this is destroyed.
@@ -39,6 +41,8 @@ class Launch {
 
   /// What the ranks say of a part of the job, once it is done.
   std::optional<Json> done(size_t index) const;
+  /// The devices' samples that this has not yet given, up to a moment on the monotonic clock.
+  Telemetry telemetry(double until);
   /// Looks at the ranks. A finding means that the job is lost.
   std::optional<Finding> check(double timeout);
   /// Whether any rank got as far as the first case.
@@ -60,6 +64,7 @@ class Launch {
   int world_size_;
   File log_;
   Process launcher_;
+  std::streamoff telemetry_read_ = 0;
   uint64_t progress_ = 0;
   double progressed_at_;
   double looked_at_;

@@ -10,6 +10,7 @@
 #include "harness/plan/cost.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/sampler.hpp"
 
 namespace isograd {
 namespace {
@@ -105,7 +106,7 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
   return placement;
 }
 
-std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement) const {
+std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement, bool judged) const {
   if (!c.is_native() && python && python->problem)
     return cat("the ", c.engine, " engine needs Python with PyTorch, but ", *python->problem);
   // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
@@ -119,7 +120,8 @@ std::optional<std::string> Machine::obstacle(const Case& c, const Placement& pla
   Layout single = parse_layout("single");
   fit_layout(single, oracle);
   const PredictedMemory rerun = predict_memory(oracle, plan_rank(oracle, single, make_schedule(single), 0));
-  const auto for_judge = static_cast<double>(rerun.peak() + rerun.parameters - (on_gpus ? rerun.transient : 0));
+  const double for_judge =
+      judged ? static_cast<double>(rerun.peak() + rerun.parameters - (on_gpus ? rerun.transient : 0)) : 0;
   if (std::max(for_ranks, for_judge) > static_cast<double>(memory_bytes)) {
     return cat(
         for_ranks > for_judge ? cat("its ", count_of(c.world_size(), "rank"), " need") : "its one-device rerun needs",
@@ -130,13 +132,27 @@ std::optional<std::string> Machine::obstacle(const Case& c, const Placement& pla
   const int64_t ranks_on_one = round_up(c.world_size(), std::ssize(libraries.gpus)) / std::ssize(libraries.gpus);
   for (const ProbedGpu& gpu : libraries.gpus) {
     if (c.workload.precision == Precision::Bf16 && gpu.compute_capability < 80) return cat(gpu.name, " has no bf16");
-    const double needed = ranks.largest_rank * static_cast<double>(ranks_on_one);
+    // The baseline holds the whole model and the whole batch on one GPU, in the master precision.
+    const double baseline =
+        judged ? static_cast<double>(rerun.peak()) * static_cast<double>(master_bytes(c.workload.precision)) / 8 : 0;
+    const double needed = std::max(ranks.largest_rank * static_cast<double>(ranks_on_one), baseline);
     if (needed > static_cast<double>(gpu.memory_bytes)) {
       return cat("it needs about ", format_bytes(needed), " on a GPU, and ", gpu.name, " has ",
                  format_bytes(static_cast<double>(gpu.memory_bytes)));
     }
   }
   return std::nullopt;
+}
+
+std::vector<std::string> Machine::gpus_of(const Placement& placement, int world_size) const {
+  std::vector<std::string> uuids = placement.device == "cpu" ? assumed_gpus() : std::vector<std::string>{};
+  for (const ProbedGpu& gpu : libraries.gpus) {
+    if (placement.device != "cpu") uuids.push_back(gpu.uuid);
+  }
+  uuids.resize(std::min<size_t>(uuids.size(), world_size));
+  std::ranges::sort(uuids);
+  uuids.erase(std::ranges::unique(uuids).begin(), uuids.end());
+  return uuids;
 }
 
 Json Machine::describe() const {

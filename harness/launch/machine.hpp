@@ -34,8 +34,10 @@ struct Machine {
 
   /// Throws UsageError if this machine cannot do what was asked.
   Placement place(const DeviceRequest& request, const Case& c) const;
-  /// Why the case cannot run here, if it cannot.
-  std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
+  /// Why the case cannot run here, if it cannot. `judged` asks for room for its one-device rerun too.
+  std::optional<std::string> obstacle(const Case& c, const Placement& placement, bool judged = true) const;
+  /// The UUIDs of the GPUs that so many ranks use.
+  std::vector<std::string> gpus_of(const Placement& placement, int world_size) const;
   /// The report's `environment`, but for the backends.
   Json describe() const;
 

@@ -10,7 +10,7 @@
 #include <array>
 #include <csignal>
 #include <cstring>
-#include <fstream>
+
 #include <thread>
 #include <utility>
 
@@ -151,17 +151,6 @@ std::string describe_ending(int wait_status) {
   return cat("exited with status ", WEXITSTATUS(wait_status));
 }
 
-std::optional<ProcessState> process_state(pid_t pid) {
-  std::string line;
-  std::getline(std::ifstream(cat("/proc/", pid, "/stat")), line);
-  // The program's name, in brackets, may hold spaces.
-  const size_t name_end = line.rfind(") ");
-  if (name_end == std::string::npos) return std::nullopt;
-  const std::vector<std::string> fields = split(line.substr(name_end + 2), ' ');
-  return ProcessState{lower(fields.at(0)) == "t",
-                      parse_integer(fields.at(11)).value_or(0) + parse_integer(fields.at(12)).value_or(0)};
-}
-
 void sleep_for(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
 void supervise_signals() {
@@ -174,6 +163,12 @@ void supervise_signals() {
   if (std::signal(SIGHUP, note) == SIG_IGN) handle(SIGHUP, SIG_IGN);
   handle(SIGPIPE, SIG_IGN);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+int take_signal() {
+  const int number = first_signal;
+  if (number != 0) first_signal = 0;
+  return number;
 }
 
 std::optional<std::string> interruption() {

@@ -73,19 +73,13 @@ Output run_briefly(const std::vector<std::string>& arguments, const std::string&
 /// "was killed by signal 9 (SIGKILL)", or "exited with status 1".
 std::string describe_ending(int wait_status);
 
-struct ProcessState {
-  bool stopped;
-  int64_t cpu_ticks;
-};
-
-/// Empty if there is no such process.
-std::optional<ProcessState> process_state(pid_t pid);
-
 void sleep_for(double seconds);
 
 /// From now on SIGINT, SIGTERM and SIGHUP are only noted, and orphaned descendants become this process's children.
 void supervise_signals();
 /// The name of the first such signal, if one has come.
 std::optional<std::string> interruption();
+/// Its number, or 0, for a caller that deals with it and goes on.
+int take_signal();
 
 }  // namespace isograd

@@ -13,22 +13,6 @@ namespace {
 
 constexpr double poll_seconds = 0.01;
 
-std::string reproduce_line(const Case& c, const RunOptions& options) {
-  std::vector<std::string> words = reproduce_arguments(c);
-  if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
-  if (options.devices.backend != "auto") words.insert(words.end(), {"--backend", options.devices.backend});
-  if (options.devices.share_devices) words.emplace_back("--share-devices");
-  if (!c.is_native() && !options.python.empty()) words.insert(words.end(), {"--python", options.python});
-  std::ranges::transform(words, words.begin(), shell_word);
-  return cat(options.command, " run ", join(words, " "));
-}
-
-std::set<std::string> backends_of(const std::vector<Placement>& placements) {
-  std::set<std::string> backends;
-  for (const Placement& placement : placements) backends.insert(placement.backend);
-  return backends;
-}
-
 bool disk_is_full(const fs::path& folder) {
   std::error_code error;
   constexpr uintmax_t little = 1 << 16;
@@ -36,6 +20,22 @@ bool disk_is_full(const fs::path& folder) {
 }
 
 }  // namespace
+
+std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options) {
+  std::vector<std::string> words = reproduce_arguments(c);
+  if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
+  if (options.devices.backend != "auto") words.insert(words.end(), {"--backend", options.devices.backend});
+  if (options.devices.share_devices) words.emplace_back("--share-devices");
+  if (!c.is_native() && !options.python.empty()) words.insert(words.end(), {"--python", options.python});
+  std::ranges::transform(words, words.begin(), shell_word);
+  return cat(options.command, ' ', command, ' ', join(words, " "));
+}
+
+std::set<std::string> backends_of(const std::vector<Placement>& placements) {
+  std::set<std::string> backends;
+  for (const Placement& placement : placements) backends.insert(placement.backend);
+  return backends;
+}
 
 std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request) {
   std::vector<Placement> placements(suite.cases.size());
@@ -132,60 +132,42 @@ JudgeClient& Runner::judge_for(const Case& c) {
   return judges_.try_emplace(coarse, command, scratch_ / cat("judge-", coarse, ".log")).first->second;
 }
 
-RankProgram Runner::program_for(const Batch& batch) const {
-  const Case& first = suite_.cases[batch.front()];
-  Job job{first.world_size(), placements_[batch.front()], scratch_ / "quiet.lock", {}, programs_.worker, {}};
-  for (const size_t index : batch)
-    job.cases.push_back({fs::absolute(options_.out / folder_of(index)), suite_.cases[index].config});
-  if (machine_.python && machine_.python->has_release(machine_.libraries.versions.at("libtorch")))
-    job.memory_library = programs_.libraries / "libisograd-memory.so";
-  return {first.is_native() ? programs_.command(programs_.worker, has_coarse_matmul(first))
-                            : programs_.python.command("isograd.engine"),
-          encode(job), job.world_size, job.placement.shares_cores};
-}
-
 void Runner::launch(Batch& batch) {
   const Case& first = suite_.cases[batch.front()];
+  std::vector<JobLaunch::Item> items;
   for (const size_t index : batch) {
-    fs::remove_all(options_.out / folder_of(index));
+    items.push_back(
+        {&suite_.cases[index], {fs::absolute(options_.out / folder_of(index)), suite_.cases[index].config}});
+    fs::remove_all(items.back().job.trace);
     unjudged_[index] = 0;
   }
   JudgeClient& judge = judge_for(first);
-  Launch ranks(programs_, machine_, program_for(batch), scratch_);
+  JobLaunch job(programs_, machine_, placements_[batch.front()], items, scratch_, /*pinned=*/false);
   options_.on_start(first);
   double case_started = seconds_now();
-  for (size_t next = 0; !stopping(); sleep_for(poll_seconds)) {
-    // Looked at first: a case that was done before the job was lost is not the one that lost it.
-    const std::optional<Finding> trouble = ranks.check(suite_.cases[batch.front()].timeout);
-    while (const std::optional<Json> done = ranks.done(next)) {
-      ++next;
-      const auto ending = decode<CaseEnding>(*done);
-      const fs::path trace = fs::absolute(options_.out / folder_of(batch.front()));
-      unjudged_[batch.front()] = ending.seconds;
-      if (ending.unsupported) {
-        fs::remove_all(trace);
-        conclude(batch.front(), 0,
-                 Verdict::without_evidence(Status::Unsupported, {"unsupported", *ending.unsupported + "."}));
-      } else {
-        judge.submit(batch.front(), trace);
-      }
-      batch.pop_front();
-      if (batch.empty()) {
-        collect_verdicts(false);
-        ranks.finish();
-        return;
-      }
-      options_.on_start(suite_.cases[batch.front()]);
-      case_started = seconds_now();
+  const auto on_done = [&](size_t item, const CaseEnding& ending) {
+    unjudged_[batch.front()] = ending.seconds;
+    if (ending.unsupported) {
+      fs::remove_all(items[item].job.trace);
+      conclude(batch.front(), 0,
+               Verdict::without_evidence(Status::Unsupported, {"unsupported", *ending.unsupported + "."}));
+    } else {
+      judge.submit(batch.front(), items[item].job.trace);
     }
-    if (trouble) {
-      unjudged_[batch.front()] = seconds_now() - case_started;
-      // A batch scheduler signals every process of a job, so the ranks may have died of what is stopping the run.
-      if (!stopping()) give_up(batch, ranks, *trouble);
-      return;
-    }
-    collect_verdicts(ranks.waits_for_judge());
-  }
+    batch.pop_front();
+    collect_verdicts(false);
+    if (!batch.empty()) options_.on_start(suite_.cases[batch.front()]);
+    case_started = seconds_now();
+  };
+  const auto goes_on = [&] {
+    collect_verdicts(job.ranks().waits_for_judge());
+    return !stopping();
+  };
+  const std::optional<Finding> trouble = job.follow({on_done, goes_on}, poll_seconds);
+  if (!trouble) return;
+  unjudged_[batch.front()] = seconds_now() - case_started;
+  // A batch scheduler signals every process of a job, so the ranks may have died of what is stopping the run.
+  if (!stopping()) give_up(batch, job.ranks(), *trouble);
 }
 
 void Runner::give_up(Batch& batch, const Launch& ranks, const Finding& finding) {
@@ -214,7 +196,7 @@ void Runner::conclude(size_t index, double seconds, Verdict verdict) {
   const Case& c = suite_.cases[index];
   const Placement& placement = placements_[index];
   CaseResult result = describe_case(c);
-  result.reproduce = reproduce_line(c, options_);
+  result.reproduce = reproduce_line("run", c, options_);
   result.device = placement.device;
   result.backend = placement.backend;
   result.oversubscribed = placement.shares_devices || (placement.device == "cpu" && placement.shares_cores);

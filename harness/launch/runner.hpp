@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "harness/launch/job_launch.hpp"
 #include "harness/launch/judge_client.hpp"
-#include "harness/launch/launch.hpp"
 #include "harness/plan/suite.hpp"
 #include "reports/report_file.hpp"
 
@@ -19,6 +19,9 @@ struct RunOptions {
   std::function<void(const CaseResult&)> on_finish = [](const CaseResult&) {};
 };
 
+/// The command line that gives this case alone to one of isograd's commands.
+std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options);
+std::set<std::string> backends_of(const std::vector<Placement>& placements);
 /// A report's keys that do not change during a run.
 Json report_head(const std::string& suite, const Machine& machine, const std::set<std::string>& backends);
 /// Where a case's trace goes, from the report's folder.
@@ -44,7 +47,7 @@ class Runner {
   void run_batches();
   /// Takes the cases that it has dealt with off the batch: all, unless the job was lost on the way.
   void launch(Batch& batch);
-  RankProgram program_for(const Batch& batch) const;
+
   void give_up(Batch& batch, const Launch& ranks, const Finding& finding);
   JudgeClient& judge_for(const Case& c);
   void collect_verdicts(bool awaited);

@@ -15,6 +15,10 @@ class Stopped : public std::runtime_error {
   std::shared_ptr<Verdict> verdict;
 };
 
+bool is_caused_by(const Verdict& verdict, const char* code) {
+  return verdict.cause() != nullptr && verdict.cause()->code == code;
+}
+
 int steps_of(const Json& ending) { return ending.at("steps").get<int>(); }
 
 Finding idle_finding(const std::vector<int>& idle, int world_size) {
@@ -113,13 +117,14 @@ std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int s
   }
 }
 
-void Verifier::write_header(const CaseResult& result, int steps) const {
+void Verifier::write_header(const CaseResult& result, int steps, const std::string& nudge_as) const {
   write_json(trace_ / "trace.json", {{"format", "isograd-trace"},
                                      {"version", 1},
                                      {"script",
                                       {{"world_size", options_.world_size},
                                        {"steps", steps},
                                        {"precision", result.precision},
+                                       {"nudge_as", nudge_as},
                                        {"accept", options_.accept}}},
                                      {"device", result.device},
                                      {"shares_devices", options_.share_devices},
@@ -140,17 +145,27 @@ Verdict Verifier::reach_verdict(CaseResult& result) {
     const auto uses = [&](const Json& ending) { return ending.at("precision") == coarsest; };
     if (result.precision.empty() && std::ranges::any_of(endings, uses)) result.precision = coarsest;
   }
-  write_header(result, steps);
+  write_header(result, steps, result.precision);
 
   options_.on_stage("running it on one, from the same parameters and from two nudges of them");
   steps = common_steps(launch({"plain", "nudged-up", "nudged-down"}, steps), "the one-process run");
-  write_header(result, steps);
+  write_header(result, steps, result.precision);
   JudgeClient judge({programs_.judge, "--serve", scratch_.path() / "quiet.lock"}, scratch_.path() / "judge.log");
   Verdict verdict = judge.await(trace_).verdict;
-  if (const Finding* cause = verdict.cause(); cause != nullptr && cause->code == "gradient-mismatch") {
+  if (is_caused_by(verdict, "ill-conditioned") && result.precision != "fp32" && result.precision != "fp64") {
+    // In 16 bits the usual nudge can flip many ReLUs. A smaller one only tightens the tolerances, so a pass holds. So
+    // does a failure whose cause reproduces the numbers, but a bare mismatch could then be rounding.
+    options_.on_stage("running it on one again, from smaller nudges");
+    write_header(result, steps, "fp32");
+    launch({"nudged-up", "nudged-down"}, steps);
+    Verdict tighter = judge.await(trace_).verdict;
+    if (!is_caused_by(tighter, "gradient-mismatch") && !is_caused_by(tighter, "forward-mismatch"))
+      verdict = std::move(tighter);
+  }
+  if (is_caused_by(verdict, "gradient-mismatch")) {
     options_.on_stage("running it on parts of the batch, to find the cause");
     try {
-      launch({"last-pass", "first-pass", "first-rank", "last-rank"}, cause->step.value_or(0) + 1);
+      launch({"last-pass", "first-pass", "first-rank", "last-rank"}, verdict.cause()->step.value_or(0) + 1);
       verdict = judge.await(trace_).verdict;
     } catch (const Stopped& stopped) {
       verdict.findings.push_back({.code = "diagnosis-cut-short", .message = stopped.what(), .warning = true});

@@ -36,7 +36,7 @@ class Verifier {
   /// What each rank said at its end. Throws Stopped.
   std::vector<Json> launch(const std::vector<std::string>& reruns, int steps);
   Verdict reach_verdict(CaseResult& result);
-  void write_header(const CaseResult& result, int steps) const;
+  void write_header(const CaseResult& result, int steps, const std::string& nudge_as) const;
 
   const Programs& programs_;
   const Machine& machine_;

@@ -90,6 +90,7 @@ class NativeEngine : public Engine {
   }
 
   void execute(const Instruction& instruction) {
+    if (context_.on_instruction) context_.on_instruction(instruction);
     switch (instruction.op) {
       case Op::Gather:
         parameters_.gather(instruction.target);

@@ -59,6 +59,8 @@ struct EngineSetup {
   CommunicatorPtr world;
   at::Device device = at::kCPU;
   std::shared_ptr<Policies> policies = std::make_shared<Policies>();
+  /// Called before each instruction, for a timeline. It may be empty.
+  std::function<void(const Instruction&)> on_instruction = {};
 };
 
 std::unique_ptr<Engine> make_native_engine(EngineSetup setup);

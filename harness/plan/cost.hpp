@@ -36,5 +36,7 @@ double stage_flops_per_token(const Workload& workload, const Layout& layout, int
 
 /// The share of the stages' time spent idle, with each task costed by its FLOPs and links that take no time.
 double predict_bubble(const Workload& workload, const Layout& layout, const Schedule& schedule);
+/// The same for each stage.
+std::vector<double> predict_stage_bubbles(const Workload& workload, const Layout& layout, const Schedule& schedule);
 
 }  // namespace isograd

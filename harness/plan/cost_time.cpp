@@ -34,7 +34,7 @@ double stage_flops_per_token(const Workload& workload, const Layout& layout, int
   return flops;
 }
 
-double predict_bubble(const Workload& workload, const Layout& layout, const Schedule& schedule) {
+std::vector<double> predict_stage_bubbles(const Workload& workload, const Layout& layout, const Schedule& schedule) {
   const std::vector<ChunkCost> costs = chunk_costs(workload, layout);
   const Range rows = Range{0, workload.batch}.part(0, layout.dp());
   const TaskCost uniform = uniform_cost(schedule);
@@ -43,7 +43,19 @@ double predict_bubble(const Workload& workload, const Layout& layout, const Sche
     const double per_token = uniform(task) * chunk.forward + (task.phase == Phase::Backward ? chunk.recomputed : 0);
     return per_token * static_cast<double>(rows.part(task.microbatch, layout.passes()).size());
   };
-  return simulate(schedule, cost, Links::Overlapped).idle_share;
+  const Simulation run = simulate(schedule, cost, Links::Overlapped);
+  std::vector<double> shares;
+  for (const std::vector<TimedTask>& tasks : run.stages) {
+    double busy = 0;
+    for (const TimedTask& task : tasks) busy += task.end - task.start;
+    shares.push_back(std::max(0.0, 1 - busy / run.duration));
+  }
+  return shares;
+}
+
+double predict_bubble(const Workload& workload, const Layout& layout, const Schedule& schedule) {
+  const std::vector<double> shares = predict_stage_bubbles(workload, layout, schedule);
+  return std::accumulate(shares.begin(), shares.end(), 0.0) / layout.pp;
 }
 
 }  // namespace isograd

@@ -23,14 +23,51 @@ struct Placement {
   }
 };
 
+/// What the ranks do with a case.
+enum class Duty {
+  Run,       ///< A traced pass, then a timed one.
+  Time,      ///< The timed pass alone.
+  Silent,    ///< The same with no communication.
+  Timeline,  ///< The same, with each rank's slices.
+  Collectives,
+  Peak,  ///< Measures the device's rate in the case's precision.
+};
+NLOHMANN_JSON_SERIALIZE_ENUM(Duty, {{Duty::Run, "run"},
+                                    {Duty::Time, "time"},
+                                    {Duty::Silent, "silent"},
+                                    {Duty::Timeline, "timeline"},
+                                    {Duty::Collectives, "collectives"},
+                                    {Duty::Peak, "peak"}})
+
+/// A stretch of a rank's time, in seconds on the host's monotonic clock.
+struct Slice {
+  std::string lane;
+  std::string name;
+  double start = 0;
+  double end = 0;
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("lane", self.lane);
+    field("name", self.name);
+    field("start", self.start);
+    field("end", self.end);
+  }
+};
+/// The one lane whose slices nest. Each other is a group's.
+constexpr const char* compute_lane = "compute";
+inline fs::path slices_path(const fs::path& trace, int rank) { return trace / "timed" / cat("slices-", rank, ".json"); }
+
 struct JobCase {
   std::string trace;  ///< The folder to write it in.
   Json config;
+  Duty duty = Duty::Run;
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("trace", self.trace);
     field("config", self.config);
+    field("duty", self.duty, may_be_absent);
   }
 };
 
@@ -59,11 +96,15 @@ struct Job {
 struct CaseEnding {
   double seconds = 0;
   std::optional<std::string> unsupported = {};  ///< Why the engine cannot run it.
+  double ended_at = 0;                          ///< On the host's monotonic clock.
+  Json result = {};                             ///< Of a duty that writes no files.
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("seconds", self.seconds);
     field("unsupported", self.unsupported);
+    field("ended_at", self.ended_at);
+    field("result", self.result, may_be_absent);
   }
 };
 
@@ -71,6 +112,8 @@ struct LaunchFolder {
   fs::path path;
 
   fs::path job() const { return path / "job.json"; }
+  /// A line for each sample of the devices.
+  fs::path telemetry() const { return path / "telemetry.jsonl"; }
   fs::path launcher_log() const { return path / "launcher.log"; }
   fs::path log(int rank) const { return path / cat("rank-", rank, ".log"); }
   fs::path record(int rank) const { return path / cat("rank-", rank, ".record"); }
@@ -80,6 +123,8 @@ struct LaunchFolder {
 
 /// Tells the worker which rank the launcher meant it to be.
 constexpr const char* rank_variable = "ISOGRAD_RANK";
+/// Tells the keeper to give its rank cores of its own.
+constexpr const char* pin_variable = "ISOGRAD_PIN";
 constexpr const char* local_rank_variable = "ISOGRAD_LOCAL_RANK";
 
 struct ProbedGpu {

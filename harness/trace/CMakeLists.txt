@@ -1,1 +1,2 @@
-isograd_target(trace TORCH SOURCES manifest.cpp pieces.cpp safetensors.cpp USES support ZLIB::ZLIB)
+isograd_target(manifest SOURCES manifest.cpp USES support)
+isograd_target(trace TORCH SOURCES pieces.cpp safetensors.cpp USES manifest ZLIB::ZLIB)

@@ -29,6 +29,8 @@ struct Header {
   bool shares_devices = false;  ///< Several ranks on one GPU were asked for.
   bool shares_cores = false;
 
+  bool goes_by_cpu_time() const { return shares_cores && device == "cpu"; }
+
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("format", self.format);
@@ -79,13 +81,20 @@ struct Timing {
   double wait_seconds = 0;  ///< In communication, whether waiting or moving data. NaN if that is not known.
   double cpu_seconds = 0;   ///< CPU time outside communication, for each thread.
 
+  std::optional<double> bubble_seconds = {};  ///< The part of the wait that is a pipeline's.
+  std::optional<double> started_at = {};      ///< On the host's monotonic clock.
+
   double compute_seconds() const { return step_seconds - wait_seconds; }
+  /// Where ranks share cores, the clock also counts the others' turns, and only CPU time will do.
+  double work_seconds(bool by_cpu_time) const { return by_cpu_time ? cpu_seconds : compute_seconds(); }
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("step_seconds", self.step_seconds);
     field("wait_seconds", self.wait_seconds);
     field("cpu_seconds", self.cpu_seconds);
+    field("bubble_seconds", self.bubble_seconds);
+    field("started_at", self.started_at);
   }
 };
 
@@ -173,13 +182,11 @@ struct Manifest {
 struct TimedPass {
   std::vector<Manifest> steps;  ///< Warm-up steps first.
   std::optional<double> gpu_utilisation;
-  std::string why_no_utilisation;
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("steps", self.steps);
     field("gpu_utilisation", self.gpu_utilisation);
-    field("why_no_utilisation", self.why_no_utilisation, may_be_absent);
   }
 };
 

@@ -1,3 +1,9 @@
+if(benchmark_FOUND)
+  isograd_target(collectives TORCH SOURCES collectives.cpp USES comm faults measure benchmark::benchmark)
+else()
+  isograd_target(collectives TORCH SOURCES collectives_absent.cpp USES comm plan)
+endif()
+isograd_target(meter TORCH SOURCES meter.cpp USES comm measure protocol)
 isograd_target(isograd-worker TORCH PROGRAM
-  SOURCES export.cpp main.cpp meter.cpp rank.cpp state_files.cpp
-  USES comm_gpu comm_mpi faults measure parallel protocol trace)
+  SOURCES export.cpp main.cpp peak.cpp rank.cpp state_files.cpp
+  USES collectives comm_gpu comm_mpi faults meter parallel trace)

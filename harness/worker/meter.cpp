@@ -4,9 +4,14 @@
 
 #include "harness/measure/memory.hpp"
 #include "harness/support/hash.hpp"
+#include "harness/support/system.hpp"
 
 namespace isograd {
 namespace {
+
+// The keys of the timeline's slices. Those of calls are their numbers.
+constexpr int64_t work_slice = -1;
+constexpr int64_t wait_slice = -2;
 
 uint64_t identity(const GroupLabel& group) {
   uint64_t hash = hash_text(group.name);
@@ -26,15 +31,30 @@ void Meter::begin_step(int step, bool timed) {
   ++record_.progress;
   traffic_ = {};
   waits_.take();
+  bubble_.take();
+  pipelined_ = false;
   reset_peak_memory(device_);
+  started_at_ = seconds_now();
   step_.start();
+}
+
+void Meter::label(const std::string& work) {
+  if (slices_) slices_->open(work_slice, compute_lane, work);
+}
+
+std::vector<Slice> Meter::take_slices() {
+  std::vector<Slice> slices = slices_ ? slices_->finish() : std::vector<Slice>{};
+  slices_.reset();
+  return slices;
 }
 
 void Meter::end_step(trace::Manifest& manifest) {
   step_.stop();
+  if (slices_) slices_->close(work_slice);
   const Stopwatch::Reading all = step_.take();
   const Stopwatch::Reading waited = waits_.take();
-  manifest.timing = {all.seconds, waited.seconds, (all.cpu_seconds - waited.cpu_seconds) / at::get_num_threads()};
+  manifest.timing = {all.seconds, waited.seconds, (all.cpu_seconds - waited.cpu_seconds) / at::get_num_threads(),
+                     bubble_.take().seconds, started_at_};
   manifest.traffic = traffic_;
 }
 
@@ -63,17 +83,34 @@ int64_t Meter::issuing(const GroupLabel& group, const Call& call) {
     traffic_.bytes_sent +=
         (call.operation == Operation::AllReduce ? 2 : 1) * static_cast<double>(entry.bytes) * (ranks - 1) / ranks;
   }
-  return record_.add(entry);
+  pipelined_ = pipelined_ || call.operation == Operation::Exchange;
+  const int64_t number = record_.add(entry);
+  if (slices_) slices_->open(number, group.name, operation_name(call.operation));
+  return number;
 }
 
 void Meter::awaiting(int64_t call) {
+  // A stage that is done early waits for the others in the sums that span the pipeline.
+  const RecordedCall* known = record_.call(call);
+  const std::string group = known != nullptr ? known->group_name.text() : "pp";
+  if (pipelined_ && (group == "pp" || group == "tied" || group == "norm") && !std::exchange(in_bubble_, true))
+    bubble_.start();
+  if (slices_) {
+    if (record_.activity == FlightRecord::Activity::Waiting) slices_->close(record_.awaited);
+    slices_->open(wait_slice, compute_lane, in_bubble_ ? "bubble" : "wait for " + group);
+  }
   record_.awaited = call;
   record_.activity = FlightRecord::Activity::Waiting;
   ++record_.progress;
 }
 
 void Meter::leave() {
+  if (std::exchange(in_bubble_, false)) bubble_.stop();
   waits_.stop();
+  if (slices_ && record_.activity == FlightRecord::Activity::Waiting) {
+    slices_->close(wait_slice);
+    slices_->close(record_.awaited);
+  }
   record_.activity = FlightRecord::Activity::Computing;
   ++record_.progress;
 }

@@ -3,16 +3,28 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "harness/comm/gpu.hpp"
+#include "harness/comm/silent.hpp"
 #include "harness/faults/faults.hpp"
-#include "harness/measure/gpu_utilisation.hpp"
+
 #include "harness/measure/memory.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
+#include "harness/worker/collectives.hpp"
+#include "harness/worker/peak.hpp"
 #include "harness/worker/state_files.hpp"
 #include "reference/precision.hpp"
 
 namespace isograd {
 namespace {
+
+std::string describe(const Instruction& instruction, const Architecture& model) {
+  constexpr std::array names = {"gather", "release", "forward", "backward", "weights", "reduce", "exchange"};
+  const Op op = instruction.op;
+  const char* name = names.at(static_cast<size_t>(op));
+  if (op == Op::Forward || op == Op::Backward || op == Op::Weights)
+    return cat(name, ' ', model.segments[instruction.target].prefix, ", pass ", instruction.pass);
+  return op == Op::Exchange ? name : cat(name, " unit ", instruction.target);
+}
 
 at::Device claim_device(const Placement& placement, int local_rank) {
   if (placement.device == "cpu") return at::kCPU;
@@ -42,29 +54,36 @@ Rank::Rank(const Job& job, const MpiSession& session, FlightRecord& record)
 void Rank::run(const LaunchFolder& launch) {
   for (size_t index = 0; index < job_.cases.size(); ++index) {
     const Case c = resolve_case(job_.cases[index].config);
-    const fs::path trace = job_.cases[index].trace;
     // Before the barrier, so that no rank's record holds the last case's calls once another's holds this one's.
     record_.begin_case();
     barrier();
-    double seconds = -seconds_now();
-    traced_pass(c, trace);
-    barrier();
-    seconds += seconds_now();
-
-    // Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
-    std::optional<FileLock> quiet;
-    if (rank_ == 0) {
-      record_.activity = FlightRecord::Activity::WaitingForJudge;
-      quiet.emplace(job_.quiet_lock);
-    }
-    barrier();
-    seconds -= seconds_now();
-    if (c.timed_steps > 0) timed_pass(c, trace);
-    // The judge's baseline needs the GPU's memory next.
-    if (device_.is_cuda()) at::accelerator::emptyCache();
-    barrier();
-    if (rank_ == 0) write_json(launch.done(index), encode(CaseEnding{seconds + seconds_now()}));
+    CaseEnding ending = perform(c, job_.cases[index]);
+    ending.ended_at = seconds_now();
+    if (rank_ == 0) write_json(launch.done(index), encode(ending));
   }
+}
+
+CaseEnding Rank::perform(const Case& c, const JobCase& item) {
+  reference::configure_kernels(/*deterministic=*/false);
+  if (item.duty == Duty::Peak) return {.result = measure_peak_flops(device_, c.workload.precision)};
+  if (item.duty == Duty::Collectives) return benchmark_collectives(c, world_, *session_.world(), device_);
+  double seconds = -seconds_now();
+  if (item.duty == Duty::Run) traced_pass(c, item.trace);
+  barrier();
+  seconds += seconds_now();
+  // Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
+  std::optional<FileLock> quiet;
+  if (rank_ == 0) {
+    record_.activity = FlightRecord::Activity::WaitingForJudge;
+    quiet.emplace(job_.quiet_lock);
+  }
+  barrier();
+  seconds -= seconds_now();
+  if (c.timed_steps > 0) timed_pass(c, item.trace, item.duty);
+  // The judge's baseline needs the GPU's memory next.
+  if (device_.is_cuda()) at::accelerator::emptyCache();
+  barrier();
+  return {seconds + seconds_now()};
 }
 
 void Rank::barrier() {
@@ -74,9 +93,15 @@ void Rank::barrier() {
   record_.activity = FlightRecord::Activity::Computing;
 }
 
-std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault) const {
+std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault, Duty duty) {
   if (rank_ >= layout.world_size()) return nullptr;
   EngineSetup setup{c.workload, plan_rank(c.workload, layout, make_schedule(layout), rank_), world_, device_};
+  if (duty == Duty::Silent) setup.world = logged(std::make_shared<SilentCommunicator>(rank_, world_->size()), meter_);
+  if (duty == Duty::Timeline) {
+    setup.on_instruction = [this, model = Architecture(c.workload.model)](const Instruction& next) {
+      meter_.label(describe(next, model));
+    };
+  }
   return fault.empty() ? make_native_engine(std::move(setup)) : make_faulty_engine(fault, std::move(setup));
 }
 
@@ -122,26 +147,22 @@ void Rank::trace_steps(Engine& engine, Range steps, const fs::path& trace) {
   }
 }
 
-void Rank::timed_pass(const Case& c, const fs::path& trace) {
+void Rank::timed_pass(const Case& c, const fs::path& trace, Duty duty) {
+  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject, duty);
   reference::configure_kernels(/*deterministic=*/false);
-  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject);
   barrier();
   if (!engine) return;
   trace::TimedPass pass;
-  std::optional<GpuUtilisation> gauge;
   for (int step = 0; step < c.warmup_steps + c.timed_steps; ++step) {
-    if (uuid_ && step == c.warmup_steps) gauge.emplace(*uuid_);
+    if (duty == Duty::Timeline && step == c.warmup_steps) meter_.record_slices();
     meter_.begin_step(step, /*timed=*/true);
     engine->compute_gradients(step);
+    meter_.label("clip and update");
     engine->update(step);
     pass.steps.push_back(end_step(*engine, step));
   }
-  if (gauge) {
-    const GpuUtilisation::Result result = gauge->finish();
-    pass.gpu_utilisation = result.share;
-    pass.why_no_utilisation = result.why_none;
-  }
   fs::create_directories(trace::timed_path(trace, rank_).parent_path());
+  if (duty == Duty::Timeline) write_json(slices_path(trace, rank_), encode(meter_.take_slices()));
   write_json(trace::timed_path(trace, rank_), encode(pass));
 }
 

@@ -18,10 +18,12 @@ class Rank {
  private:
   void traced_pass(const Case& c, const fs::path& trace);
   void trace_steps(Engine& engine, Range steps, const fs::path& trace);
-  void timed_pass(const Case& c, const fs::path& trace);
+  CaseEnding perform(const Case& c, const JobCase& item);
+  void timed_pass(const Case& c, const fs::path& trace, Duty duty);
 
   /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does.
-  std::unique_ptr<Engine> make_engine(const Case& c, const Layout& layout, const std::string& fault) const;
+  std::unique_ptr<Engine> make_engine(const Case& c, const Layout& layout, const std::string& fault,
+                                      Duty duty = Duty::Run);
   trace::Manifest blank_manifest(int step) const;
   trace::Manifest end_step(Engine& engine, int step);
   void barrier();

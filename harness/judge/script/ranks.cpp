@@ -1,5 +1,6 @@
 // What a script's ranks did beside their arithmetic.
 
+#include "harness/bench/summary.hpp"
 #include "harness/judge/checks.hpp"
 #include "harness/judge/script/checks.hpp"
 
@@ -74,21 +75,7 @@ void check_ranks(const Step& step, const Samples& samples, Ledger& ledger) {
 
 void describe_ranks(const RunStep& parallel, Verdict& verdict) {
   for (const trace::Manifest& manifest : parallel.pieces.manifests()) {
-    RankResult& rank = verdict.ranks.emplace_back();
-    rank.rank = manifest.rank;
-    rank.host = manifest.host;
-    rank.device = manifest.device;
-    rank.device_uuid = manifest.device_uuid;
-    rank.tokens = manifest.tokens;
-    if (manifest.traffic) {
-      rank.bytes_sent = manifest.traffic->bytes_sent;
-      rank.groups = manifest.traffic->groups;
-    }
-    const Json figures = encode(rank);
-    for (const auto& item : figures.items()) {
-      if (item.value().is_null() && item.key() != "device_uuid")
-        rank.unmeasured[item.key()] = "a script is judged, not measured";
-    }
+    verdict.ranks.emplace_back(describe_rank(manifest)).explain_gaps("a script is judged, not measured");
   }
 }
 

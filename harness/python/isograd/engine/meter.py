@@ -19,10 +19,12 @@ class Meter:
         self._seconds = self._cpu_seconds = 0.0
         self._events: list[torch.cuda.Event] = []
         self._peak = 0
+        self._started: Json = {}
 
     def begin_step(self) -> None:
         self._seconds = self._cpu_seconds = 0.0
         self._events, self._peak = [], 0
+        self._started = {"started_at": time.monotonic()}
         self.resume()
 
     def resume(self) -> None:
@@ -50,13 +52,17 @@ class Meter:
         """After pause(). Gloo works on threads of its own, so this thread is off the CPU just while it waits."""
         if not self._cuda:
             busy = min(self._cpu_seconds, self._seconds)
-            return {"step_seconds": self._seconds, "wait_seconds": self._seconds - busy, "cpu_seconds": busy}
+            return {
+                "step_seconds": self._seconds,
+                "wait_seconds": self._seconds - busy,
+                "cpu_seconds": busy,
+            } | self._started
         self._events[-1].synchronize()
         seconds = (
             sum(start.elapsed_time(end) for start, end in zip(self._events[::2], self._events[1::2], strict=True)) / 1e3
         )
         # PyTorch orders its streams inside C++, so a GPU's waits cannot be told from its work.
-        return {"step_seconds": seconds, "wait_seconds": None, "cpu_seconds": self._cpu_seconds}
+        return {"step_seconds": seconds, "wait_seconds": None, "cpu_seconds": self._cpu_seconds} | self._started
 
     def memory(self, state_bytes: Json) -> Json | None:
         if not self._cuda and self._counter is None:

@@ -22,6 +22,7 @@ from isograd.engine.inputs import Inputs, Layout
 from isograd.engine.limits import why_unsupported
 from isograd.engine.meter import Meter
 from isograd.engine.parallelize import groups_of
+from isograd.engine.slices import Slices
 from isograd.engine.trainer import Trainer
 from isograd.flight import Activity
 from isograd.launch import Json, Launch, write_json
@@ -58,12 +59,12 @@ class Rank:
         self.flight.watch()
         for index, case in enumerate(self.launch.job["cases"]):
             self.flight.begin()
-            ending = self.run_case(Path(case["trace"]), case["config"])
+            ending = self.run_case(Path(case["trace"]), case["config"], case["duty"])
             self.barrier()
             if self.rank == 0:
                 shutil.rmtree(Path(case["trace"]) / "inputs")
                 drop_claims(Path(case["trace"]))
-                self.launch.done(index, ending)
+                self.launch.done(index, ending | {"ended_at": time.monotonic()})
 
     def barrier(self) -> None:
         self.flight.progress(Activity.AT_BARRIER)
@@ -78,7 +79,7 @@ class Rank:
         self.barrier()
         return Inputs(folder)
 
-    def run_case(self, trace: Path, config: Json) -> Json:
+    def run_case(self, trace: Path, config: Json, duty: str) -> Json:
         seconds = -time.monotonic()
         inputs = self.export(trace / "inputs", config)
         if reason := why_unsupported(inputs, self.placement["shares_devices"]):
@@ -88,7 +89,8 @@ class Rank:
                 scope.callback(torch._dynamo.reset)
             if inputs.case["compiled_autograd"]:
                 scope.enter_context(torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"))
-            self.traced_pass(inputs, trace)
+            if duty == "run":
+                self.traced_pass(inputs, trace)
             self.barrier()
             seconds += time.monotonic()
             # Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
@@ -98,7 +100,7 @@ class Rank:
             self.barrier()
             seconds -= time.monotonic()
             if inputs.case["timed_steps"] > 0:
-                self.timed_pass(inputs, trace)
+                self.timed_pass(inputs, trace, duty == "timeline")
             gc.collect()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
@@ -160,7 +162,7 @@ class Rank:
             trainer.update(step)
             writer.close(self.end_step(trainer, step) | {"traffic": self.traffic.json()})
 
-    def timed_pass(self, inputs: Inputs, trace: Path) -> None:
+    def timed_pass(self, inputs: Inputs, trace: Path, timeline: bool) -> None:
         torch.use_deterministic_algorithms(False)
         trainer = self.make_trainer(inputs, inputs.layout)
         self.flight.begin()
@@ -168,12 +170,19 @@ class Rank:
         if trainer is None:
             return
         steps = []
+        slices = Slices(self.device)
         for step in range(inputs.case["warmup_steps"] + inputs.case["timed_steps"]):
+            if timeline and step == inputs.case["warmup_steps"]:
+                slices.start(trainer.chunks)
             self.flight.reach(step, timed=True)
             self.meter.begin_step()
-            trainer.compute_gradients(step)
-            trainer.update(step)
+            with slices.around("forward and backward"):
+                trainer.compute_gradients(step)
+            with slices.around("clip and update"):
+                trainer.update(step)
             steps.append(blank_manifest(self.rank, step) | self.end_step(trainer, step))
+        if timeline:
+            write_json(trace / "timed" / f"slices-{self.rank}.json", slices.finish())
         write_json(trace / "timed" / f"rank-{self.rank}.json", {"steps": steps})
 
     def end_step(self, trainer: Trainer, step: int) -> Json:
@@ -181,7 +190,11 @@ class Rank:
         self.meter.pause()
         # A tensor that only a reference cycle holds is no leak.
         gc.collect()
-        measured = {"timing": self.meter.timing(), "memory": self.meter.memory(trainer.state_bytes())}
+        timing = self.meter.timing()
+        # With nothing but a pipeline, every wait is for another stage.
+        if len(trainer.layout.ranks) == trainer.layout.pp > 1:
+            timing["bubble_seconds"] = timing["wait_seconds"]
+        measured = {"timing": timing, "memory": self.meter.memory(trainer.state_bytes())}
         return totals | device_keys(self.device) | measured
 
 

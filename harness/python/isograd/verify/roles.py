@@ -14,7 +14,7 @@ from isograd.verify.holders import Holder
 from isograd.verify.models import Models
 
 # How far a nudge moves each parameter, relative to it. docs/verify.md has the measurements.
-NUDGES = {"fp64": 16 * 2.0**-52, "fp32": 16 * 2.0**-23, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+NUDGES = {"fp64": 16 * 2.0**-52, "fp32": 16 * 2.0**-23, "tf32": 2.0**-18, "fp16": 2.0**-18, "bf16": 2.0**-15}
 
 
 class Parallel:
@@ -105,7 +105,7 @@ class Alone(Parallel):
     def parameters(self, holders: list[Holder], shards: list[Holder]) -> None:
         for holder in [*shards, *holders]:
             values = holder.filled(holder.values(), partial(self._parallel.whole, "parameter"))
-            holder.set_values(self._nudged(holder, values, NUDGES[self._run["precision"]]))
+            holder.set_values(self._nudged(holder, values, NUDGES[self._run.get("nudge_as", self._run["precision"])]))
         widest = sorted([*holders, *shards], key=lambda holder: -holder.tensor.element_size())
         self._before += [(holder, holder.values().to("cpu", copy=True)) for holder in widest]
 
@@ -120,7 +120,7 @@ class Alone(Parallel):
                 continue
             self._write(kind, holder, own)
             theirs = holder.filled(own, partial(self._parallel.whole, source))
-            size = NUDGES["fp64" if own.dtype == torch.float64 else "fp32"]
+            size = 16 * torch.finfo(torch.promote_types(own.dtype, torch.float32)).eps
             holder.set_gradient(self._nudged(holder, theirs, size) if last else theirs)
 
     def close(self, manifest: Json) -> None:

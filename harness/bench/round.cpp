@@ -1,0 +1,41 @@
+#include "harness/bench/round.hpp"
+
+namespace isograd {
+
+Round::Round(const fs::path& trace, const Case& c) : warmup(c.warmup_steps), steps(c.timed_steps) {
+  for (int rank = 0; rank < c.layout.world_size(); ++rank) {
+    trace::TimedPass pass = trace::read_timed_pass(trace, rank);
+    const size_t count = warmup.size() + steps.size();
+    if (pass.steps.size() != count)
+      throw trace::Damaged(
+          cat("rank ", rank, "'s timed pass has ", count_of(std::ssize(pass.steps), "step"), ", not ", count));
+    for (size_t step = 0; step < count; ++step) {
+      if (pass.steps[step].rank != rank)
+        throw trace::Damaged(cat("rank ", rank, "'s timed pass has a step of another rank"));
+      (step < warmup.size() ? warmup[step] : steps[step - warmup.size()]).push_back(std::move(pass.steps[step]));
+    }
+    own_utilisation.push_back(pass.gpu_utilisation);
+  }
+  try {
+    if (fs::exists(telemetry_path(trace))) telemetry = decode<Telemetry>(read_json(telemetry_path(trace)));
+  } catch (const std::exception& error) {
+    throw trace::Damaged(cat("timed/telemetry.json is malformed: ", printable(error.what())));
+  }
+}
+
+std::vector<double> Round::seconds() const {
+  std::vector<double> all;
+  for (const Manifests& manifests : steps) {
+    if (!(all.emplace_back(slowest(manifests)) > 0)) return {};
+  }
+  return all;
+}
+
+double slowest(const Manifests& manifests) {
+  double seconds = 0;
+  for (const trace::Manifest& manifest : manifests)
+    seconds = std::max(seconds, manifest.timing.value_or(trace::Timing{}).step_seconds);
+  return seconds;
+}
+
+}  // namespace isograd

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "harness/plan/case.hpp"
+#include "harness/telemetry/sample.hpp"
+#include "harness/trace/manifest.hpp"
+
+namespace isograd {
+
+using Manifests = std::vector<trace::Manifest>;
+
+/// One timed pass of all ranks.
+struct Round {
+  /// From a trace's `timed` folder. Throws trace::Damaged.
+  Round(const fs::path& trace, const Case& c);
+
+  /// Each step's time, which is its slowest rank's. Empty if a step has none.
+  std::vector<double> seconds() const;
+
+  std::vector<Manifests> warmup;
+  std::vector<Manifests> steps;
+  std::vector<std::optional<double>> own_utilisation;  ///< Where a rank has read its GPU's itself.
+  Telemetry telemetry;
+};
+
+inline fs::path telemetry_path(const fs::path& trace) { return trace / "timed" / "telemetry.json"; }
+/// 0 if no rank has a timing.
+double slowest(const Manifests& manifests);
+
+}  // namespace isograd

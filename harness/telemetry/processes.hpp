@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace isograd {
+
+struct ProcessState {
+  pid_t pid = 0;
+  pid_t parent = 0;
+  std::string name;
+  bool stopped = false;
+  double cpu_seconds = 0;
+  double memory_bytes = 0;  ///< Resident.
+};
+
+/// Empty if there is no such process, or it has ended.
+std::optional<ProcessState> process_state(pid_t pid);
+/// Each parent comes before its children.
+std::vector<ProcessState> descendants_of(pid_t ancestor);
+/// The rank that the innermost launcher gave a process, if any did.
+std::optional<int> launched_rank(pid_t pid);
+/// The CPUs that a process may run on; of this one for 0.
+std::vector<int> allowed_cpus(pid_t pid);
+
+}  // namespace isograd

@@ -1,0 +1,38 @@
+#include "harness/telemetry/sampler.hpp"
+
+#include "harness/support/system.hpp"
+#include "harness/support/text.hpp"
+
+namespace isograd {
+
+Sampler::Sampler() {
+  try {
+    nvml_.emplace();
+  } catch (const std::runtime_error& error) {
+    missing_["gpus"] = error.what();
+  }
+  try {
+    rapl_.emplace(environment_variable("ISOGRAD_POWERCAP").value_or("/sys/class/powercap"));
+  } catch (const std::runtime_error& error) {
+    missing_["cpu_joules"] = error.what();
+  }
+}
+
+Sample Sampler::take() {
+  Sample sample{seconds_now(), {}, {}, missing_};
+  try {
+    if (rapl_) sample.cpu_joules = rapl_->joules();
+  } catch (const std::runtime_error& error) {
+    sample.missing["cpu_joules"] = error.what();
+  }
+  if (!nvml_) return sample;
+  for (const Nvml::Device& device : nvml_->devices()) sample.gpus.push_back(nvml_->read(device));
+  return sample;
+}
+
+std::vector<std::string> assumed_gpus() {
+  const std::string list = environment_variable("ISOGRAD_ASSUME_GPUS").value_or("");
+  return list.empty() ? std::vector<std::string>{} : split(list, ',');
+}
+
+}  // namespace isograd

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "harness/telemetry/nvml.hpp"
+#include "harness/telemetry/rapl.hpp"
+
+namespace isograd {
+
+/// Reads all that this host offers, and says why the rest is missing.
+class Sampler {
+ public:
+  Sampler();
+
+  Sample take();
+  const std::optional<Nvml>& nvml() const { return nvml_; }
+  bool has_source() const { return nvml_ || rapl_; }
+
+ private:
+  std::optional<Nvml> nvml_;
+  std::optional<Rapl> rapl_;
+  std::map<std::string, std::string> missing_;
+};
+
+/// From ISOGRAD_ASSUME_GPUS, which lets CPU ranks exercise the telemetry and the power sweep.
+std::vector<std::string> assumed_gpus();
+
+}  // namespace isograd

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "harness/comm/communicator.hpp"
+#include "harness/plan/case.hpp"
+#include "harness/protocol/job.hpp"
+
+namespace isograd {
+
+/// Times and checks each collective along each axis of the case's mesh, all groups of an axis at once. All ranks call
+/// it, and get the same rows. `host` carries the bookkeeping. The build picks collectives.cpp or
+/// collectives_absent.cpp.
+CaseEnding benchmark_collectives(const Case& c, const CommunicatorPtr& world, Communicator& host, at::Device device);
+
+}  // namespace isograd

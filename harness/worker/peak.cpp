@@ -1,0 +1,29 @@
+#include "harness/worker/peak.hpp"
+
+#include "harness/measure/stopwatch.hpp"
+#include "reference/layers.hpp"
+#include "reference/precision.hpp"
+
+namespace isograd {
+
+double measure_peak_flops(at::Device device, Precision precision) {
+  const auto options = at::dtype(reference::dtypes_of(precision).working).device(device);
+  Stopwatch watch(device);
+  double best = 0;
+  for (const int64_t size : device.is_cpu() ? Shape{256, 512, 1024} : Shape{2048, 4096, 8192}) {
+    const at::Tensor a = at::randn({size, size}, options);
+    const at::Tensor b = at::randn({size, size}, options);
+    double spent = 0;
+    for (int attempt = 0; attempt < 3 || spent < 0.3; ++attempt) {
+      watch.start();
+      reference::matmul(a, attempt % 2 == 0 ? b : b.t());
+      watch.stop();
+      const double seconds = watch.take().seconds;
+      spent += seconds;
+      best = std::max(best, 2 * std::pow(static_cast<double>(size), 3) / seconds);
+    }
+  }
+  return best;
+}
+
+}  // namespace isograd

@@ -1,0 +1,183 @@
+// The tables of `isograd bench`.
+
+#include <cmath>
+#include <ranges>
+
+#include "harness/support/table.hpp"
+#include "harness/support/text.hpp"
+#include "reports/terminal.hpp"
+
+namespace isograd {
+namespace {
+
+std::string two_places(double value) { return fixed(value, 2); }
+std::string one_place_percent(double share) { return cat(fixed(100 * share, 1), '%'); }
+
+template <class Figure>
+bool any_has(const Results& results, Figure figure) {
+  return std::ranges::any_of(results,
+                             [&](const CaseResult* result) { return (result->verdict.metrics.*figure).has_value(); });
+}
+
+std::string speed_table(const Results& results) {
+  struct Column {
+    const char* heading;
+    std::optional<double> Metrics::* figure;
+    std::string (*format)(double);
+  };
+  std::vector<Column> columns = {
+      {">MFU", &Metrics::mfu, format_percent},
+      {">of limit", &Metrics::share_of_limit, two_places},
+      {">scaling", &Metrics::scaling_efficiency, two_places},
+      {">J/token", &Metrics::joules_per_token, [](double joules) { return significant(joules); }}};
+  std::erase_if(columns, [&](const Column& column) { return !any_has(results, column.figure); });
+  std::vector<std::string> headings = {"case", "result", ">step", ">95%", ">tokens/s", ">memory"};
+  for (const Column& column : columns) headings.emplace_back(column.heading);
+  Table table(headings);
+  std::set<std::string> notes;
+  for (const CaseResult* result : results) {
+    const Metrics& metrics = result->verdict.metrics;
+    const std::optional<StepSeconds>& step = metrics.step_seconds;
+    const BenchResult bench = result->bench.value_or(BenchResult{});
+    std::vector<std::string> cells = {
+        result->id,
+        outcome_text(*result),
+        step ? format_seconds(step->median) : "-",
+        step && step->interval
+            ? cat("+-", one_place_percent(step->interval->back() / step->median - 1), bench.settled ? ' ' : '?')
+            : "- ",
+        cell(metrics.tokens_per_second, format_count) + (step && result->oversubscribed ? "*" : " "),
+        cell(metrics.peak_memory_bytes, format_bytes)};
+    for (const Column& column : columns) cells.push_back(cell(metrics.*column.figure, column.format));
+    table.add(cells);
+    if (step && !bench.settled) notes.insert("? The time was up before the interval came within --margin.");
+    if (step && result->oversubscribed)
+      notes.insert("* Ranks shared cores or GPUs, so this is not the layout's speed.");
+    if (bench.gated_on)
+      notes.insert(
+          cat(printable(result->id), " is too large to judge on one device, so its gate was ", *bench.gated_on, '.'));
+    if (metrics.mfu)
+      notes.insert(cat("MFU in ", result->precision, " is against a ", bench.peak_source.value_or(""), " peak of ",
+                       significant(bench.peak_flops.value_or(0) / 1e12), " TFLOP/s a rank."));
+  }
+  std::string text = table.render();
+  for (const std::string& note : notes) text += wrap(note);
+  return text;
+}
+
+/// "12 ms (10 ms)", with the plan's figure in brackets.
+template <class T, class Format>
+std::string beside(const std::optional<T>& measured, std::optional<double> planned, Format format) {
+  return cell(measured, format) + (planned ? cat(" (", format(*planned), ')') : "");
+}
+
+std::string rank_tables(const Results& results) {
+  constexpr size_t most_ranks = 8;
+  Table times({"case", ">rank", ">compute", ">exposed communication", ">bubble", ">sent"});
+  Table memory({"case", ">rank", ">parameters", ">gradients", ">optimizer", ">peak"});
+  const std::vector<std::string> ids = short_ids(results);
+  bool cut = false;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Verdict& verdict = results[i]->verdict;
+    if (!verdict.metrics.step_seconds) continue;
+    const double step = verdict.metrics.step_seconds->median;
+    const std::optional<double> peak = results[i]->bench.value_or(BenchResult{}).peak_flops;
+    cut = cut || verdict.ranks.size() > most_ranks;
+    for (const RankResult& rank : verdict.ranks | std::views::take(most_ranks)) {
+      const auto plan = [&](auto figure) {
+        return rank.planned ? std::optional(static_cast<double>((*rank.planned).*figure)) : std::nullopt;
+      };
+      const std::string id = rank.rank == 0 ? ids[i] : "";
+      const std::optional<double> bubble =
+          rank.bubble_seconds ? std::optional(*rank.bubble_seconds / step) : std::nullopt;
+      times.add(
+          {id, cat(rank.rank),
+           beside(rank.compute_seconds,
+                  rank.planned && peak ? std::optional(rank.planned->flops / *peak) : std::nullopt, format_seconds),
+           cell(rank.exposed_seconds, format_seconds), beside(bubble, plan(&PlannedRank::bubble_share), format_percent),
+           beside(rank.bytes_sent, plan(&PlannedRank::bytes_sent), format_bytes)});
+      memory.add({id, cat(rank.rank), beside(rank.parameter_bytes, plan(&PlannedRank::parameter_bytes), format_bytes),
+                  beside(rank.gradient_bytes, plan(&PlannedRank::gradient_bytes), format_bytes),
+                  beside(rank.optimizer_bytes, plan(&PlannedRank::optimizer_bytes), format_bytes),
+                  beside(rank.peak_memory_bytes, plan(&PlannedRank::peak_memory_bytes), format_bytes)});
+    }
+  }
+  return cat("\nEach rank's step, with the plan's figures in brackets; its compute is at the peak rate\n",
+             times.render("  "), "\nEach rank's memory\n", memory.render("  "),
+             cut ? "The report has all ranks.\n" : "");
+}
+
+/// The native engine against each other one, on the same workload and layout.
+std::string engine_table(const Results& results) {
+  Table table({"model", "layout", "against", ">speed", ">memory"});
+  std::map<std::pair<std::string, std::string>, std::vector<double>> ratios;
+  for (const CaseResult* native : results) {
+    for (const CaseResult* other : results) {
+      const Metrics& own = native->verdict.metrics;
+      const Metrics& theirs = other->verdict.metrics;
+      if (native->engine != "native" || other->engine == "native" || other->workload != native->workload ||
+          other->layout != native->layout)
+        continue;
+      if (!own.tokens_per_second || !theirs.tokens_per_second || native->oversubscribed) continue;
+      const std::string peer = cat(
+          other->config.value("compile", false) || other->config.value("compiled_autograd", false) ? "compiled " : "",
+          other->engine);
+      const double ratio =
+          ratios[{native->model, peer}].emplace_back(*own.tokens_per_second / *theirs.tokens_per_second);
+      table.add({native->model, native->layout, peer, two_places(ratio),
+                 own.peak_memory_bytes && theirs.peak_memory_bytes
+                     ? two_places(static_cast<double>(*own.peak_memory_bytes) /
+                                  static_cast<double>(*theirs.peak_memory_bytes))
+                     : "-"});
+    }
+  }
+  for (const auto& [key, values] : ratios) {
+    double sum = 0;
+    for (const double value : values) sum += std::log(value);
+    if (values.size() > 1)
+      table.add({key.first, "geometric mean", key.second,
+                 two_places(std::exp(sum / static_cast<double>(values.size()))), ""});
+  }
+  return ratios.empty() ? "" : "\nThe native engine's figures over another's\n" + table.render("  ");
+}
+
+std::string extras(const CaseResult& result, const fs::path& folder) {
+  const BenchResult bench = result.bench.value_or(BenchResult{});
+  std::string text;
+  if (bench.power) {
+    Table table({">limit", ">step", ">energy", ""});
+    for (const PowerPoint& point : bench.power->points) {
+      table.add({cat(point.limit_watts, " W"), format_seconds(point.step_seconds),
+                 cell(point.energy_joules, [](double joules) { return significant(joules) + " J"; }),
+                 point.limit_watts == bench.power->chosen_watts ? "chosen, for the goal " + bench.power->goal : ""});
+    }
+    text += cat("\nPower limits for ", printable(result.id), '\n', table.render("  "));
+  }
+  if (!bench.collectives.empty()) {
+    std::vector<std::string> headings = {"axis", "operation"};
+    std::vector<std::vector<std::string>> rows;
+    for (const CollectiveResult& row : bench.collectives) {
+      if (rows.empty() || rows.back()[1] != row.operation)
+        rows.push_back({cat(row.axis, " (", row.ranks, ')'), row.operation});
+      rows.back().push_back(row.wrong_ranks.empty() ? format_bytes(row.bus_bytes_per_second) + "/s" : "WRONG");
+      if (rows.size() == 1) headings.push_back(">" + format_bytes(static_cast<double>(row.bytes)));
+    }
+    Table table(headings);
+    for (const std::vector<std::string>& row : rows) table.add(row);
+    text += cat("\nBus bandwidth for ", printable(result.id),
+                result.oversubscribed ? ", on shared cores or GPUs\n" : "\n", table.render("  "));
+  }
+  if (bench.timeline) text += cat("\nTimeline, for Perfetto: ", printable((folder / *bench.timeline).string()), '\n');
+  return text;
+}
+
+}  // namespace
+
+std::string bench_text(const Results& results, const fs::path& folder) {
+  std::string text = any_has(results, &Metrics::step_seconds) ? rank_tables(results).substr(1) + "\n" : "";
+  text += speed_table(results) + engine_table(results);
+  for (const CaseResult* result : results) text += extras(*result, folder);
+  return text;
+}
+
+}  // namespace isograd
