@@ -42,4 +42,7 @@ add_custom_target(programs DEPENDS isograd isograd-worker isograd-judge isograd-
 if(ISOGRAD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  if(benchmark_FOUND)
+    isograd_target(meter-cost TORCH PROGRAM SOURCES benchmarks/meter_cost.cpp USES meter parallel benchmark::benchmark)
+  endif()
 endif()

@@ -20,33 +20,34 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
   return at::addmm(bias.to(dtype).to(sum), x.to(sum), weight.to(dtype).to(sum).t()).to(dtype);
 }
 
-Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims), seq_len_(seq_len) {
-  if (!dims.is_llama()) return;
+at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len) {
   const int64_t half = dims.head_dim() / 2;
   const at::Tensor frequencies = at::pow(rope_theta, at::arange(half, at::kDouble) / -half);
-  const at::Tensor angles = at::outer(at::arange(seq_len, at::kDouble), frequencies).unsqueeze(1);
+  return at::outer(at::arange(seq_len, at::kDouble), frequencies).unsqueeze(1);
+}
+
+Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims), seq_len_(seq_len) {
+  if (!dims.is_llama()) return;
+  const at::Tensor angles = rope_angles(dims, seq_len);
   cos_ = at::cat({angles.cos(), angles.cos()}, -1).to(master);
   sin_ = at::cat({-angles.sin(), angles.sin()}, -1).to(master);
 }
 
 at::Tensor Core::operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const {
-  if (kind == SegmentKind::Attention) return attention(inputs[0], inputs[1], inputs[2]);
+  if (kind == SegmentKind::Attention) return attention(rotate(inputs[0]), rotate(inputs[1]), inputs[2]);
   return dims_.is_llama() ? at::silu(inputs[0]) * inputs[1] : at::gelu(inputs[0], "tanh");
 }
 
 /// RoPE: feature i of a head turns with feature i + head_dim / 2.
-at::Tensor Core::rotate(const at::Tensor& heads) const {
-  if (!cos_.defined()) return heads;
-  const at::Tensor wide = heads.to(cos_.scalar_type());
-  return at::addcmul(wide * cos_, wide.roll(dims_.head_dim() / 2, -1), sin_).to(heads.scalar_type());
+at::Tensor Core::rotate(const at::Tensor& x) const {
+  if (!cos_.defined()) return x;
+  const at::Tensor wide = heads_of(x).to(cos_.scalar_type());
+  return at::addcmul(wide * cos_, wide.roll(dims_.head_dim() / 2, -1), sin_).to(x.scalar_type()).view(x.sizes());
 }
 
 at::Tensor Core::attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
-  const auto heads = [&](const at::Tensor& x) {
-    return x.view({x.size(0) / seq_len_, seq_len_, -1, dims_.head_dim()});
-  };
   const at::Tensor mixed = at::scaled_dot_product_attention(
-      rotate(heads(q)).transpose(1, 2), rotate(heads(k)).transpose(1, 2), heads(v).transpose(1, 2), /*attn_mask=*/{},
+      heads_of(q).transpose(1, 2), heads_of(k).transpose(1, 2), heads_of(v).transpose(1, 2), /*attn_mask=*/{},
       /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/k.size(1) != q.size(1));
   return mixed.transpose(1, 2).reshape(q.sizes());
 }

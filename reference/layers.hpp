@@ -19,6 +19,9 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
 /// x · weightᵀ + bias, in x's dtype. The bias may be undefined.
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
 
+/// [seq_len, 1, head_dim / 2], in fp64.
+at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len);
+
 /// What a segment computes between its input projections and its output projection: causal attention, SwiGLU or
 /// GELU. It has no parameters, and works on any number of whole heads or of features.
 class Core {
@@ -27,9 +30,14 @@ class Core {
 
   at::Tensor operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const;
 
- private:
+  /// The same, for queries and keys that RoPE has turned already.
   at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const;
-  at::Tensor rotate(const at::Tensor& heads) const;
+
+ private:
+  at::Tensor heads_of(const at::Tensor& x) const {
+    return x.view({x.size(0) / seq_len_, seq_len_, -1, dims_.head_dim()});
+  }
+  at::Tensor rotate(const at::Tensor& x) const;
 
   ModelDims dims_;
   int64_t seq_len_;

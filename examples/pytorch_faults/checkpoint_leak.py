@@ -11,7 +11,8 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 
 dist.init_process_group("gloo")
-linear = parallelize_module(nn.Linear(8, 8), init_device_mesh("cpu", (2,)), RowwiseParallel(use_local_output=False))
+linear = nn.Linear(8, 8)
+parallelize_module(linear, init_device_mesh("cpu", (2,)), RowwiseParallel(use_local_output=False))
 
 
 def block(x: Tensor) -> Tensor:

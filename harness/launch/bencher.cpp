@@ -9,6 +9,7 @@
 #include "harness/launch/runner.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/statistics.hpp"
+#include "harness/telemetry/sampler.hpp"
 
 namespace isograd {
 namespace {
@@ -75,11 +76,13 @@ Bencher::Bencher(const Programs& programs, const Machine& machine, BenchOptions 
       out_(std::move(out)),
       limits_(limits),
       listener_(std::move(listener)),
-      scratch_(out_) {}
+      scratch_(out_),
+      has_counters_(Sampler().has_source()) {}
 
 Case Bencher::procedure(const Entry& entry, Duty duty) const {
-  // Three seconds at least, where the time allows it, since a device's counters need them.
-  const double seconds = std::max(options_.seconds / most_rounds, std::min(3.0, options_.seconds / fewest_rounds));
+  // Short rounds alternate finely, but a device's counters need seconds of steady work.
+  const double counted = has_counters_ ? std::min(3.0, options_.seconds / fewest_rounds) : 0;
+  const double seconds = std::max(options_.seconds / most_rounds, counted);
   const double wanted = entry.step_estimate > 0 ? std::ceil(seconds / entry.step_estimate) : 0;
   const int steps = duty == Duty::Timeline ? 2 : static_cast<int>(std::clamp(wanted, 3.0, 2000.0));
   // DDP rebuilds its buckets in the second step.

@@ -69,6 +69,7 @@ class Bencher {
   PowerLimits* limits_;
   Listener listener_;
   ScratchFolder scratch_;
+  bool has_counters_;
   int launches_ = 0;
   std::map<Precision, std::optional<double>> peaks_;
 };

@@ -28,7 +28,7 @@ int64_t usable_memory() {
   for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
     if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
   }
-  return bytes;
+  return std::min(bytes, parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(bytes));
 }
 
 struct Demand {

@@ -19,14 +19,14 @@ LayerOps::LayerOps(const Context& context, ParameterStore& parameters, GradientS
       parameters(parameters),
       gradients(gradients),
       tp(context),
-      core(context.model.dims, context.workload.seq_len, context.master()) {}
+      core(context.model.dims, context.workload.seq_len, context.master()),
+      rope(context.model.dims, context.workload.seq_len, context.master()) {}
 
 LayerOps::Normed LayerOps::norm(const std::string& prefix, const at::Tensor& x) const {
   const at::Tensor weight = parameters.weight(prefix + ".norm.weight");
   if (context.model.dims.is_llama()) {
-    const at::Tensor inverse_std = (x * x).mean(-1, /*keepdim=*/true).add_(reference::norm_epsilon).rsqrt_();
-    const at::Tensor unit = x * inverse_std;
-    return {(unit * weight).to(context.dtypes.working), unit, {}, inverse_std};
+    const auto [output, inverse_std] = llama::rms_norm(x, weight);
+    return {output.to(context.dtypes.working), x, {}, inverse_std};
   }
   const auto [output, mean, inverse_std] = at::native_layer_norm(
       x, weight.sizes(), weight, parameters.weight(prefix + ".norm.bias"), reference::norm_epsilon);
@@ -38,10 +38,8 @@ at::Tensor LayerOps::norm_backward(const std::string& prefix, const Normed& save
   const std::string bias_name = prefix + ".norm.bias";
   const at::Tensor weight = parameters.weight(weight_name);
   if (context.model.dims.is_llama()) {
-    const at::Tensor product = gradient * saved.input;
-    if (gradients.trains(weight_name)) gradients.accumulator(weight_name).add_(product.sum(0));
-    const at::Tensor along_input = product.mul_(weight).mean(-1, /*keepdim=*/true);
-    return (gradient * weight).addcmul_(saved.input, along_input, -1).mul_(saved.inverse_std);
+    return llama::rms_norm_backward(gradient, saved.input, weight, saved.inverse_std,
+                                    gradients.trains(weight_name) ? gradients.accumulator(weight_name) : at::Tensor());
   }
   const auto [of_input, of_weight, of_bias] =
       at::native_layer_norm_backward(gradient, saved.input, weight.sizes(), saved.mean, saved.inverse_std, weight,

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "harness/parallel/gradient_store.hpp"
+#include "harness/parallel/llama_ops.hpp"
 #include "harness/parallel/parameter_store.hpp"
 #include "harness/parallel/tensor_parallel.hpp"
 #include "reference/layers.hpp"
@@ -30,12 +31,13 @@ class LayerOps {
 
   struct Normed {
     at::Tensor output;  ///< In the working dtype.
-    at::Tensor input;   ///< For RMSNorm, already normalised.
+    at::Tensor input;
     at::Tensor mean;
     at::Tensor inverse_std;
   };
 
   Normed norm(const std::string& prefix, const at::Tensor& x) const;
+  /// May overwrite `gradient`.
   at::Tensor norm_backward(const std::string& prefix, const Normed& saved, const at::Tensor& gradient) const;
 
   /// The gradient of the input that these weights' projections share, in the master dtype and not yet summed over tp.
@@ -57,6 +59,7 @@ class LayerOps {
   GradientStore& gradients;
   TensorParallel tp;
   reference::Core core;
+  llama::Rope rope;
 
  private:
   at::Tensor mask(const reference::MaskBlock& block) const;

@@ -70,6 +70,7 @@ class ResidualRun : public SegmentRun {
     } else {
       // Keeping all tokens' input would undo what sp saves, so backward gathers it again.
       saved.entered.reset();
+      if (is_swiglu()) saved.hidden.reset();
       saved_ = std::move(saved);
     }
     return output;
@@ -83,13 +84,7 @@ class ResidualRun : public SegmentRun {
     const Arriving entered =
         saved.entered.defined() ? Arriving{saved.entered, finished_work()} : ops_.tp.enter(saved.normed.output, tokens);
     ops_.add_bias_gradient(out_bias_, of_update);
-    ops_.add_weight_gradient(out_weight_, of_partial.get(), std::exchange(saved.hidden, {}), deferred);
-
-    const at::Tensor of_core =
-        ops_.dropout(reference::matmul(of_partial.get(), ops_.parameters.weight(out_weight_)), saved.hidden_mask);
-    const std::vector<at::Tensor> of_projected =
-        torch::autograd::grad({std::exchange(saved.core, {})}, std::exchange(saved.projected, {}), {of_core});
-
+    const std::vector<at::Tensor> of_projected = backward_core(saved, of_partial.get(), deferred);
     std::vector<std::string> weights(spec_.inputs.size());
     std::ranges::transform(spec_.inputs, weights.begin(), [](const std::string& name) { return name + ".weight"; });
     // The sum over tp runs while the weight gradients are computed.
@@ -106,7 +101,7 @@ class ResidualRun : public SegmentRun {
   struct Saved {
     LayerOps::Normed normed;
     at::Tensor entered;
-    std::vector<at::Tensor> projected;  ///< The leaves of `core`'s graph.
+    std::vector<at::Tensor> projected;  ///< The core's inputs.
     at::Tensor core;
     at::Tensor hidden;
     at::Tensor hidden_mask;
@@ -118,16 +113,41 @@ class ResidualRun : public SegmentRun {
     saved.normed = ops_.norm(spec_.prefix, input);
     saved.entered = ops_.tp.enter(saved.normed.output, pass_.tokens.size()).get();
     for (const std::string& name : spec_.inputs) {
-      const at::Tensor projected = reference::linear(saved.entered, ops_.parameters.weight(name + ".weight"),
-                                                     ops_.parameters.weight(name + ".bias"));
-      saved.projected.push_back(projected.requires_grad_());
+      saved.projected.push_back(reference::linear(saved.entered, ops_.parameters.weight(name + ".weight"),
+                                                  ops_.parameters.weight(name + ".bias")));
     }
-    // The core has no weights and no collectives, so autograd can have it.
-    saved.core = ops_.core(spec_.kind, saved.projected);
     saved.hidden_mask = ops_.hidden_mask(spec_.prefix + ".hidden", pass_, out_weight_);
     saved.residual_mask = ops_.stream_mask(spec_.prefix + ".residual", pass_);
-    saved.hidden = ops_.dropout(saved.core.detach(), saved.hidden_mask);
+    saved.hidden = ops_.dropout(forward_core(saved), saved.hidden_mask);
     return saved;
+  }
+
+  bool is_swiglu() const { return spec_.kind == SegmentKind::FeedForward && ops_.context.model.dims.is_llama(); }
+
+  at::Tensor forward_core(Saved& saved) const {
+    const std::vector<at::Tensor>& inputs = saved.projected;
+    if (is_swiglu()) return llama::swiglu(inputs[0], inputs[1]);
+    const bool attends = spec_.kind == SegmentKind::Attention;
+    for (size_t i = 0; i < 2 && attends; ++i) ops_.rope.rotate(inputs[i], 1);
+    // What is left has no weights and no collectives, so autograd can have it.
+    for (const at::Tensor& input : inputs) input.requires_grad_();
+    saved.core = attends ? ops_.core.attention(inputs[0], inputs[1], inputs[2]) : ops_.core(spec_.kind, inputs);
+    return saved.core.detach();
+  }
+
+  /// Back through the output projection and the core, to the gradients of the core's inputs.
+  std::vector<at::Tensor> backward_core(Saved& saved, const at::Tensor& of_partial, Deferred* deferred) const {
+    const at::Tensor of_core =
+        ops_.dropout(reference::matmul(of_partial, ops_.parameters.weight(out_weight_)), saved.hidden_mask);
+    std::vector<at::Tensor> tensors = std::exchange(saved.projected, {});
+    if (is_swiglu())
+      saved.hidden = ops_.dropout(llama::swiglu_backward(tensors[0], tensors[1], of_core), saved.hidden_mask);
+    ops_.add_weight_gradient(out_weight_, of_partial, std::exchange(saved.hidden, {}), deferred);
+    if (is_swiglu()) return tensors;
+    tensors = torch::autograd::grad({std::exchange(saved.core, {})}, tensors, {of_core});
+    for (size_t i = 0; i < 2 && spec_.kind == SegmentKind::Attention; ++i)
+      ops_.rope.rotate(tensors[i] = tensors[i].contiguous(), -1);
+    return tensors;
   }
 
   const LayerOps& ops_;

@@ -16,7 +16,8 @@ using testing::DoubleNear;
 using testing::ElementsAre;
 
 TEST(PowerChoice, EachGoalHasItsOwnLimit) {
-  const std::vector<PowerPoint> points = {{700, 1.00, 690}, {550, 1.04, 570}, {400, 1.09, 436}, {250, 1.50, 375}, {100, 4.00, 400}};
+  const std::vector<PowerPoint> points = {
+      {700, 1.00, 690}, {550, 1.04, 570}, {400, 1.09, 436}, {250, 1.50, 375}, {100, 4.00, 400}};
   EXPECT_EQ(choose_power_limit(points, {}, 700), 400);
   EXPECT_EQ(choose_power_limit(points, {.slowdown = 1.05}, 700), 550);
   EXPECT_EQ(choose_power_limit(points, {.kind = "time"}, 700), 700);
@@ -37,8 +38,10 @@ TEST(StepSeconds, TheIntervalIsOfRoundsNotOfSteps) {
   EXPECT_EQ(one.median, 2);
   EXPECT_FALSE(one.interval);
   // However many equal steps a round has, rounds that differ by 10% leave 4.3 * 0.1 / sqrt(3).
-  const StepSeconds three = step_seconds({std::vector(100, 0.9), std::vector(100, 1.0), std::vector(100, 1.1)}).value_or(StepSeconds{});
-  EXPECT_THAT(three.interval.value_or(std::vector<double>{}), ElementsAre(DoubleNear(0.752, 1e-3), DoubleNear(1.248, 1e-3)));
+  const StepSeconds three =
+      step_seconds({std::vector(100, 0.9), std::vector(100, 1.0), std::vector(100, 1.1)}).value_or(StepSeconds{});
+  EXPECT_THAT(three.interval.value_or(std::vector<double>{}),
+              ElementsAre(DoubleNear(0.752, 1e-3), DoubleNear(1.248, 1e-3)));
   EXPECT_FALSE(step_seconds({{1}, {}}));
 }
 
@@ -65,7 +68,11 @@ TEST(Scaling, ComparesOnlyCasesThatTrainAlike) {
 }
 
 TEST(Perfetto, NestsWorkAndGivesOverlappingCallsTheirOwnThreads) {
-  const Json timeline = perfetto_timeline({{{"compute", "wait", 1.2, 1.5}, {"compute", "forward", 1, 2}, {"tp", "a", 1, 1.6}, {"tp", "b", 1.5, 1.7}, {"tp", "c", 1.8, 1.9}}});
+  const Json timeline = perfetto_timeline({{{"compute", "wait", 1.2, 1.5},
+                                            {"compute", "forward", 1, 2},
+                                            {"tp", "a", 1, 1.6},
+                                            {"tp", "b", 1.5, 1.7},
+                                            {"tp", "c", 1.8, 1.9}}});
   std::map<std::string, int> threads;
   for (const Json& event : timeline["traceEvents"]) {
     if (event["ph"] == "X") threads[event["name"].get<std::string>()] = event["tid"].get<int>();

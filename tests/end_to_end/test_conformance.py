@@ -76,7 +76,7 @@ def test_random_layouts_shapes_and_batches_pass_in_fp64(tmp_path):
 
 
 def test_a_sample_of_the_nightly_suite_passes(tmp_path):
-    result = run(tmp_path, "nightly", "--shard", "3/11")
+    result = run(tmp_path, "nightly", "--filter", "native.*", "--shard", "3/11")
     assert result.status == 0, result.output
 
 

@@ -48,7 +48,8 @@ extern "C" {
 int nvmlInit_v2() {
   const char* root = std::getenv("NVML_STANDIN");
   if (root == nullptr) return DriverNotLoaded;
-  while (fs::exists(fs::path(root) / std::to_string(gpus().size()))) gpus().push_back({fs::path(root) / std::to_string(gpus().size())});
+  while (fs::exists(fs::path(root) / std::to_string(gpus().size())))
+    gpus().push_back({fs::path(root) / std::to_string(gpus().size())});
   return Success;
 }
 
@@ -71,7 +72,9 @@ int nvmlDeviceGetUUID(const Gpu* gpu, char* text, unsigned size) { return gpu->r
 int nvmlDeviceGetName(const Gpu* gpu, char* text, unsigned size) { return gpu->read_text("uuid", text, size); }
 int nvmlDeviceGetUtilizationRates(const Gpu* gpu, unsigned* percent) { return gpu->read("utilisation", percent[0]); }
 int nvmlDeviceGetMemoryInfo(const Gpu* gpu, uint64_t* bytes) { return gpu->read("memory", bytes[2]); }
-int nvmlDeviceGetCurrentClocksThrottleReasons(const Gpu* gpu, uint64_t* reasons) { return gpu->read("throttle", *reasons); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(const Gpu* gpu, uint64_t* reasons) {
+  return gpu->read("throttle", *reasons);
+}
 int nvmlDeviceGetPowerManagementLimit(const Gpu* gpu, unsigned* limit) { return gpu->read("limit", *limit); }
 
 int nvmlDeviceGetPowerUsage(const Gpu* gpu, unsigned* milliwatts) {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,14 @@ _OPERATIONS = {
     "send": ("send",),
     "receive": ("recv_",),
 }
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps torch.compile out of one of isograd's own hooks."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ class Tap:
                 self._report(_describe(operation, arguments))
             return real.redispatch(keys & below, *arguments, **options)
 
-        return torch.compiler.disable(kernel)
+        return untraced(kernel)
 
     @contextmanager
     def muted(self) -> Iterator[None]:

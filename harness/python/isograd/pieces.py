@@ -77,7 +77,7 @@ def reduced_gradient(parameter: Tensor) -> Tensor | None:
     """This rank's part of the gradient. A sum that DTensor has put off is done here, by all ranks together."""
     gradient = parameter.grad
     if isinstance(gradient, DTensor) and isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
-        gradient = gradient.detach().redistribute(placements=parameter.placements)
+        gradient = gradient.redistribute(placements=parameter.placements)
     if gradient is None:
         return None
     return gradient.to_dense() if gradient.is_sparse else local(gradient)

@@ -1,4 +1,4 @@
-"""Two stages with a tied embedding: cut by hand and described through the API, or under torch.distributed.pipelining."""
+"""Two stages with a tied embedding: cut by hand and told to the API, or under torch.distributed.pipelining."""
 
 import isograd
 import parts

@@ -18,8 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 options, rank, world = parts.start(
-    model="transformer", wrap="ddp", tp=1, sp=False, accumulate=1, batch=16, frozen=False, autocast=False, mixed=False, fp64=False,
-    compile="", dropout=0.0, tied=False, recompute=False, optimizer="adamw", evaluate=False,
+    model="transformer", wrap="ddp", tp=1, sp=False, accumulate=1, batch=16, frozen=False, autocast=False,
+    mixed=False, fp64=False, compile="", dropout=0.0, tied=False, recompute=False, optimizer="adamw", evaluate=False,
 )  # fmt: skip
 mistake = options.mistake
 tp = min(options.tp, world)

@@ -40,8 +40,8 @@ class Groups:
 
     @staticmethod
     def _own(members: torch.Tensor, name: str) -> dist.ProcessGroup | None:
-        group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(members.tolist(), group_desc=name)[0]
-        return group
+        group = dist.new_subgroups_by_enumeration(members.tolist(), group_desc=name)[0]
+        return group if isinstance(group, dist.ProcessGroup) else None
 
     def index(self, axis: str) -> int:
         return self.mesh.get_local_rank(axis)
@@ -111,8 +111,9 @@ def split_data(chunk: Chunk, layout: Layout, groups: Groups) -> nn.Module:
         mesh = groups.mesh["dp_replicate", "dp_shard"] if layout.dp_replicate > 1 else groups.mesh["dp_shard"]
         # A pipeline keeps its weights gathered through the step, as in torchtitan. Zero-bubble finds no others.
         reshard = layout.zero == 3 and layout.pp == 1
-        for modules in [*wrap_units(chunk, layout), [chunk]]:
+        for modules in wrap_units(chunk, layout):
             fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, reshard_after_forward=reshard)
+        fully_shard(chunk, mesh=mesh, reshard_after_forward=reshard)
         return chunk
     if not any(parameter.requires_grad for parameter in chunk.parameters()):
         return chunk

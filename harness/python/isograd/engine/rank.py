@@ -12,6 +12,7 @@ import traceback
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -52,7 +53,7 @@ class Rank:
         store = dist.FileStore(str(launch.folder / "store"), launch.world_size)
         backend = "cpu:gloo,cuda:nccl" if self.placement["backend"] == "nccl" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=launch.world_size, timeout=NEVER)
-        self.control = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")
+        self.control: Any = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")
         self.traffic = Traffic()
 
     def run(self) -> None:

@@ -55,7 +55,7 @@ class Trainer:
         self.tied = self.trained.get("embed.weight") if inputs.model["tied"] and layout.pp > 1 else None
         self.tp_mesh = groups.mesh["tp"] if layout.tp > 1 else None
         self.optimizer = self._make_optimizer()
-        self.schedule = self._make_schedule() if layout.pp > 1 else None
+        self.schedule: Any = self._make_schedule() if layout.pp > 1 else None
         self.run_pass = self._compiled_pass() if inputs.case["compiled_autograd"] else self._pass
         # A tensor, since compiled code would be compiled again for each number.
         self.loss_weight = torch.zeros((), dtype=inputs.dtype, device=device)
@@ -73,7 +73,7 @@ class Trainer:
         ]
         if not groups:
             return None
-        kind: type[torch.optim.Optimizer] = torch.optim.SGD
+        kind: Any = torch.optim.SGD
         options = {"momentum": settings["momentum"]}
         if settings["kind"] == "adamw":
             kind, options = (
@@ -84,7 +84,8 @@ class Trainer:
             return ZeroRedundancyOptimizer(
                 groups, kind, self.groups.mesh.get_group("dp_shard"), lr=settings["lr"][0], **options
             )
-        return kind(groups, lr=settings["lr"][0], **options)
+        optimizer: torch.optim.Optimizer = kind(groups, lr=settings["lr"][0], **options)
+        return optimizer
 
     def _make_schedule(self) -> Any:
         layout = self.layout
@@ -239,10 +240,11 @@ class Trainer:
         def shared_name(key: str) -> str:
             return self.chunks[0].canonical(".".join(part for part in key.split(".") if not part.startswith("chunk")))
 
-        stored = {shared_name(key): value for key, value in (weights | states).items()}
+        stored: Json = {shared_name(key): value for key, value in (weights | states).items()}
         if not load:
             dcp.save(stored, checkpoint_id=folder, process_group=self.groups.all)
             return
         dcp.load(stored, checkpoint_id=folder, process_group=self.groups.all)
-        weights, states = ({key: stored[shared_name(key)] for key in part} for part in (weights, states))
+        weights = {key: stored[shared_name(key)] for key in weights}
+        states = {key: stored[shared_name(key)] for key in states}
         state_dict.set_state_dict(whole, optimizers, model_state_dict=weights, optim_state_dict=states, options=options)

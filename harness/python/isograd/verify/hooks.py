@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from isograd.collectives import untraced
 from isograd.verify.models import is_deepspeed
 from isograd.verify.passes import Pass, tensors_in
 from isograd.verify.recorder import Recorder
@@ -56,7 +57,7 @@ class Hooks:
         # A data loader's workers inherit the hooks.
         os.register_at_fork(after_in_child=lambda: setattr(self, "main_thread", 0))
         warnings.filterwarnings("ignore", message=".*global hooks on modules.*")
-        enter, leave = torch.compiler.disable(self.enter), torch.compiler.disable(self.leave)
+        enter, leave = untraced(self.enter), untraced(self.leave)
 
         def before_forward(module: nn.Module, arguments: Any) -> None:
             if not torch.compiler.is_compiling():
@@ -68,8 +69,8 @@ class Hooks:
 
         nn.modules.module.register_module_forward_pre_hook(before_forward)
         nn.modules.module.register_module_forward_hook(after_forward, with_kwargs=True, always_call=True)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self.before_step))
-        register_optimizer_step_post_hook(torch.compiler.disable(self.after_step))
+        register_optimizer_step_pre_hook(untraced(self.before_step))
+        register_optimizer_step_post_hook(untraced(self.after_step))
         _patch(torch, "compile", self._compile)
         _patch(torch.autograd, "backward", self._backward)
         _patch(Optimizer, "__init__", self._optimizer_init)
@@ -164,8 +165,8 @@ class Hooks:
 
     def _backward(self, real: Function) -> Function:
         before, after = (
-            torch.compiler.disable(self._before_backward),
-            torch.compiler.disable(self.recorder.after_backward),
+            untraced(self._before_backward),
+            untraced(self.recorder.after_backward),
         )
 
         def backward(*arguments: Any, **options: Any) -> None:
@@ -192,7 +193,7 @@ class Hooks:
 
     def _zero_grad(self, parameters_of: Function) -> Callable[[Function], Function]:
         def make(real: Function) -> Function:
-            report = torch.compiler.disable(lambda owner: self.recorder.zeroed(parameters_of(owner)))
+            report = untraced(lambda owner: self.recorder.zeroed(parameters_of(owner)))
 
             def zero_grad(owner: Any, *arguments: Any, **options: Any) -> Any:
                 report(owner)
@@ -209,7 +210,7 @@ class Hooks:
 
         return clip
 
-    @torch.compiler.disable
+    @untraced
     def _clipping(self, tensors: list[Tensor], clip: Function, arguments: Any, options: Any) -> Any:
         if self.in_framework_step:
             return clip(*arguments, **options)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from isograd.collectives import untraced
 from isograd.launch import Json
 from isograd.pieces import local
 from isograd.tensor_files import raw_bytes
@@ -103,17 +104,17 @@ class Pass:
         for output in outputs:
             output.register_hook(self._mark_used)
         # A model that returns only its loss had the samples apart last in some inner module.
-        for output in filter(lambda found: found is not None, [*outputs, self._latest]):
-            if output is not None and output.dim() > 0 and self.samples and len(output) % len(self.samples) == 0:
+        for output in outputs + ([] if self._latest is None else [self._latest]):
+            if output.dim() > 0 and self.samples and len(output) % len(self.samples) == 0:
                 output.register_hook(self._weigh)
                 break
         self._latest = None
 
-    @torch.compiler.disable
+    @untraced
     def _mark_used(self, _: Tensor | None) -> None:
         self.used = True
 
-    @torch.compiler.disable
+    @untraced
     def _weigh(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or (values := plain(gradient)) is None:
             return None
