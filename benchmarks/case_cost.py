@@ -1,4 +1,4 @@
-"""The average cost of a nightly case, launch and judging included, against one torchrun of the same world size."""
+"""The average cost of a native nightly case, with launch and judging, against one torchrun of its world size."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ def main() -> None:
     cases = json.loads(subprocess.check_output(["isograd", "plan", "nightly", "--json"]))["cases"]
     print("| Ranks | Cases | isograd, a case | torchrun, one case | Ratio |\n|--:|--:|--:|--:|--:|")
     for ranks in arguments.ranks:
-        ids = [case["id"] for case in cases if case["world_size"] == ranks]
+        ids = [case["id"] for case in cases if case["world_size"] == ranks and case["id"].startswith("native.")]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         torchrun += [f"--nproc-per-node={ranks}", str(Path(__file__).with_name("torchrun_case.py"))]
         # The first start also fills the file cache.

@@ -53,6 +53,10 @@ bool thin(std::vector<Item>& samples) {
 /// Waits for the job's end, for so long at most. A signal for isograd is one for the job.
 bool ends_within(Process& job, double seconds) {
   for (const double deadline = seconds_now() + seconds; !job.ends_within(0.02);) {
+    // The job's orphans fall to this process, and would pile up as zombies.
+    for (siginfo_t ended{};
+         waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid > 0 && ended.si_pid != job.pid();)
+      waitpid(std::exchange(ended.si_pid, 0), nullptr, 0);
     // The terminal sends Ctrl-C to the job by itself.
     if (const int number = take_signal(); number != 0 && (number != SIGINT || tcgetpgrp(STDERR_FILENO) != getpgrp()))
       kill(job.pid(), number);

@@ -1,7 +1,8 @@
+isograd_target(collectives_absent TORCH SOURCES collectives_absent.cpp USES comm plan)
 if(benchmark_FOUND)
   isograd_target(collectives TORCH SOURCES collectives.cpp USES comm faults measure benchmark::benchmark)
 else()
-  isograd_target(collectives TORCH SOURCES collectives_absent.cpp USES comm plan)
+  add_library(collectives ALIAS collectives_absent)
 endif()
 isograd_target(meter TORCH SOURCES meter.cpp USES comm measure protocol)
 isograd_target(isograd-worker TORCH PROGRAM

@@ -139,7 +139,7 @@ CaseEnding benchmark_collectives(const Case& c, const CommunicatorPtr& world, Co
                                      [=, &host, &row](benchmark::State& state) {
                                        measure(state, Trial(*group, operation, elements, device), host, device, row);
                                      })
-            ->Iterations(std::clamp<int64_t>((1 << 22) / bytes, 2, 20))
+            ->Iterations(std::clamp<int64_t>((1 << 22) / bytes, 1, 20))
             ->Repetitions(5)
             ->UseManualTime()
             ->Unit(benchmark::kSecond);

@@ -112,12 +112,12 @@ def test_a_model_too_large_to_judge_is_gated_on_a_smaller_one(tmp_path):
         "--layout",
         "pp=2,recompute=on",
         "--set",
-        "batch=8",
+        "batch=16",
         "--set",
         "seq_len=64",
         *QUICK,
     ]
-    env = {"ISOGRAD_MEMORY_BYTES": "300000000"}
+    env = {"ISOGRAD_MEMORY_BYTES": "330000000"}
     assert run(tmp_path / "run", *options[:-2], env=env).cases[0]["status"] == "unsupported"
     result = run(tmp_path / "bench", *options, command="bench", env=env)
     assert result.status == 0, result.output

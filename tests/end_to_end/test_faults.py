@@ -97,7 +97,7 @@ def test_an_expectation_that_is_not_met_fails_the_run(tmp_path, keys, finding, w
         ("idle-gpus", [], ["ignored: ranks 4 to 7 computed nothing", "healthy: all 8 ranks work, on up to 512 tokens"]),
         ("pp-zero", ["--model", "llama-tiny"], ["[0,1] [2,3]", "[0,2] [1,3]", "All 4 layouts ran", "peak memory is"]),
         ("fsdp-wrap", ["--model", "llama-tiny"], ["peak memory is", "exposed communication"]),
-        ("ddp-tp", [], ["[0,2,4,6] [1,3,5,7]", "All 3 layouts ran"]),
+        ("ddp-tp", [], ["[0,2,4,6] [1,3,5,7]", "All 6 layouts ran"]),
     ],
 )
 def test_a_reproduction_states_its_answer(tmp_path, suite, arguments, answers):

@@ -44,13 +44,19 @@ def test_every_rank_has_the_native_engines_measurements(sound):
     for case in sound.cases:
         assert case["metrics"]["tokens_per_second"] > 0
         for rank in case["ranks"]:
-            assert set(rank["unmeasured"]) == {"planned"}
+            assert set(rank["unmeasured"]) == {
+                "planned",
+                "device_memory_bytes",
+                "power_watts",
+                "power_limit_watts",
+                "throttled_share",
+            }
             assert rank["peak_memory_bytes"] > rank["parameter_bytes"] + rank["optimizer_bytes"] > 0
 
 
 def test_ddp_moves_each_gradient_once_whatever_the_accumulation(sound):
     for rank in sound.cases[0]["ranks"]:
-        assert rank["groups"] == {"dp_replicate": [0, 1]}
+        assert rank["groups"] == {"world": [0, 1]}
         assert rank["bytes_sent"] == pytest.approx(rank["parameter_bytes"], rel=0.001)
 
 
@@ -109,7 +115,7 @@ def test_a_rank_that_dies_or_stops_is_named(tmp_path, sent, code):
         assert process.wait(60) == 3
     [finding] = read_report(tmp_path)["cases"][0]["findings"]
     assert (finding["code"], finding["ranks"]) == (code, [1]), json.dumps(finding)
-    assert "on dp_shard" in finding["message"] + finding["details"]
+    assert "on world" in finding["message"] + finding["details"]
 
 
 @pytest.fixture(scope="module")

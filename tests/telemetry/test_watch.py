@@ -69,7 +69,7 @@ def test_a_gpu_that_does_not_answer_is_no_pass(tmp_path, answer, said):
     gpus.set(1, utilisation=answer)
     done, states, _ = watch_gpus(tmp_path, gpus, working(0))
     assert (done.returncode, states) == (3, ["working", "unknown"])
-    assert said in done.stderr
+    assert said in " ".join(done.stderr.split())
 
 
 @pytest.mark.parametrize(("ending", "status"), [("echo out; exit 42", 42), ("echo out; kill -9 $$", 137)])

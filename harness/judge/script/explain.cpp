@@ -161,6 +161,9 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
   if (general.code == "gradient-scale" && step.plain.records.front().clips != step.parallel.records.front().clips)
     general.message += " Only one of the two runs was seen to clip its gradients.";
   if (general.code == "gradient-scale" && general.tensors.size() > 1) return explain_weights(step).value_or(general);
+  if (samples.relation == Samples::Relation::Unseeded)
+    return not_comparable(
+        "the model's inputs depend on parameters, so they cannot be paired. Name the data with isograd.samples.");
   if (step.any(&Record::random)) {
     return not_comparable(
         "the forward pass draws random numbers, and a sample gets other ones on another rank. Switch "

@@ -30,6 +30,9 @@ std::optional<std::string> why_unpaired(const Step& step) {
   return std::nullopt;
 }
 
+/// Whether gradients that pass cannot be those of other samples.
+bool is_sharp(const GradientTolerances& tolerances) { return k * tolerances.baseline_error <= 1e-3; }
+
 class Trial {
  public:
   explicit Trial(const Script& script) : script_(script), ledger_({"samples"}) {
@@ -96,9 +99,7 @@ class Trial {
     ledger_.score("coverage", 0);
     const Samples samples(step);
     if (samples.relation == Relation::Same || samples.relation == Relation::Repeated) ledger_.score("samples", 0);
-    if (samples.relation == Relation::Unseeded) {
-      ledger_.abstain(samples.finding);
-    } else if (samples.relation == Relation::Partial) {
+    if (samples.relation == Relation::Partial) {
       ledger_.reject("samples", samples.finding);
     } else if (judge_arithmetic(step, samples)) {
       check_ranks(step, samples, ledger_);
@@ -111,14 +112,15 @@ class Trial {
   /// it.
   bool settle_samples(const Samples& samples, const GradientTolerances& tolerances) {
     if (samples.relation == Relation::Same || samples.relation == Relation::Repeated) return true;
-    constexpr double beyond_chance = 1e-3;
-    if (samples.relation == Relation::Other && k * tolerances.baseline_error > beyond_chance)
-      return ledger_.abstain(samples.finding);
+
+    if (samples.relation == Relation::Other && !is_sharp(tolerances)) return ledger_.abstain(samples.finding);
     ledger_.note("samples", "they could not be paired one by one, but the gradients show that they are the same");
     return true;
   }
 
-  bool check_yardstick(const Step& step, const GradientTolerances& tolerances) {
+  bool check_yardstick(const Step& step, const Samples& samples, const GradientTolerances& tolerances) {
+    // Inputs that a model made move with the nudges, but only by rounding.
+    if (samples.relation == Relation::Unseeded && !is_sharp(tolerances)) return ledger_.abstain(samples.finding);
     const auto abstain = [&](const char* code, const std::string& message) {
       return ledger_.abstain({.code = code, .message = message, .step = step.index});
     };
@@ -208,7 +210,7 @@ class Trial {
                                     step.spread(), [&] { return rivals_of(step, names); },
                                     false};
     const RunStep next = script_.parallel(step.index + 1);
-    return check_yardstick(step, tolerances) &&
+    return check_yardstick(step, samples, tolerances) &&
            replicas_.check_gradients(step.parallel.pieces, kind, names, ranks, tolerances, step.index, ledger_) &&
            check_ties(step, gradients, "gradients") && compare_gradients(step, samples, evidence, tolerances) &&
            check_clipping(step, gradients, ledger_) &&

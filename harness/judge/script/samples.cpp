@@ -135,7 +135,8 @@ Samples::Samples(const Step& step) : finding{.code = "not-comparable", .message 
     relation = Relation::Unseeded;
     finding.message = cat("two one-process runs read different samples at step ", step.index,
                           ", so the data is not seeded. Seed every generator that makes or orders it, with the same "
-                          "seed on all ranks: torch.manual_seed, random.seed and numpy.random.seed.");
+                          "seed on all ranks: torch.manual_seed, random.seed and numpy.random.seed. If the inputs come "
+                          "from another model, name the data with isograd.samples.");
     return;
   }
   const Comparison first = compare(step.parallel, step.readers, step.plain, "");

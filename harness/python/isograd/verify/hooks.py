@@ -193,7 +193,9 @@ class Hooks:
 
     def _zero_grad(self, parameters_of: Function) -> Callable[[Function], Function]:
         def make(real: Function) -> Function:
-            report = untraced(lambda owner: self.recorder.zeroed(parameters_of(owner)))
+            @untraced
+            def report(owner: Any) -> None:
+                self.recorder.zeroed(parameters_of(owner))
 
             def zero_grad(owner: Any, *arguments: Any, **options: Any) -> Any:
                 report(owner)

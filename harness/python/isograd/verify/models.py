@@ -23,6 +23,11 @@ def is_deepspeed(module: nn.Module) -> bool:
     return hasattr(module, "_take_model_step")
 
 
+def _fsdp_groups(module: nn.Module) -> list[Any]:
+    state: Any = module._get_fsdp_state() if isinstance(module, FSDPModule) else None
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]))
+
+
 def _join(path: str, leaf: str) -> str:
     return f"{path}.{leaf}" if path else leaf
 
@@ -97,8 +102,11 @@ class Models:
             yield from self._walk(child, path if wraps else _join(path, name))
 
     def _named(self, top: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
+        # After an evaluation, FSDP leaves gathered copies in the place of the parameters that the optimizer has.
+        managed = (entry for module in top.modules() for group in _fsdp_groups(module) for entry in group.fsdp_params)
+        sharded = {id(getattr(entry, "_unsharded_param", None)): entry.sharded_param for entry in managed}
         return [
-            (self._names.get(id(parameter), (None, _join(path, leaf)))[1], parameter)
+            (self._names.get(id(parameter), (None, _join(path, leaf)))[1], sharded.get(id(parameter), parameter))
             for path, module in self._walk(top, prefix)
             for leaf, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
@@ -182,14 +190,10 @@ class Models:
         for module in self.paths:
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 degrees["ddp"] = module.process_group.size()
-            if isinstance(module, FSDPModule):
-                state: Any = module._get_fsdp_state()
-                for group in filter(
-                    None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-                ):
-                    shards = group.mesh_info.mesh
-                    degrees["fsdp"], data_axes = shards.size(shards.ndim - 1), shards.ndim
-                    degrees["ddp"] = shards.size() // degrees["fsdp"]
+            for group in _fsdp_groups(module):
+                shards = group.mesh_info.mesh
+                degrees["fsdp"], data_axes = shards.size(shards.ndim - 1), shards.ndim
+                degrees["ddp"] = shards.size() // degrees["fsdp"]
         for holder in self.holders.values():
             if (spec := spec_of(holder.tensor)) is not None and (mesh := spec.mesh).ndim > data_axes:
                 degrees["tp"] = mesh.size(mesh.ndim - 1)

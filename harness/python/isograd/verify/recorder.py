@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from isograd.collectives import Call, Tap, Traffic
@@ -119,12 +118,6 @@ class Recorder:
     # The steps.
 
     def _open(self, index: int, called: nn.Module | None) -> None:
-        if index == 0:
-            # After an evaluation, FSDP leaves whole parameters in the place of those that the optimizer has.
-            for module in (
-                module for top in self.models.tops for module in top.modules() if isinstance(module, FSDPModule)
-            ):
-                module.reshard()
         if index == 0 or (called is not None and called not in self.models.paths):
             self.models.discover(called)
         self.models.index()

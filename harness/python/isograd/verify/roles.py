@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from isograd.launch import Json
 from isograd.pieces import StepReader, StepWriter
@@ -72,6 +73,10 @@ class Alone(Parallel):
         self._step, self._before = step, []
         self._parallel = StepReader(self._source, step, self._run["world_size"])
         self.kept = self._part_of_batch()
+        # Copies that FSDP has kept gathered would not follow the parameters.
+        for module in models.paths:
+            if isinstance(module, FSDPModule):
+                module.reshard()
         # The parallel run may have a wrapper of its own around the model.
         own = [place.name for holder in models.holders.values() for place in holder.places]
         theirs = self._parallel.names("parameter")
