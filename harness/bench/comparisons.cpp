@@ -36,11 +36,11 @@ void add_scaling(const std::vector<CaseResult*>& results) {
           base == nullptr ? "no case trains the same with fewer ranks" : "ranks shared cores or GPUs";
       continue;
     }
-    metrics.scaling_efficiency = *metrics.tokens_per_second / result->world_size /
+    metrics.scaling_efficiency = metrics.tokens_per_second.value_or(0) / result->world_size /
                                  (base->verdict.metrics.tokens_per_second.value_or(0) / base->world_size);
     metrics.unmeasured.erase("scaling_efficiency");
-    result->bench->scaling = is_strong(base) ? "strong" : "weak";
-    result->bench->scaling_base = base->id;
+    bench_of(*result).scaling = is_strong(base) ? "strong" : "weak";
+    bench_of(*result).scaling_base = base->id;
   }
 }
 

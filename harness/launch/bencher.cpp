@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "harness/bench/comparisons.hpp"
 #include "harness/bench/perfetto.hpp"

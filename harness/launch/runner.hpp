@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "harness/launch/job_launch.hpp"
 #include "harness/launch/judge_client.hpp"

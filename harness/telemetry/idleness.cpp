@@ -98,6 +98,25 @@ struct Crew {
   std::vector<int> cpus;
 };
 
+bool has_ranks(const std::vector<ProcessSample>& samples) {
+  std::set<int> ranks;
+  for (const ProcessSample& sample : samples) {
+    for (const auto& entry : sample.processes) {
+      if (entry.rank) ranks.insert(*entry.rank);
+    }
+  }
+  return ranks.size() > 1;
+}
+
+/// A rank that has ended early goes on counting, as idle.
+std::vector<double> use_of(const Crew& crew, Range span, bool is_rank) {
+  std::vector<double> busy;
+  for (int64_t i = span.begin; i < span.end; ++i) {
+    if (crew.busy.contains(i) || is_rank) busy.push_back(crew.busy.contains(i) ? crew.busy.at(i) : 0);
+  }
+  return busy;
+}
+
 std::map<int, Crew> crews_of(const std::vector<ProcessSample>& samples, bool by_rank) {
   std::set<int> parents;
   for (const ProcessSample& sample : samples) {
@@ -161,14 +180,9 @@ Idleness judge_gpus(const Sample& before, const std::vector<Sample>& samples, co
 }
 
 Idleness judge_processes(const std::vector<ProcessSample>& samples) {
-  std::set<int> ranks;
-  for (const ProcessSample& sample : samples) {
-    for (const auto& entry : sample.processes) {
-      if (entry.rank) ranks.insert(*entry.rank);
-    }
-  }
-  Idleness result{ranks.size() > 1 ? "rank" : "process", {}, {}, {}};
-  std::map<int, Crew> crews = crews_of(samples, ranks.size() > 1);
+  const bool by_rank = has_ranks(samples);
+  Idleness result{by_rank ? "rank" : "process", {}, {}, {}};
+  std::map<int, Crew> crews = crews_of(samples, by_rank);
   const Range span = active_span(samples.size(), [&](int64_t i) {
     return std::ranges::any_of(crews, [&](const auto& entry) {
       return entry.second.busy.contains(i) && entry.second.busy.at(i) >= least_work;
@@ -176,10 +190,7 @@ Idleness judge_processes(const std::vector<ProcessSample>& samples) {
   });
   std::map<int, std::vector<int>> pinned;
   for (const auto& [number, crew] : crews) {
-    std::vector<double> busy;
-    for (int64_t i = span.begin; i < span.end; ++i) {
-      if (crew.busy.contains(i) || result.noun == "rank") busy.push_back(crew.busy.contains(i) ? crew.busy.at(i) : 0);
-    }
+    const std::vector<double> busy = use_of(crew, span, by_rank);
     // A helper that came and went is no worker.
     if (busy.size() < fewest_samples || 2 * std::ssize(busy) < span.size()) continue;
     const bool works = median(busy) >= least_work;
