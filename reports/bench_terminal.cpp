@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <ranges>
+#include <set>
 
 #include "harness/support/table.hpp"
 #include "harness/support/text.hpp"
