@@ -18,12 +18,12 @@
 namespace isograd {
 namespace {
 
-int launcher_says(const std::vector<const char*>& names) {
+std::optional<int> launcher_says(const std::vector<const char*>& names) {
   // Innermost first: mpiexec inside a Slurm allocation leaves Slurm's variables in place.
   for (const char* name : names) {
     if (const auto rank = parse_integer(environment_variable(name).value_or(""))) return static_cast<int>(*rank);
   }
-  fail("the launcher did not say which rank this is");
+  return std::nullopt;
 }
 
 /// One thread of each core first, so that two ranks share a core's threads only if they must.
@@ -60,9 +60,10 @@ int keep_rank(const LaunchFolder& launch, const std::vector<std::string>& progra
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != launcher) return 1;
 
-  const int rank = launcher_says({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"});
+  const int rank = launcher_says({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"}).value_or(-1);
+  if (rank < 0) fail("the launcher did not say which rank this is");
   const int local_rank =
-      launcher_says({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "PMI_RANK", "PMIX_RANK"});
+      launcher_says({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}).value_or(rank);
   const MappedRecord mapped(launch.record(rank), MappedRecord::Mode::Create);
   FlightRecord& record = mapped.get();
   record.keeper_pid = getpid();
