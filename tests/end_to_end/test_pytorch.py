@@ -44,7 +44,9 @@ def test_every_rank_has_the_native_engines_measurements(sound):
     for case in sound.cases:
         assert case["metrics"]["tokens_per_second"] > 0
         for rank in case["ranks"]:
-            assert set(rank["unmeasured"]) == {
+            # Waits for other stages and for replicas look alike.
+            mixed = {"bubble_seconds", "exposed_seconds"} if case["layout"].startswith("pp=2,ddp") else set()
+            assert set(rank["unmeasured"]) == mixed | {
                 "planned",
                 "device_memory_bytes",
                 "power_watts",
