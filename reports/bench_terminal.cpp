@@ -20,6 +20,20 @@ bool any_has(const Results& results, Figure figure) {
                              [&](const CaseResult* result) { return (result->verdict.metrics.*figure).has_value(); });
 }
 
+void add_notes(const CaseResult& result, std::set<std::string>& notes) {
+  const Metrics& metrics = result.verdict.metrics;
+  const std::optional<StepSeconds>& step = metrics.step_seconds;
+  const BenchResult bench = result.bench.value_or(BenchResult{});
+  if (step && !bench.settled) notes.insert("? The time was up before the interval came within --margin.");
+  if (step && result.oversubscribed) notes.insert("* Ranks shared cores or GPUs, so this is not the layout's speed.");
+  if (bench.gated_on)
+    notes.insert(
+        cat(printable(result.id), " is too large to judge on one device, so its gate was ", *bench.gated_on, '.'));
+  if (metrics.mfu)
+    notes.insert(cat("MFU in ", result.precision, " is against a ", bench.peak_source.value_or(""), " peak of ",
+                     significant(bench.peak_flops.value_or(0) / 1e12), " TFLOP/s a rank."));
+}
+
 std::string speed_table(const Results& results) {
   struct Column {
     const char* heading;
@@ -51,15 +65,7 @@ std::string speed_table(const Results& results) {
         cell(metrics.peak_memory_bytes, format_bytes)};
     for (const Column& column : columns) cells.push_back(cell(metrics.*column.figure, column.format));
     table.add(cells);
-    if (step && !bench.settled) notes.insert("? The time was up before the interval came within --margin.");
-    if (step && result->oversubscribed)
-      notes.insert("* Ranks shared cores or GPUs, so this is not the layout's speed.");
-    if (bench.gated_on)
-      notes.insert(
-          cat(printable(result->id), " is too large to judge on one device, so its gate was ", *bench.gated_on, '.'));
-    if (metrics.mfu)
-      notes.insert(cat("MFU in ", result->precision, " is against a ", bench.peak_source.value_or(""), " peak of ",
-                       significant(bench.peak_flops.value_or(0) / 1e12), " TFLOP/s a rank."));
+    add_notes(*result, notes);
   }
   std::string text = table.render();
   for (const std::string& note : notes) text += wrap(note);
