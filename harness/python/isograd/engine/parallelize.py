@@ -134,4 +134,7 @@ def parallelize(chunk: Chunk, inputs: Inputs, layout: Layout, groups: Groups) ->
         # Block by block, as torchtitan does: the blocks share one compilation, and FSDP's hooks stay outside.
         for block in chunk.layers.values():
             block.compile(dynamic=False)
+        if layout.tp > 1 and chunk.embed is not None:
+            # Backward fails if a compiled block's input is a sum that is still on its way. A copy has arrived.
+            chunk.embed.register_forward_hook(lambda _module, _inputs, output: output.clone())
     return split_data(chunk, layout, groups)
