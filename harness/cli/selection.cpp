@@ -9,19 +9,24 @@
 namespace isograd {
 namespace {
 
+/// A glob may start with a bracket too.
+bool is_list(const std::string& value) {
+  const std::string inside = trim(value).starts_with('[') ? trim(trim(value).substr(1)) : "";
+  return inside.starts_with('"') || inside == "]";
+}
+
 Json overrides_of(const Selection& selection) {
   Json overrides = Json::object();
   for (const auto& [key, value] : selection.flags) overrides[key] = value;
   for (const std::string& setting : selection.settings) {
     const size_t equals = setting.find('=');
     if (equals == std::string::npos) refuse("--set is ", quote(setting), ", but takes KEY=VALUE; write --set batch=32");
-    const std::string key = trim(setting.substr(0, equals));
+    const std::string key = lower(trim(setting.substr(0, equals)));
     const std::string value = setting.substr(equals + 1);
     if (overrides.contains(key)) refuse(quote(key), " is given twice on the command line; keep one");
-    const bool structured =
-        (key == "freeze" && value.starts_with("[\"")) || (key == "freeze" && value == "[]") || key == "expect";
+    const bool structured = key == "expect" || (key == "freeze" && is_list(value));
     try {
-      overrides[key] = structured ? parse_document(value) : Json(value);
+      overrides[key] = structured ? parse_document(value).root : Json(value);
     } catch (const UsageError& error) {
       refuse("--set ", key, ": ", error.what());
     }
@@ -48,7 +53,7 @@ Suite Selection::load() const {
   Suite result = one_case ? suite_of(overrides) : load_suite(suite.empty() ? "smoke" : suite, overrides);
   const size_t all = result.cases.size();
   filter_cases(result.cases, filters);
-  if (!shard.empty()) shard_cases(result.cases, shard);
+  if (!shard.empty()) result.shard = shard_cases(result.cases, shard);
   if (result.cases.empty()) {
     fail("no case is selected, of ", all, " in ", quote(result.name),
          ". A filter is a glob over whole ids, such as '*.fp32.*'; --list shows the ids");

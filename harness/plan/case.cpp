@@ -15,6 +15,21 @@ using Words = std::vector<std::string>;
 
 bool among(const std::string& word, const Words& words) { return std::ranges::count(words, word) > 0; }
 
+/// For a value with parts, whose messages do not start with its key.
+template <class Read>
+auto blaming(const char* key, Read read) {
+  try {
+    return read();
+  } catch (const UsageError& error) {
+    throw KeyError(key, error.what());
+  }
+}
+
+/// A layout from the command line of another system may end in a carriage return, which is no reason to refuse it.
+std::string layout_text(KeyReader& keys, const char* key) {
+  return keys.has(key) && keys.raw(key).is_string() ? keys.raw(key).get<std::string>() : keys.text(key, "single");
+}
+
 void read_engine(KeyReader& keys, Case& c) {
   c.engine = engine_names()[keys.choice("engine", engine_names())];
   for (const auto& [key, option] : {std::pair("compile", &c.compile), {"compiled_autograd", &c.compiled_autograd}}) {
@@ -28,16 +43,17 @@ void read_engine(KeyReader& keys, Case& c) {
 
 void read_layouts(KeyReader& keys, Case& c) {
   const auto world = static_cast<int>(keys.integer("world", 0, 1, largest_world));
-  c.layout = parse_layout(keys.text("layout", "single"), world > 0 ? std::optional(world) : std::nullopt);
+  c.layout = parse_layout(layout_text(keys, "layout"), world > 0 ? std::optional(world) : std::nullopt);
   keys.record("layout", c.layout.text(), false);
   keys.record("world", c.layout.world_size(), true);
   if (!keys.has("resume_from")) {
     if (keys.has("resume_step")) refuse("resume_step is given, but nothing is resumed; add resume_from with a layout");
     return;
   }
-  const std::string text = keys.text("resume_from", "");
-  c.resume_from =
-      parse_layout(text, text.find("-1") != std::string::npos ? std::optional(c.layout.world_size()) : std::nullopt);
+  const std::string text = layout_text(keys, "resume_from");
+  const bool is_open = join(layout_items(text)).find("-1") != std::string::npos;
+  c.resume_from = blaming(
+      "resume_from", [&] { return parse_layout(text, is_open ? std::optional(c.layout.world_size()) : std::nullopt); });
   keys.record("resume_from", c.resume_from->text(), false);
   c.resume_step = static_cast<int>(keys.integer("resume_step", 1, 1, 100000));
 }
@@ -67,6 +83,7 @@ Expectation read_expectation(const Json& given) {
   const Words statuses = {"pass", "fail", "error", "unsupported"};
   if (!keys.has("status")) refuse("\"expect\" has no status; add \"status\" with ", join(statuses, ", ", " or "));
   Expectation expect{statuses[keys.choice("status", statuses)], keys.texts("finding"), keys.text("reason", "")};
+  for (std::string& code : expect.findings) code = lower(trim(code));
   if (expect.status != "pass" && trim(expect.reason).empty()) {
     refuse("\"expect\" says ", quote(expect.status),
            " with no reason; add \"reason\", so that readers of the report know why");
@@ -124,7 +141,8 @@ std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
   std::vector<Json> results;
   for (const std::string& engine : split(overrides.value("engine", ""), ',')) {
     Json& result = results.emplace_back(keys);
-    if (overrides.contains("engine") && keys.contains("engine") && keys["engine"] != lower(trim(engine))) {
+    if (overrides.contains("engine") && keys.contains("engine") &&
+        lower(trim(keys["engine"].is_string() ? keys["engine"].get<std::string>() : "")) != lower(trim(engine))) {
       for (const char* key : {"compile", "compiled_autograd", "expect"}) result.erase(key);
     }
     result.update(overrides);
@@ -142,14 +160,15 @@ Case resolve_case(const Json& keys) {
   read_layouts(reader, c);
   c.workload = read_workload(reader, std::max(rows_wanted(c.layout), c.resume_from ? rows_wanted(*c.resume_from) : 1));
   fit_layout(c.layout, c.workload);
-  if (c.resume_from) fit_layout(*c.resume_from, c.workload);
+  if (Layout* earlier = c.resume_from ? &*c.resume_from : nullptr)
+    blaming("resume_from", [&] { fit_layout(*earlier, c.workload); });
   read_procedure(reader, c);
   if (reader.has("inject")) {
     c.inject = fault_names()[reader.choice("inject", fault_names())];
     reader.record("inject", c.inject, false);
   }
   if (reader.has("expect")) {
-    c.expect = read_expectation(reader.raw("expect"));
+    c.expect = blaming("expect", [&] { return read_expectation(reader.raw("expect")); });
     reader.record("expect", reader.raw("expect"), false);
   }
   c.config = reader.resolved();

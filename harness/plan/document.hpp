@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "harness/support/json.hpp"
@@ -8,7 +9,20 @@ namespace isograd {
 
 constexpr size_t largest_document = 4 << 20;
 
-/// Parses JSON that a person wrote. Comments are allowed; a key given twice is an error. Throws UsageError.
-Json parse_document(const std::string& text);
+/// JSON that a person wrote. Its keys are in lower case.
+struct Document {
+  /// Of a path such as "/cases/2/layout", or else of the nearest value that holds it.
+  int line(std::string path) const;
+
+  Json root;
+  std::map<std::string, int> lines;
+};
+
+/// From UTF-8, or UTF-16 with a byte-order mark, to UTF-8 with line feeds. Throws UsageError.
+std::string plain_text(const std::string& bytes);
+
+/// Comments and trailing commas are allowed, and a key given twice is an error. Throws UsageError, whose message starts
+/// with the line.
+Document parse_document(const std::string& bytes);
 
 }  // namespace isograd

@@ -2,19 +2,42 @@
 
 #include <algorithm>
 #include <charconv>
-
-#include "harness/support/error.hpp"
+#include <cmath>
 
 namespace isograd {
 
+std::optional<double> parse_real(const std::string& text) {
+  std::string digits = trim(text);
+  if (digits.starts_with('+')) digits.erase(0, 1);
+  double value = 0;
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  return error == std::errc{} && stop == end && std::isfinite(value) ? std::optional(value) : std::nullopt;
+}
+
+std::optional<int64_t> parse_whole(const std::string& text) {
+  if (const std::optional<int64_t> exact = parse_integer(text)) return exact;
+  const double value = parse_real(text).value_or(0.5);
+  // In much of the world 1.000 is a thousand.
+  if (std::abs(value) > 1e15 || value != std::floor(value) || trim(text).ends_with(".000")) return std::nullopt;
+  return static_cast<int64_t>(value);
+}
+
+std::optional<bool> parse_switch(const std::string& text) {
+  const std::string word = lower(trim(text));
+  if (word == "true" || word == "on" || word == "yes" || word == "1") return true;
+  if (word == "false" || word == "off" || word == "no" || word == "0") return false;
+  return std::nullopt;
+}
+
 void require_keys(const Json& object, const std::vector<std::string>& known, const std::string& what) {
   if (!object.is_object()) {
-    refuse(what, " is ", quote(dump(object)), ", but must be an object; write {\"", known.front(), "\": ...}");
+    throw KeyError(
+        "", cat(what, " is ", quote(dump(object)), ", but must be an object; write {\"", known.front(), "\": ...}"));
   }
   for (const auto& item : object.items()) {
-    if (std::ranges::count(known, item.key()) == 0) {
-      refuse(quote(item.key()), " is not a key of ", what, "; ", suggest(item.key(), known));
-    }
+    if (std::ranges::count(known, item.key()) == 0)
+      throw KeyError(item.key(), cat(quote(item.key()), " is not a key of ", what, "; ", suggest(item.key(), known)));
   }
 }
 
@@ -37,7 +60,7 @@ void KeyReader::record(const std::string& key, const Json& value, bool is_defaul
 int64_t KeyReader::integer(const std::string& key, int64_t fallback, int64_t least, int64_t most) {
   int64_t value = fallback;
   if (has(key)) {
-    value = parse_integer(spelled(key)).value_or(least - 1);
+    value = parse_whole(spelled(key)).value_or(least - 1);
     if (value < least || value > most) reject(key, cat("use a whole number from ", least, " to ", most));
   }
   record(key, value, value == fallback);
@@ -47,11 +70,8 @@ int64_t KeyReader::integer(const std::string& key, int64_t fallback, int64_t lea
 double KeyReader::real(const std::string& key, double fallback, double least, double most) {
   double value = fallback;
   if (has(key)) {
-    const std::string digits = spelled(key);
-    const char* end = digits.data() + digits.size();
-    const auto [stop, error] = std::from_chars(digits.data(), end, value);
-    const bool in_range = value >= least && value <= most;
-    if (error != std::errc{} || stop != end || !in_range) reject(key, cat("use a number from ", least, " to ", most));
+    value = parse_real(spelled(key)).value_or(least - 1);
+    if (value < least || value > most) reject(key, cat("use a number from ", least, " to ", most));
   }
   record(key, value, value == fallback);
   return value;
@@ -60,9 +80,9 @@ double KeyReader::real(const std::string& key, double fallback, double least, do
 bool KeyReader::boolean(const std::string& key, bool fallback) {
   bool value = fallback;
   if (has(key)) {
-    const std::string word = lower(spelled(key));
-    value = word == "true" || word == "on";
-    if (!value && word != "false" && word != "off") reject(key, "use true or false");
+    const std::optional<bool> given = parse_switch(spelled(key));
+    if (!given) reject(key, "use true or false");
+    value = *given;
   }
   record(key, value, value == fallback);
   return value;

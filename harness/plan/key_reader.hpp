@@ -1,13 +1,34 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "harness/support/error.hpp"
 #include "harness/support/json.hpp"
 
 namespace isograd {
 
-/// Throws UsageError unless `object` is an object with no keys but these. `what` names it in the message.
+/// Bad input that one key is to blame for.
+class KeyError : public UsageError {
+ public:
+  KeyError(const std::string& key, const std::string& message)
+      : UsageError(message), key_(std::make_shared<std::string>(key)) {}
+
+  const std::string& key() const { return *key_; }
+
+ private:
+  std::shared_ptr<std::string> key_;  ///< Shared, so that copying the exception cannot throw.
+};
+
+// Values as people type them.
+/// Also "+16", "16.0" and "1e3".
+std::optional<int64_t> parse_whole(const std::string& text);
+std::optional<double> parse_real(const std::string& text);
+/// true, on, yes or 1, and their opposites.
+std::optional<bool> parse_switch(const std::string& text);
+
+/// Throws KeyError unless `object` is an object with no keys but these. `what` names it in the message.
 void require_keys(const Json& object, const std::vector<std::string>& known, const std::string& what);
 
 /// Reads typed values from a user's object, and records each with its default filled in. Values may be strings, as

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <map>
 
-#include "harness/support/error.hpp"
+#include "harness/plan/key_reader.hpp"
 
 namespace isograd {
 namespace {
 
 using Words = std::vector<std::string>;
+
+constexpr size_t longest_layout = 1000;
 
 const Words& keys_in_order() {
   static const Words keys = {"pp", "ddp",      "fsdp",   "hsdp",         "zero",       "wrap",      "tp",
@@ -50,24 +52,25 @@ class LayoutParser {
   bool has(const std::string& key) const { return given_.contains(key); }
 
   void read_entries() {
-    if (lower(trim(text_)) == "single") return;
-    for (const std::string& item : split(lower(text_), ',')) {
-      if (trim(item).empty()) continue;
+    if (text_.size() > longest_layout) reject("it has over ", longest_layout, " bytes, the limit; shorten it");
+    const Words items = layout_items(text_);
+    if (items == Words{"single"}) return;
+    for (const std::string& item : items) {
       const Words sides = split(item, '=');
-      if (sides.size() != 2) reject(quote(trim(item)), " is not key=value; write a list such as ddp=2,tp=2");
-      std::string key = trim(sides[0]);
+      if (sides.size() != 2) reject(quote(item), " is not key=value; write a list such as ddp=2,tp=2");
+      std::string key = sides[0];
       if (key == "dp_replicate") key = "ddp";
       if (key == "dp_shard") key = "fsdp";
       if (std::ranges::count(keys_in_order(), key) == 0) {
         reject(quote(key), " is not a layout key; ", suggest(key, keys_in_order()));
       }
-      if (!given_.emplace(key, trim(sides[1])).second) reject(key, " is given twice; keep one");
+      if (!given_.emplace(key, sides[1]).second) reject(key, " is given twice; keep one");
     }
     if (given_.empty()) reject("it is empty; write a list such as ddp=2,tp=2, or \"single\" for one device");
   }
 
   int degree(const std::string& key, const std::string& value) const {
-    const int64_t number = parse_integer(value).value_or(0);
+    const int64_t number = parse_whole(value).value_or(0);
     if (number != -1 && (number < 1 || number > largest_world)) {
       reject(key, " is ", quote(value), ", but a degree is a whole number from 1 to ", largest_world,
              "; give one, or -1 for the ranks left over");
@@ -138,7 +141,7 @@ class LayoutParser {
       return;
     }
     layout_.wrap = Wrap::Size;
-    layout_.wrap_size = value.starts_with("size:") ? parse_integer(value.substr(5)).value_or(0) : 0;
+    layout_.wrap_size = value.starts_with("size:") ? parse_whole(value.substr(5)).value_or(0) : 0;
     if (layout_.wrap_size < 1) {
       reject("wrap is ", quote(value),
              ", which is no policy; use whole, block, or size:N with N parameters, 1 or more");
@@ -148,6 +151,7 @@ class LayoutParser {
 
   void read_pipeline() {
     if (has("schedule")) {
+      std::ranges::replace(given_["schedule"], '_', '-');
       const auto found = std::ranges::find(schedule_names(), given_["schedule"]);
       if (found == schedule_names().end()) {
         reject(quote(given_["schedule"]), " is not a schedule; ", suggest(given_["schedule"], schedule_names()));
@@ -185,7 +189,7 @@ class LayoutParser {
   }
 
   int number(const std::string& key, int least, int most) {
-    const int64_t value = parse_integer(given_[key]).value_or(least - 1);
+    const int64_t value = parse_whole(given_[key]).value_or(least - 1);
     if (value < least || value > most) {
       reject(key, " is ", quote(given_[key]), ", which is out of range; use a whole number from ", least, " to ", most);
     }
@@ -197,11 +201,10 @@ class LayoutParser {
 
   bool flag(const std::string& key) {
     if (!has(key)) return false;
-    std::string& value = given_[key];
-    if (value == "true" || value == "1") value = "on";
-    if (value == "false" || value == "0") value = "off";
-    if (value != "on" && value != "off") reject(key, " is ", quote(value), ", but it is a switch; use on or off");
-    return value == "on";
+    const std::optional<bool> on = parse_switch(given_[key]);
+    if (!on) reject(key, " is ", quote(given_[key]), ", but it is a switch; use on or off");
+    given_[key] = *on ? "on" : "off";
+    return *on;
   }
 
   const std::string& text_;
@@ -211,6 +214,38 @@ class LayoutParser {
 };
 
 }  // namespace
+
+std::vector<std::string> layout_items(const std::string& text) {
+  // What word processors and shells leave in pasted text.
+  static const std::map<std::string_view, std::string_view> plain = {{"×", "x"}, {"–", "-"}, {"−", "-"}, {"\"", ""},
+                                                                     {"'", ""},  {"“", ""},  {"”", ""},  {"‘", ""},
+                                                                     {"’", ""},  {";", ","}};
+  const std::string lowered = lower(text);
+  std::string tidy;
+  for (std::string_view rest = lowered; !rest.empty();) {
+    const auto known = std::ranges::find_if(plain, [&](const auto& entry) { return rest.starts_with(entry.first); });
+    const size_t blank = blank_length(rest);
+    const std::string_view first = rest.substr(0, 1);
+    tidy += known != plain.end() ? known->second : (blank > 0 ? " " : first);
+    rest.remove_prefix(known != plain.end() ? known->first.size() : std::max<size_t>(blank, 1));
+  }
+  // A space separates two items only before a key, so "hsdp = 2 x 4" is one item, and "ddp=1 6" stays wrong.
+  Words items;
+  for (const std::string& part : split(tidy, ',')) {
+    Words words = split(part, ' ');
+    std::erase(words, "");
+    for (size_t i = 0; i < words.size(); ++i) {
+      const std::string& word = words[i];
+      const bool is_key = !word.starts_with('=') && (word.find('=') != std::string::npos ||
+                                                     (i + 1 < words.size() && words[i + 1].starts_with('=')));
+      if (i == 0 || (is_key && !items.back().ends_with('='))) items.emplace_back();
+      const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+      if (!items.back().empty() && is_digit(items.back().back()) && is_digit(word.front())) items.back() += ' ';
+      items.back() += word;
+    }
+  }
+  return items;
+}
 
 Layout parse_layout(const std::string& text, std::optional<int> world) { return LayoutParser(text, world).parse(); }
 

@@ -4,124 +4,85 @@
 #include <map>
 #include <numeric>
 
-#include "harness/plan/document.hpp"
 #include "harness/plan/key_reader.hpp"
+#include "harness/plan/matrix.hpp"
+#include "harness/plan/workload_keys.hpp"
 #include "harness/support/error.hpp"
 
 namespace isograd {
 namespace {
 
-/// A matrix axis named after a key lists that key's values. Any other axis lists objects, each with several keys.
-std::vector<Json> axis_choices(const std::string& axis, const Json& values) {
-  if (!values.is_array() || values.empty()) {
-    refuse("matrix axis ", quote(axis), " is ", quote(dump(values)), ", but must list one value or more; write [...]");
-  }
-  const bool is_key = std::ranges::count(case_keys(), axis) > 0;
-  std::vector<Json> choices;
-  for (const Json& value : values) {
-    if (!is_key && !value.is_object()) {
-      refuse("matrix axis ", quote(axis), " is not a key of a case, and does not list objects; ",
-             suggest(axis, case_keys()));
-    }
-    choices.push_back(is_key ? Json::object({{axis, value}}) : value);
-    require_keys(choices.back(), case_keys(), "a case");
-  }
-  return choices;
-}
-
-std::vector<Json> expand_matrix(const Json& base, const Json& matrix) {
-  if (!matrix.is_object())
-    refuse("matrix is ", quote(dump(matrix)), R"(, but must be an object; write {"layout": [...]})");
-  std::vector<Json> combinations = {Json::object()};
-  for (const auto& axis : matrix.items()) {
-    const std::vector<Json> choices = axis_choices(axis.key(), axis.value());
-    if (combinations.size() * choices.size() > most_cases) {
-      refuse("the matrix expands to more than ", most_cases, " cases, the limit; split the suite");
-    }
-    std::vector<Json> wider;
-    for (const Json& combination : combinations) {
-      for (const Json& choice : choices) {
-        wider.push_back(combination);
-        for (const auto& item : choice.items()) {
-          if (base.contains(item.key()) || combination.contains(item.key())) {
-            refuse("the key ", quote(item.key()),
-                   " is given twice, by the matrix and beside it or by two axes; keep one");
-          }
-          wider.back()[item.key()] = item.value();
-        }
-      }
-    }
-    combinations = std::move(wider);
-  }
-  for (Json& combination : combinations) combination.update(base);
-  return combinations;
-}
-
-void apply_exclusions(std::vector<Json>& combinations, const Json& exclusions) {
-  if (!exclusions.is_array()) refuse("exclude is ", quote(dump(exclusions)), ", but must be a list; write [{...}]");
-  for (const Json& exclusion : exclusions) {
-    require_keys(exclusion, case_keys(), "an exclusion");
-    const auto removed = std::erase_if(combinations, [&](const Json& combination) {
-      Json merged = combination;
-      merged.update(exclusion);
-      return merged == combination;
-    });
-    if (removed == 0)
-      refuse("exclusion ", printable(dump(exclusion)), " removes no case of its matrix; correct or remove it");
-  }
-}
-
-std::vector<Json> expand_entry(const Json& entry) {
-  std::vector<std::string> known = case_keys();
-  known.insert(known.end(), {"matrix", "exclude"});
-  require_keys(entry, known, "a case");
-  Json base = entry;
-  base.erase("matrix");
-  base.erase("exclude");
-  std::vector<Json> combinations = expand_matrix(base, entry.value("matrix", Json::object()));
-  apply_exclusions(combinations, entry.value("exclude", Json::array()));
-  return combinations;
+/// The key that a message is about. Those that join several keys start with the one to change.
+std::string subject_of(const UsageError& error) {
+  if (const auto* known = dynamic_cast<const KeyError*>(&error)) return known->key();
+  std::string word = split(error.what(), ' ').front();
+  std::erase(word, '"');
+  return word;
 }
 
 class SuiteReader {
  public:
-  SuiteReader(const Json& overrides, const fs::path& folder) : overrides_(overrides), folder_(folder) {}
+  SuiteReader(const Document& document, const Json& overrides, const fs::path& folder)
+      : document_(document), overrides_(overrides), folder_(folder) {}
 
-  Suite read(const Json& document) {
-    require_keys(document, {"cases", "defaults", "description", "show"}, "a suite");
-    KeyReader keys(document);
-    suite_.description = keys.text("description", "");
-    suite_.show = keys.texts("show");
-    const std::vector<std::string> views = {"ranks", "groups", "memory", "speed", "curves"};
-    for (const std::string& view : suite_.show) {
-      if (std::ranges::count(views, view) == 0)
-        refuse("show lists ", quote(view), ", which is not a view; ", suggest(view, views));
+  Suite read() {
+    const Json& root = document_.root;
+    require_keys(root, "", document_, {"cases", "defaults", "description", "show"}, "a suite");
+    try {
+      read_head(KeyReader(root));
+    } catch (const UsageError& error) {
+      refuse("line ", document_.line("/" + subject_of(error)), ": ", error.what());
     }
-    const Json defaults = document.value("defaults", Json::object());
-    require_keys(defaults, case_keys(), "\"defaults\"");
-    if (!keys.has("cases") || !document["cases"].is_array() || document["cases"].empty()) {
-      refuse(R"(it has no list of cases; write "cases": [{"layout": "ddp=2"}])");
-    }
-    size_t number = 0;
-    for (const Json& entry : document["cases"]) {
-      ++number;
-      try {
-        for (const Json& combination : expand_entry(entry)) add(defaults, combination);
-      } catch (const UsageError& error) {
-        refuse("entry ", number, " of \"cases\": ", error.what());
-      }
-    }
+    const Json defaults = root.value("defaults", Json::object());
+    require_keys(defaults, "/defaults", document_, case_keys(), "\"defaults\"");
+    defaults_.take(defaults, "/defaults", document_);
+    if (!root.contains("cases") || !root["cases"].is_array() || root["cases"].empty())
+      refuse("line ", document_.line("/cases"), R"(: it has no list of cases; write "cases": [{"layout": "ddp=2"}])");
+    // All are expanded before any is resolved, so that a suite past the limits is refused at once.
+    for (const auto& [entry, written] : expand(root["cases"])) add(entry, written);
     return std::move(suite_);
   }
 
  private:
-  void add(Json keys, const Json& combination) {
-    if (++expanded_ > most_cases) refuse("the suite has more than ", most_cases, " cases, the limit; split it");
-    keys.update(combination);
-    if (keys.contains("data") && keys["data"].is_string() && keys["data"] != "synthetic") {
-      keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
+  void read_head(KeyReader keys) {
+    suite_.description = keys.text("description", "");
+    const std::vector<std::string> views = {"ranks", "groups", "memory", "speed", "curves"};
+    for (const std::string& view : keys.texts("show")) {
+      if (std::ranges::count(views, suite_.show.emplace_back(lower(trim(view)))) == 0)
+        refuse("show lists ", quote(view), ", which is not a view; ", suggest(view, views));
     }
-    for (const Json& overridden : with_overrides(keys, overrides_)) add_case(keys, resolve_case(overridden));
+  }
+
+  std::vector<std::pair<size_t, WrittenCase>> expand(const Json& entries) const {
+    std::vector<std::pair<size_t, WrittenCase>> all;
+    size_t before_exclusions = 0;
+    for (size_t entry = 0; entry < entries.size(); ++entry) {
+      const std::string path = cat("/cases/", entry);
+      for (WrittenCase& written : expand_entry(entries[entry], path, document_))
+        all.emplace_back(entry, std::move(written));
+      before_exclusions += matrix_size(entries[entry]);
+      if (all.size() <= most_cases && before_exclusions <= 10 * most_cases) continue;
+      refuse("line ", document_.line(path), ": by here the suite has more than ",
+             all.size() > most_cases ? cat(most_cases, " cases") : cat(10 * most_cases, " cases before exclusions"),
+             ", the limit; split it");
+    }
+    return all;
+  }
+
+  void add(size_t entry, WrittenCase written) {
+    Json keys = defaults_.keys;
+    keys.update(written.keys);
+    if (keys.contains("data") && keys["data"].is_string() && !is_synthetic(keys["data"].get<std::string>()))
+      keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
+    try {
+      for (const Json& overridden : with_overrides(keys, overrides_)) add_case(keys, resolve_case(overridden));
+    } catch (const UsageError& error) {
+      written.lines.insert(defaults_.lines.begin(), defaults_.lines.end());
+      const std::string key = subject_of(error);
+      const bool is_here = written.lines.contains(key) && !overrides_.contains(key);
+      refuse("line ", is_here ? written.lines[key] : document_.line(cat("/cases/", entry)), ", for entry ", entry + 1,
+             " of \"cases\": ", error.what());
+    }
   }
 
   void add_case(const Json& written, Case c) {
@@ -135,10 +96,11 @@ class SuiteReader {
     if (!merged) refuse("two cases have the id ", quote(c.id), "; remove one, or give one a \"name\"");
   }
 
+  const Document& document_;
   const Json& overrides_;
   const fs::path& folder_;
   Suite suite_;
-  size_t expanded_ = 0;
+  WrittenCase defaults_;
   std::map<std::string, std::pair<Json, Json>> seen_;  ///< By id: the keys as written, and as resolved.
 };
 
@@ -146,7 +108,8 @@ class SuiteReader {
 
 Suite parse_suite(const std::string& name, const std::string& text, const Json& overrides, const fs::path& folder) {
   try {
-    Suite suite = SuiteReader(overrides, folder).read(parse_document(text));
+    const Document document = parse_document(text);
+    Suite suite = SuiteReader(document, overrides, folder).read();
     suite.name = name;
     return suite;
   } catch (const UsageError& error) {
@@ -157,18 +120,16 @@ Suite parse_suite(const std::string& name, const std::string& text, const Json& 
 Suite load_suite(const std::string& name, const Json& overrides) {
   std::error_code error;
   if (fs::is_regular_file(name, error) || fs::is_fifo(name, error)) {
-    if (fs::is_regular_file(name) && fs::file_size(name) > largest_document) {
-      refuse("suite ", quote(name), " is over ", largest_document, " bytes, the limit; write its cases as matrices");
-    }
     try {
-      return parse_suite(name, read_file(name), overrides, fs::path(name).parent_path());
+      return parse_suite(name, read_file(name, largest_document + 1), overrides, fs::path(name).parent_path());
     } catch (const std::system_error& failure) {
       refuse(failure.what(), "; check the suite's permissions");
     }
   }
   std::vector<std::string> names;
   for (const BuiltinSuite& suite : builtin_suites()) {
-    if (suite.name == name) return parse_suite(name, std::string(suite.text), overrides);
+    if (suite.name == lower(trim(name)))
+      return parse_suite(std::string(suite.name), std::string(suite.text), overrides);
     names.emplace_back(suite.name);
   }
   refuse("suite ", quote(name), " is neither a file nor a built-in suite; ", suggest(name, names));
@@ -182,7 +143,7 @@ void filter_cases(std::vector<Case>& cases, const std::vector<std::string>& glob
   });
 }
 
-void shard_cases(std::vector<Case>& cases, const std::string& shard) {
+std::string shard_cases(std::vector<Case>& cases, const std::string& shard) {
   const std::vector<std::string> sides = split(shard, '/');
   const int64_t index = parse_integer(sides.front()).value_or(0);
   const int64_t count = parse_integer(sides.back()).value_or(0);
@@ -201,6 +162,7 @@ void shard_cases(std::vector<Case>& cases, const std::string& shard) {
   mine.reserve(kept.size());
   for (const size_t i : kept) mine.push_back(std::move(cases[i]));
   cases = std::move(mine);
+  return cat(index, '/', count);
 }
 
 }  // namespace isograd

@@ -13,9 +13,8 @@ struct Suite {
   std::string description;
   std::vector<std::string> show;  ///< Views to print after the results.
   std::vector<Case> cases;
+  std::string shard = {};  ///< "I/N", if these are only a part of its cases.
 };
-
-constexpr size_t most_cases = 10000;
 
 /// `overrides` replaces keys in every case. Relative data paths start at `folder`. Throws UsageError.
 Suite parse_suite(const std::string& name, const std::string& text, const Json& overrides, const fs::path& folder = {});
@@ -27,7 +26,8 @@ Suite load_suite(const std::string& name, const Json& overrides);
 void filter_cases(std::vector<Case>& cases, const std::vector<std::string>& globs);
 
 /// Keeps shard I of N, given as "I/N" and counted from 1. Each shard gets a like share of every world size.
-void shard_cases(std::vector<Case>& cases, const std::string& shard);
+/// Returns "I/N" in its plain form.
+std::string shard_cases(std::vector<Case>& cases, const std::string& shard);
 
 struct BuiltinSuite {
   std::string_view name;

@@ -66,7 +66,10 @@ OptimizerSettings read_optimizer(KeyReader& keys, double adamw_lr) {
 
 std::string read_data(KeyReader& keys, const Workload& workload) {
   const std::string given = keys.text("data", "synthetic");
-  if (given == "synthetic") return {};
+  if (is_synthetic(given)) {
+    keys.record("data", "synthetic", true);
+    return {};
+  }
   std::error_code error;
   const auto size = static_cast<int64_t>(fs::file_size(given, error));
   if (error || access(given.c_str(), R_OK) != 0) {
@@ -106,6 +109,8 @@ const std::vector<std::string>& workload_keys() {
                                                 "seq_len", "seed",         "data",     "dropout",   "freeze"};
   return keys;
 }
+
+bool is_synthetic(const std::string& data) { return lower(trim(data)) == "synthetic"; }
 
 Workload read_workload(KeyReader& keys, int64_t least_rows) {
   Workload workload;

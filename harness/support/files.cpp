@@ -53,12 +53,12 @@ void File::sync() {
   if (fsync(descriptor_) != 0) raise("write", errno);
 }
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path, size_t enough) {
   const File file(path, O_RDONLY);
   std::string text;
   std::array<char, 65536> buffer{};
   // Read to the end, not to the size: pipes and /proc have none.
-  while (true) {
+  while (text.size() < enough) {
     const ssize_t count = read(file.descriptor(), buffer.data(), buffer.size());
     if (count == 0) return text;
     if (count > 0) {
@@ -67,6 +67,7 @@ std::string read_file(const fs::path& path) {
       throw std::system_error(errno, std::generic_category(), cat("cannot read ", printable(path.string())));
     }
   }
+  return text;
 }
 
 std::string read_tail(const fs::path& path, size_t lines) {
@@ -92,6 +93,11 @@ void write_atomically(const fs::path& path, std::string_view text, Durability du
     fs::remove(partial, ignored);
     throw;
   }
+}
+
+void refresh_folder(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::directory_iterator opened(folder, ignored);
 }
 
 FileLock::FileLock(const fs::path& path) : file_(path, O_RDWR | O_CREAT) {

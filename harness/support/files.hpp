@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -33,13 +34,17 @@ class File {
   int descriptor_;
 };
 
-std::string read_file(const fs::path& path);
+/// Stops once it has `enough` bytes, and may have more by then.
+std::string read_file(const fs::path& path, size_t enough = SIZE_MAX);
 /// The last lines of a file, from its last 16 kB; empty if there is no such file.
 std::string read_tail(const fs::path& path, size_t lines);
 
 enum class Durability { Process, Machine };
 /// Readers see the old file or the whole new one, even if this process, or with `Machine` the machine, dies.
 void write_atomically(const fs::path& path, std::string_view text, Durability durability = Durability::Process);
+
+/// Makes a network file system look again for what other hosts have put in a folder.
+void refresh_folder(const fs::path& folder);
 
 /// Holds an exclusive advisory lock on a file, and waits for it.
 class FileLock {

@@ -9,9 +9,13 @@
 #include <cmath>
 #include <iomanip>
 #include <numeric>
+#include <utility>
 
 namespace isograd {
 namespace {
+
+constexpr std::array<std::string_view, 9> blanks = {" ",      "\t",     "\r",     "\n",    "\u00a0",
+                                                    "\u200b", "\u202f", "\u3000", "\ufeff"};
 
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
@@ -59,11 +63,19 @@ std::vector<std::string> split(std::string_view text, char separator) {
   return parts;
 }
 
+size_t blank_length(std::string_view text) {
+  for (const std::string_view blank : blanks) {
+    if (text.starts_with(blank)) return blank.size();
+  }
+  return 0;
+}
+
 std::string trim(std::string_view text) {
-  constexpr std::string_view blank = " \t\r\n";
-  const size_t first = text.find_first_not_of(blank);
-  if (first == std::string_view::npos) return {};
-  return std::string(text.substr(first, text.find_last_not_of(blank) - first + 1));
+  while (blank_length(text) > 0) text.remove_prefix(blank_length(text));
+  for (size_t before = 0; std::exchange(before, text.size()) != text.size();) {
+    for (const std::string_view blank : blanks) text.remove_suffix(text.ends_with(blank) ? blank.size() : 0);
+  }
+  return std::string(text);
 }
 
 std::string lower(std::string_view text) {
@@ -79,6 +91,28 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   const auto [stop, error] = std::from_chars(digits.data(), end, value);
   if (error != std::errc{} || stop != end) return std::nullopt;
   return value;
+}
+
+std::optional<std::vector<std::string>> split_words(std::string_view text) {
+  std::vector<std::string> words;
+  bool open = false;
+  char closing = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (closing == 0 && std::isspace(static_cast<unsigned char>(c)) != 0) {
+      open = false;
+      continue;
+    }
+    if (!std::exchange(open, true)) words.emplace_back();
+    if (c == closing) {
+      closing = 0;
+    } else if (closing == 0 && (c == '\'' || c == '"')) {
+      closing = c;
+    } else {
+      words.back() += c == '\\' && closing != '\'' && i + 1 < text.size() ? text[++i] : c;
+    }
+  }
+  return closing == 0 ? std::optional(words) : std::nullopt;
 }
 
 std::string quote(std::string_view text) {

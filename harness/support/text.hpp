@@ -30,9 +30,14 @@ std::string join(const Items& items, std::string_view separator = ", ", std::str
 }
 
 std::vector<std::string> split(std::string_view text, char separator);
+/// The length of the white space that starts the text, such as a no-break space from a web page; or 0.
+size_t blank_length(std::string_view text);
 std::string trim(std::string_view text);
 std::string lower(std::string_view text);
 std::optional<int64_t> parse_integer(std::string_view text);
+
+/// As a shell would, with quotes and backslashes, but with no expansion. Empty if a quote is never closed.
+std::optional<std::vector<std::string>> split_words(std::string_view text);
 
 /// In double quotes, shortened, and with control characters escaped: for a user's value in a message.
 std::string quote(std::string_view text);
