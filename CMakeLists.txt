@@ -18,17 +18,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 
-set(MPI_CXX_SKIP_MPICXX ON)
+include(Packages)
 find_package(LibTorch 2.10 REQUIRED)
-find_package(MPI REQUIRED COMPONENTS CXX)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(CLI11 2.1 REQUIRED)
-find_package(ZLIB REQUIRED)
-find_package(Threads REQUIRED)
-# Without it, `bench --collectives` says that it is missing.
-find_package(benchmark QUIET)
-# Only the pytorch engine and `verify` need it, and only when they run.
-find_package(Python3 QUIET COMPONENTS Interpreter)
 include(Gpu)
 include(Targets)
 message(STATUS "isograd: LibTorch ${LibTorch_VERSION}, CUDA and NCCL ${isograd_has_cuda}")
@@ -38,6 +29,8 @@ add_subdirectory(reference)
 add_subdirectory(reports)
 add_subdirectory(harness)
 add_custom_target(programs DEPENDS isograd isograd-worker isograd-judge isograd-coarse-matmul isograd-memory python-package)
+
+include(Install)
 
 if(ISOGRAD_TESTS)
   enable_testing()

@@ -3,17 +3,23 @@
 #
 # Defines LibTorch::cpu, LibTorch_VERSION and, for a CUDA build of it, LibTorch::cuda.
 
-set(_hints "")
-find_path(LibTorch_INCLUDE_DIR ATen/ATen.h)
-if(NOT LibTorch_INCLUDE_DIR)
-  find_package(Python3 QUIET COMPONENTS Interpreter)
-  if(Python3_FOUND)
-    execute_process(
-      COMMAND ${Python3_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-      OUTPUT_VARIABLE _hints OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-    find_path(LibTorch_INCLUDE_DIR ATen/ATen.h HINTS ${_hints}/include)
+# A folder that the user names comes first, then the interpreter's PyTorch, and only then the system's folders.
+if(NOT ISOGRAD_TORCH_OF_PYTHON)
+  find_path(LibTorch_INCLUDE_DIR ATen/ATen.h NO_CMAKE_SYSTEM_PATH NO_SYSTEM_ENVIRONMENT_PATH)
+endif()
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(NOT LibTorch_INCLUDE_DIR AND Python3_FOUND)
+  execute_process(
+    COMMAND ${Python3_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE _package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(EXISTS "${_package}/include/ATen/ATen.h")
+    # In conda's PyTorch this is a link into the environment, where the libraries are.
+    file(REAL_PATH "${_package}/include/ATen" _aten)
+    cmake_path(GET _aten PARENT_PATH _include)
+    find_path(LibTorch_INCLUDE_DIR ATen/ATen.h PATHS ${_include} NO_DEFAULT_PATH)
   endif()
 endif()
+find_path(LibTorch_INCLUDE_DIR ATen/ATen.h)
 
 if(LibTorch_INCLUDE_DIR)
   cmake_path(GET LibTorch_INCLUDE_DIR PARENT_PATH LibTorch_PREFIX)

@@ -18,6 +18,14 @@ endforeach()
 target_link_libraries(pch_torch PRIVATE LibTorch::cpu)
 target_precompile_headers(pch_torch PRIVATE <ATen/ATen.h>)
 
+# No two builds give the same precompiled header, so ccache would share nothing between them. With CCACHE_PCH_EXTSUM it
+# goes by this instead. The headers in them are all other projects'.
+foreach(kind light torch)
+  get_target_property(headers pch_${kind} PRECOMPILE_HEADERS)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/CMakeFiles/pch_${kind}.dir/cmake_pch.hxx.gch.sum
+       CONTENT "${headers} ${LibTorch_INCLUDE_DIR} ${LibTorch_VERSION} ${nlohmann_json_DIR} ${nlohmann_json_VERSION}")
+endforeach()
+
 # isograd_target(NAME [TORCH] [PROGRAM | MODULE] SOURCES ... USES ...): a static library unless said otherwise.
 function(isograd_target name)
   cmake_parse_arguments(ARG "TORCH;PROGRAM;MODULE" "" "SOURCES;USES" ${ARGN})

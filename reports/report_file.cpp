@@ -36,7 +36,9 @@ ReportFile::ReportFile(fs::path path, Json head, int selected)
     : path_(std::move(path)),
       reserve_(path_.parent_path() / ".report-reserve"),
       head_(std::move(head)),
-      selected_(selected) {}
+      selected_(selected) {
+  head_["environment"]["transports"] = Json::array();
+}
 
 ReportFile::~ReportFile() { drop_reserve(); }
 
@@ -46,6 +48,11 @@ void ReportFile::drop_reserve() const {
 }
 
 void ReportFile::add(size_t position, CaseResult result) {
+  Json& used = head_["environment"]["transports"];
+  for (const std::string& transport : result.transports) {
+    if (std::ranges::count(used, Json(transport)) == 0) used.push_back(transport);
+  }
+  std::sort(used.begin(), used.end());
   std::string json;
   lay_out(encode(result), 2, json);
   cases_.insert_or_assign(position, std::pair(std::move(result), std::move(json)));

@@ -272,9 +272,10 @@ struct CaseResult {
   std::string workload;
   std::string device;
   std::string backend;
-  bool oversubscribed = false;        ///< Ranks shared cores or GPUs, so times compare with nothing.
-  double seconds = 0;                 ///< Running and judging, without the launch.
-  std::optional<std::string> folder;  ///< Where the trace and logs are kept, from the report's folder.
+  std::vector<std::string> transports;  ///< NCCL's, in this case's launch so far.
+  bool oversubscribed = false;          ///< Ranks shared cores or GPUs, so times compare with nothing.
+  double seconds = 0;                   ///< Running and judging, without the launch.
+  std::optional<std::string> folder;    ///< Where the trace and logs are kept, from the report's folder.
   Json config;
   Verdict verdict;
   std::optional<BenchResult> bench;
@@ -298,6 +299,7 @@ struct CaseResult {
     field("workload", self.workload);
     field("device", self.device);
     field("backend", self.backend);
+    field("transports", self.transports, may_be_absent);
     field("oversubscribed", self.oversubscribed);
     field("seconds", self.seconds);
     field("folder", self.folder);

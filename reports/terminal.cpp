@@ -5,20 +5,10 @@
 
 #include "harness/support/table.hpp"
 #include "harness/support/text.hpp"
+#include "reports/writers.hpp"
 
 namespace isograd {
 namespace {
-
-/// What to look at first: the finding, or else the numerical check that came closest to its limit.
-std::string headline(const Verdict& verdict) {
-  if (const Finding* cause = verdict.cause()) return cause->code;
-  const Check* closest = nullptr;
-  for (const Check& check : verdict.checks) {
-    if (check.name == "balance" || !check.tolerance_used) continue;
-    if (closest == nullptr || check.tolerance_used > closest->tolerance_used) closest = &check;
-  }
-  return closest == nullptr ? "" : cat(fixed(closest->tolerance_used.value_or(0), 2), ' ', closest->name);
-}
 
 std::string unjudged_note(const Results& results) {
   int cases = 0;
@@ -43,6 +33,16 @@ std::string expectation_text(const CaseResult& result) {
 
 }  // namespace
 
+std::string headline(const Verdict& verdict) {
+  if (const Finding* cause = verdict.cause()) return cause->code;
+  const Check* closest = nullptr;
+  for (const Check& check : verdict.checks) {
+    if (check.name == "balance" || !check.tolerance_used) continue;
+    if (closest == nullptr || check.tolerance_used > closest->tolerance_used) closest = &check;
+  }
+  return closest == nullptr ? "" : cat(fixed(closest->tolerance_used.value_or(0), 2), ' ', closest->name);
+}
+
 std::string outcome_text(const CaseResult& result) {
   std::string status = status_name(result.verdict.status);
   if (result.as_expected) return result.expected == Status::Pass ? status : status + " (expected)";
@@ -64,20 +64,28 @@ std::vector<std::string> short_ids(const Results& results) {
   return ids;
 }
 
-std::string results_table(const Results& results) {
+Table results_grid(const Results& results) {
   Table table({"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy"});
-  bool any_shared = false;
+
   for (const CaseResult* result : results) {
     const Metrics& metrics = result->verdict.metrics;
     const bool marked = result->oversubscribed && metrics.tokens_per_second;
-    any_shared = any_shared || marked;
+
     table.add(
         {result->id, cat(result->world_size), outcome_text(*result), headline(result->verdict),
          cell(metrics.gradient_error, [](double error) { return cat(std::scientific, std::setprecision(1), error); }),
          cell(metrics.tokens_per_second, format_count) + (marked ? "*" : " "),
          cell(metrics.peak_memory_bytes, format_bytes), cell(metrics.device_utilisation, format_percent)});
   }
-  return table.render() + (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "") +
+  return table;
+}
+
+std::string results_table(const Results& results) {
+  const bool any_shared = std::ranges::any_of(results, [](const CaseResult* result) {
+    return result->oversubscribed && result->verdict.metrics.tokens_per_second;
+  });
+  return results_grid(results).render() +
+         (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "") +
          unjudged_note(results);
 }
 
@@ -130,6 +138,15 @@ std::string summary_line(const Summary& summary) {
   if (summary.unexpected == 0 && summary.pass < summary.finished) line += " All as expected.";
   if (summary.stopped) line += cat(" Stopped early: ", *summary.stopped, '.');
   return line;
+}
+
+std::string terminal_text(const Report& report) {
+  const Results results = report.results();
+  const fs::path folder =
+      fs::is_directory(report.source) ? fs::path(report.source) : fs::path(report.source).parent_path();
+  std::string text;
+  if (!results.empty()) text = results.front()->bench ? bench_text(results, folder) : results_table(results);
+  return cat(text, findings_text(results, folder), '\n', printable(summary_line(report.summary)), '\n');
 }
 
 }  // namespace isograd

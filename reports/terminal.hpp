@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/support/table.hpp"
 #include "reports/result.hpp"
 
 namespace isograd {
@@ -9,6 +10,11 @@ using Results = std::vector<const CaseResult*>;
 /// "pass", "FAIL", "fail, as expected", ...: capitals for what was not expected.
 std::string outcome_text(const CaseResult& result);
 
+/// What to look at first: the finding, or else the numerical check that came closest to its limit.
+std::string headline(const Verdict& verdict);
+
+Table results_grid(const Results& results);
+/// The same, with its notes.
 std::string results_table(const Results& results);
 /// One case in full: what was seen of it, and each check.
 std::string checks_table(const CaseResult& result);

@@ -1,9 +1,8 @@
-find_package(GTest REQUIRED CONFIG)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
-  SOURCES bench/bench_test.cpp launch/postmortem_test.cpp plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp
-          plan/suite_test.cpp support/text_test.cpp
+  SOURCES bench/bench_test.cpp launch/cluster_test.cpp launch/postmortem_test.cpp plan/input_test.cpp plan/layout_test.cpp
+          plan/rank_plan_test.cpp plan/schedule_test.cpp plan/suite_test.cpp reports/noise_test.cpp support/text_test.cpp
   USES launch GTest::gmock_main)
 add_test(NAME plan COMMAND test-plan)
 
@@ -15,6 +14,16 @@ isograd_target(test-tensors TORCH PROGRAM
   SOURCES measure/measure_test.cpp reference/data_test.cpp trace/pieces_test.cpp
   USES measure reference trace GTest::gmock_main)
 add_test(NAME tensors COMMAND test-tensors)
+
+# scripts/fuzz links the same targets against libFuzzer.
+isograd_target(fuzz_targets TORCH SOURCES fuzz/targets.cpp USES plan trace)
+isograd_target(test-fuzz PROGRAM SOURCES fuzz/mutation_test.cpp USES fuzz_targets GTest::gmock_main)
+add_test(NAME fuzz COMMAND test-fuzz)
+if(ISOGRAD_FUZZER)
+  isograd_target(fuzzer PROGRAM SOURCES fuzz/entry.cpp USES fuzz_targets -fsanitize=fuzzer)
+else()
+  isograd_target(fuzzer SOURCES fuzz/entry.cpp)
+endif()
 
 isograd_target(comm_contract TORCH SOURCES comm/contract.cpp USES comm GTest::gtest)
 isograd_target(test-mpi TORCH PROGRAM SOURCES comm/mpi_test.cpp USES comm_contract comm_mpi)
@@ -43,5 +52,5 @@ foreach(file ${python_tests})
   cmake_path(GET file STEM name)
   string(REPLACE test_ "" name ${name})
   add_test(NAME ${name} COMMAND ${Python3_EXECUTABLE} -B -m pytest -q -p no:cacheprovider ${file})
-  set_property(TEST ${name} PROPERTY ENVIRONMENT ISOGRAD_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT ISOGRAD_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ISOGRAD_CMAKE=${CMAKE_COMMAND})
 endforeach()

@@ -14,13 +14,17 @@ constexpr double shortest_window = 1;
 constexpr const char* too_short =
     "the timed steps took too little time for the device's counters; use isograd bench, or raise timed_steps";
 
-/// The samples of one round's timed steps.
+bool is_from(const Sample& sample, const std::string& host) {
+  return sample.host.empty() || host.empty() || sample.host == host;
+}
+
+/// One host's samples of one round's timed steps. Each host has a clock of its own.
 class Window {
  public:
-  explicit Window(const Round& round) : round_(round) {
+  Window(const Round& round, const std::string& host) : round_(round), host_(host) {
     for (const Manifests& manifests : round.steps) {
       for (const trace::Manifest& manifest : manifests) {
-        if (!manifest.timing || !manifest.timing->started_at) continue;
+        if (manifest.host != host || !manifest.timing || !manifest.timing->started_at) continue;
         begin_ = std::min(begin_, *manifest.timing->started_at);
         end_ = std::max(end_, *manifest.timing->started_at + manifest.timing->step_seconds);
       }
@@ -53,6 +57,7 @@ class Window {
     why = round_.telemetry.samples.empty() ? "the devices were not sampled" : too_short;
     Series series;
     for (const Sample& sample : round_.telemetry.samples) {
+      if (!is_from(sample, host_)) continue;
       const std::optional<double> value = read(sample, why);
       if (value && sample.time >= begin_ + (settled ? shortest_window : 0) && sample.time <= end_)
         series.emplace_back(sample.time, *value);
@@ -61,6 +66,7 @@ class Window {
   }
 
   const Round& round_;
+  const std::string& host_;
   double begin_ = INFINITY;
   double end_ = 0;
 };
@@ -85,10 +91,10 @@ std::optional<double> gpu_watts(const Window& window, const std::string& uuid, s
 
 /// The mean over the rounds that have the figure.
 template <class Read>
-std::optional<double> over_rounds(const std::vector<Round>& rounds, Read read) {
+std::optional<double> over_rounds(const std::vector<Round>& rounds, const std::string& host, Read read) {
   Series values;
   for (const Round& round : rounds) {
-    if (const std::optional<double> value = read(Window(round))) values.emplace_back(0, *value);
+    if (const std::optional<double> value = read(Window(round, host))) values.emplace_back(0, *value);
   }
   return values.empty() ? std::nullopt : std::optional(mean(values));
 }
@@ -100,7 +106,7 @@ void add_readings(const std::vector<Round>& rounds, const std::string& uuid, Ran
     if (!value) rank.unmeasured[key] = why;
   };
   const auto average = [&](Figure figure, const char* key, bool settled) {
-    return over_rounds(rounds, [&](const Window& window) {
+    return over_rounds(rounds, rank.host, [&](const Window& window) {
       const Series series = window.of_gpu(uuid, figure, key, settled, why);
       return series.empty() ? std::nullopt : std::optional(mean(series));
     });
@@ -112,18 +118,33 @@ void add_readings(const std::vector<Round>& rounds, const std::string& uuid, Ran
   set("power_limit_watts", rank.power_limit_watts, average(&GpuReading::limit_watts, "limit_watts", false));
   set("throttled_share", rank.throttled_share, average(&GpuReading::throttled, "throttled", false));
   set("power_watts", rank.power_watts,
-      over_rounds(rounds, [&](const Window& window) { return gpu_watts(window, uuid, why); }));
+      over_rounds(rounds, rank.host, [&](const Window& window) { return gpu_watts(window, uuid, why); }));
+}
+
+std::optional<double> cpu_watts(const std::vector<Round>& rounds, const std::vector<RankResult>& ranks,
+                                std::string& why) {
+  std::set<std::string> hosts;
+  double sum = 0;
+  for (const RankResult& rank : ranks) {
+    if (!hosts.insert(rank.host).second) continue;
+    const auto watts = over_rounds(rounds, rank.host, [&](const Window& window) { return rate(window.of_cpu(why)); });
+    if (!watts) return std::nullopt;
+    sum += *watts;
+  }
+  return sum;
 }
 
 /// A process with a context on another rank's GPU takes memory there, and per-process figures would count it twice.
 void warn_of_spread(const Telemetry& telemetry, const std::set<std::string>& uuids, Verdict& verdict) {
   if (telemetry.samples.empty() || telemetry.pids.size() < 2) return;
   std::vector<int> spread;
-  for (int rank = 0; rank < std::ssize(telemetry.pids); ++rank) {
+  for (int rank = 0; rank < std::min(std::ssize(telemetry.pids), std::ssize(verdict.ranks)); ++rank) {
     const auto holds = [&](const GpuReading& gpu) {
       return uuids.contains(gpu.uuid) && std::ranges::count(gpu.processes, telemetry.pids[rank], &GpuProcess::pid) > 0;
     };
-    if (std::ranges::count_if(telemetry.samples.back().gpus, holds) > 1) spread.push_back(rank);
+    const auto last = std::find_if(telemetry.samples.rbegin(), telemetry.samples.rend(),
+                                   [&](const Sample& sample) { return is_from(sample, verdict.ranks[rank].host); });
+    if (last != telemetry.samples.rend() && std::ranges::count_if(last->gpus, holds) > 1) spread.push_back(rank);
   }
   if (spread.empty() || std::ranges::count(verdict.findings, "process-on-several-gpus", &Finding::code) > 0) return;
   verdict.findings.push_back(
@@ -157,7 +178,7 @@ void add_device_use(const std::vector<Round>& rounds, Verdict& verdict) {
     if (!rank.power_watts) why = rank.unmeasured["power_watts"];
     watts = watts && rank.power_watts ? std::optional(*watts + *rank.power_watts) : std::nullopt;
   }
-  if (uuids.empty()) watts = over_rounds(rounds, [&](const Window& window) { return rate(window.of_cpu(why)); });
+  if (uuids.empty()) watts = cpu_watts(rounds, verdict.ranks, why);
   warn_of_spread(telemetry, uuids, verdict);
   Metrics& metrics = verdict.metrics;
   if (watts && metrics.step_seconds) metrics.energy_joules = *watts * metrics.step_seconds->median;

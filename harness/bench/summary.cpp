@@ -95,12 +95,6 @@ std::optional<double> mean_of(Verdict& verdict, std::optional<double> RankResult
   return std::isnan(sum) ? std::nullopt : std::optional(sum / static_cast<double>(verdict.ranks.size()));
 }
 
-/// Student's t for 95%, on both sides. The last is near enough for all beyond it.
-double t_factor(size_t degrees) {
-  constexpr std::array known = {12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23};
-  return known.at(std::min(degrees, known.size()) - 1);
-}
-
 }  // namespace
 
 RankResult describe_rank(const trace::Manifest& manifest) {
@@ -132,7 +126,8 @@ std::optional<StepSeconds> step_seconds(const std::vector<std::vector<double>>& 
   const auto count = static_cast<double>(medians.size());
   double squares = 0;
   for (const double own : medians) squares += (own - step.median) * (own - step.median);
-  const double margin = t_factor(medians.size() - 1) * std::sqrt(squares / (count - 1) / count);
+  const double margin =
+      student_quantile(0.975, static_cast<int>(medians.size()) - 1) * std::sqrt(squares / (count - 1) / count);
   step.interval = {std::max(0.0, step.median - margin), step.median + margin};
   step.round_medians = medians;
   return step;

@@ -58,6 +58,7 @@ Bencher::Entry entry_of(const Case& c, const Case& gate, const Placement& placem
   result.reproduce = reproduce;
   result.device = judged.device;
   result.backend = judged.backend;
+  result.transports = judged.transports;
   result.oversubscribed = judged.oversubscribed;
   result.seconds = judged.seconds;
   if (judged.folder) result.folder = "gate/" + *judged.folder;
@@ -85,23 +86,25 @@ Bencher::Entry entry_of(const Case& c, const Case& gate, const Placement& placem
 ExitStatus bench_command(const Suite& suite, const RunArguments& arguments, const BenchArguments& bench) {
   require_free(arguments.output);
   const Programs programs = Programs::locate(arguments.python);
-  const Machine machine = probe_for(suite, programs);
+  const Machine machine = probe_for(suite, programs, arguments);
   const std::vector<Placement> placements = place_all(suite, machine, arguments.devices);
   supervise_signals();
   BenchOptions options = bench.options;
   std::optional<PowerLimits> limits;
   if (!bench.power_limits.empty()) {
-    const int widest = std::ranges::max(suite.cases, {}, &Case::world_size).world_size();
-    const std::vector<std::string> gpus = machine.gpus_of(placements.front(), widest);
+    if (machine.hosts.size() > 1 || machine.hosts.front().name != machine.local.name)
+      refuse("--power-limits sets the limits of this host only, but the ranks are on others; run it on one host");
+    const std::vector<std::string> gpus = machine.gpus_of(placements.front(), widest_case(suite));
     if (gpus.empty()) refuse("--power-limits needs ranks on GPUs, and these are on the CPU");
     options.power_limits = limits_to_try(bench.power_limits, limits.emplace(programs, gpus));
   }
   Suite gates = suite;
   for (size_t i = 0; i < suite.cases.size(); ++i) gates.cases[i] = gate_of(suite.cases[i], machine, placements[i]);
 
-  const fs::path out = make_folder(arguments.output.out);
+  const RunFolder claimed(arguments.output);
+  const fs::path& out = claimed.path();
   announce(suite, machine, placements, arguments.devices);
-  ReportFile report(out / "report.json", report_head(suite.name, machine, backends_of(placements)),
+  ReportFile report(out / "report.json", report_head(suite, machine, backends_of(placements)),
                     static_cast<int>(suite.cases.size()));
   report.save();
   RunOptions gating{make_folder(out / "gate"), arguments.devices, arguments.keep_traces,

@@ -58,6 +58,27 @@ struct VerifyArguments {
   std::string precision;
   std::vector<std::string> accept;
   bool share_devices = false;
+  LaunchRequest launch;
+};
+
+struct FormatArguments {
+  std::vector<std::string> paths;
+  std::string format = "terminal";
+  OutputArguments output;
+};
+
+struct CompareArguments {
+  FormatArguments formats;
+  bool gate = false;
+  std::string threshold = "10%";
+  size_t nights = 14;
+};
+
+struct SelftestArguments {
+  OutputArguments output;
+  std::string device = "cuda";
+  std::string python;
+  std::vector<std::string> only;
 };
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments);
@@ -69,6 +90,9 @@ ExitStatus check_command(const std::vector<std::string>& traces, const OutputArg
 ExitStatus export_command(const Suite& suite, const std::string& out);
 ExitStatus plan_command(const Suite& suite, bool json);
 ExitStatus list_command(const Suite& suite);
-ExitStatus doctor_command();
+ExitStatus report_command(const FormatArguments& arguments);
+ExitStatus compare_command(const CompareArguments& arguments);
+ExitStatus doctor_command(const LaunchRequest& launch);
+ExitStatus selftest_command(const SelftestArguments& arguments);
 
 }  // namespace isograd

@@ -3,6 +3,8 @@
 #include "harness/cli/commands.hpp"
 #include "harness/launch/build_facts.hpp"
 #include "harness/launch/runner.hpp"
+#include "harness/launch/survey.hpp"
+#include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
 #include "harness/support/table.hpp"
 #include "reports/terminal.hpp"
@@ -73,31 +75,49 @@ void examine_settings(Examination& exam) {
   }
 }
 
+/// False if ranks cannot start on them.
+bool examine_hosts(const Programs& programs, const LaunchRequest& launch, Machine& machine, Examination& exam) {
+  machine.launcher.follow(launch);
+  if (machine.launcher.is_local()) return true;
+  try {
+    machine = survey(programs, {launch, 2, false, fs::current_path()});
+  } catch (const std::runtime_error& error) {
+    exam.problem("hosts", "cannot be used from this folder", error.what());
+    return false;
+  }
+  for (const Host& host : machine.hosts) {
+    exam.ok("host", cat(host.name, ": ", count_of(host.cores(), "core"), ", ",
+                        format_bytes(static_cast<double>(host.memory_bytes)), ", ",
+                        count_of(std::ssize(host.libraries.gpus), "GPU")));
+  }
+  return true;
+}
+
 /// Only a real run shows that the launcher, the backend and the judge work together.
 void try_a_case(const Programs& programs, const Machine& machine, Examination& exam) {
   const Suite suite{"doctor", {}, {}, {resolve_case({{"model", "mlp-tiny"}, {"layout", "ddp=2"}, {"timeout", 30}})}};
-  const ScratchFolder out(fs::temp_directory_path());
+  const ScratchFolder out(machine.launcher.is_local() ? fs::temp_directory_path() : fs::current_path());
   const Placement placement = machine.place({}, suite.cases.front());
   Runner runner(suite, {placement}, programs, machine, {out.path(), {}, false, "isograd"});
   supervise_signals();
   const ReportFile& report = runner.run();
 
-  const std::string trial =
-      cat("2 ranks on ", placement.device, " over ", placement.backend, ", started by ", programs.mpiexec);
+  const std::string trial = cat("2 ranks on ", placement.device, " over ", placement.backend, ", started by ",
+                                machine.launcher.is_local() ? programs.mpiexec : machine.launcher.describe());
   if (report.summary().exit_status == ExitStatus::AsExpected) {
     exam.ok("trial run", trial);
     return;
   }
   const Finding* cause = report.cases().empty() ? nullptr : report.cases().front()->verdict.cause();
-  exam.problem(
-      "trial run", trial,
-      cat(cause != nullptr ? cat(cause->message, '\n', cause->details) : report.summary().stopped.value_or(""),
-          "\nThe launcher must be ", machine.libraries.versions.at("mpi"), "'s own; set ISOGRAD_MPIEXEC to its path."));
+  exam.problem("trial run", trial,
+               cat(cause != nullptr ? cat(cause->message, '\n', cause->details) : report.summary().stopped.value_or(""),
+                   "\nThe launcher must be ", machine.local.libraries.versions.at("mpi"),
+                   "'s own; set ISOGRAD_MPIEXEC to its path."));
 }
 
 }  // namespace
 
-ExitStatus doctor_command() {
+ExitStatus doctor_command(const LaunchRequest& launch) {
   Examination exam;
   const Programs programs = Programs::locate();
   exam.ok("isograd", cat(version, ", in ", programs.self.parent_path().string()));
@@ -110,13 +130,14 @@ ExitStatus doctor_command() {
         cat(error.what(), ". Build all of isograd again, or put LibTorch's and MPI's libraries on LD_LIBRARY_PATH."));
     return exam.print();
   }
-  exam.ok("LibTorch", machine->libraries.versions.at("libtorch"));
-  exam.ok("MPI", machine->libraries.versions.at("mpi"));
-  exam.ok("CPU", cat(machine->cpu, ", ", count_of(machine->cores, "core"), ", ",
-                     format_bytes(static_cast<double>(machine->memory_bytes))));
-  examine_gpus(machine->libraries, exam);
+  exam.ok("LibTorch", machine->local.libraries.versions.at("libtorch"));
+  exam.ok("MPI", machine->local.libraries.versions.at("mpi"));
+  exam.ok("CPU", cat(machine->local.cpu, ", ", count_of(machine->local.cores(), "core"), ", ",
+                     format_bytes(static_cast<double>(machine->local.memory_bytes))));
+  examine_gpus(machine->local.libraries, exam);
   examine_python(programs.python, exam);
   examine_settings(exam);
+  if (!examine_hosts(programs, launch, *machine, exam)) return exam.print();
   if (fs::exists(programs.judge)) {
     try_a_case(programs, *machine, exam);
   } else {

@@ -63,9 +63,10 @@ class Progress {
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
   require_free(arguments.output);
   const Programs programs = Programs::locate(arguments.python);
-  const Machine machine = probe_for(suite, programs);
+  const Machine machine = probe_for(suite, programs, arguments);
   const std::vector<Placement> placements = place_all(suite, machine, arguments.devices);
-  const fs::path out = make_folder(arguments.output.out);
+  const RunFolder claimed(arguments.output);
+  const fs::path& out = claimed.path();
   announce(suite, machine, placements, arguments.devices);
   Progress progress(suite.cases.size());
   Runner runner(

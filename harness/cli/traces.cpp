@@ -60,8 +60,10 @@ ExitStatus check_command(const std::vector<std::string>& traces, const OutputArg
   require_free(output);
   const Programs programs = Programs::locate();
   const Machine machine = Machine::probe(programs);
-  const fs::path out = make_folder(output.out);
-  ReportFile report(out / "report.json", report_head("check", machine, {"unknown"}), static_cast<int>(results.size()));
+  const RunFolder claimed(output);
+  const fs::path& out = claimed.path();
+  ReportFile report(out / "report.json", report_head({"check", {}, {}, {}}, machine, {"unknown"}),
+                    static_cast<int>(results.size()));
   supervise_signals();
   try {
     const ScratchFolder scratch(out);

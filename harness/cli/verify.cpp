@@ -2,6 +2,7 @@
 
 #include "harness/cli/output.hpp"
 #include "harness/launch/runner.hpp"
+#include "harness/launch/survey.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
 #include "harness/support/system.hpp"
@@ -11,30 +12,6 @@ namespace isograd {
 namespace {
 
 using Words = std::vector<std::string>;
-
-/// As a shell would, with quotes and backslashes, but with no expansion.
-Words split_words(const std::string& text) {
-  Words words;
-  bool open = false;
-  char closing = 0;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (closing == 0 && std::isspace(static_cast<unsigned char>(c)) != 0) {
-      open = false;
-      continue;
-    }
-    if (!std::exchange(open, true)) words.emplace_back();
-    if (c == closing) {
-      closing = 0;
-    } else if (closing == 0 && (c == '\'' || c == '"')) {
-      closing = c;
-    } else {
-      words.back() += c == '\\' && closing != '\'' && i + 1 < text.size() ? text[++i] : c;
-    }
-  }
-  if (closing != 0) refuse("--baseline-args is ", quote(text), ", which opens a quote and never closes it");
-  return words;
-}
 
 /// "--batch" of "--batch" and of "--batch=8", and "batch" of "batch=8". Empty for a value.
 std::string option_name(const std::string& word) {
@@ -92,6 +69,7 @@ CaseResult describe(const VerifyArguments& arguments, const VerifyOptions& optio
   add("--timeout", cat(options.timeout), cat(VerifyArguments().timeout));
   add("--precision", options.precision);
   add("--python", arguments.python);
+  std::ranges::copy(launch_arguments(arguments.launch), std::back_inserter(words));
   add("--baseline-script", arguments.baseline_script);
   add("--baseline-args", arguments.baseline_args);
   for (const std::string& code : options.accept) add("--accept", code);
@@ -111,14 +89,18 @@ ExitStatus verify_command(const VerifyArguments& arguments) {
   ScriptCommand alone = arguments.baseline_script.empty()
                             ? parallel
                             : ScriptCommand{arguments.baseline_script, false, parallel.arguments};
-  alone.arguments = baseline_arguments(alone.arguments, split_words(arguments.baseline_args));
+  const std::optional<Words> replacements = split_words(arguments.baseline_args);
+  if (!replacements)
+    refuse("--baseline-args is ", quote(arguments.baseline_args), ", which opens a quote and never closes it");
+  alone.arguments = baseline_arguments(alone.arguments, *replacements);
   require_script(parallel);
   require_script(alone);
   require_free(arguments.output);
   const Programs programs = Programs::locate(arguments.python);
-  Machine machine = Machine::probe(programs);
-  const PythonFacts& python = machine.python.emplace(programs.python.probe());
-  if (python.problem) fail("verify needs Python with PyTorch, but ", *python.problem);
+  const Machine machine =
+      survey(programs, {arguments.launch, arguments.world_size, true, planned_folder(arguments.output)});
+  if (const std::optional<std::string> problem = machine.python_problem())
+    fail("verify needs Python with PyTorch, but ", *problem);
 
   const VerifyOptions options{
       parallel,
@@ -131,11 +113,12 @@ ExitStatus verify_command(const VerifyArguments& arguments) {
       arguments.share_devices,
       [&](const std::string& stage) { std::cerr << printable(parallel.script) << ": " << stage << '\n'; }};
   CaseResult result = describe(arguments, options);
-  const fs::path out = make_folder(arguments.output.out);
+  const RunFolder claimed(arguments.output);
+  const fs::path& out = claimed.path();
   const fs::path folder = case_folder(result.id);
   fs::remove_all(out / folder);
   fs::create_directories(out / folder);
-  ReportFile report(out / "report.json", report_head("verify", machine, {"unknown"}), 1);
+  ReportFile report(out / "report.json", report_head({"verify", {}, {}, {}}, machine, {"unknown"}), 1);
   report.save();
   supervise_signals();
   result.seconds = -seconds_now();

@@ -15,24 +15,6 @@
 namespace isograd {
 namespace {
 
-/// As CUDA reads CUDA_VISIBLE_DEVICES: indices or the starts of UUIDs, up to the first entry that is neither.
-std::vector<int> visible_gpus(const Sample& sample) {
-  std::vector<int> indices(sample.gpus.size());
-  std::iota(indices.begin(), indices.end(), 0);
-  const std::optional<std::string> list = environment_variable("CUDA_VISIBLE_DEVICES");
-  if (!list) return indices;
-  std::vector<int> visible;
-  for (const std::string& word : split(*list, ',')) {
-    const auto named = std::ranges::find_if(indices, [&](int index) {
-      return parse_integer(trim(word)) == index ||
-             (trim(word).starts_with("GPU-") && sample.gpus[index].uuid.starts_with(trim(word)));
-    });
-    if (named == indices.end()) break;
-    if (std::ranges::count(visible, *named) == 0) visible.push_back(*named);
-  }
-  return visible;
-}
-
 ProcessSample sample_processes() {
   ProcessSample sample{seconds_now(), {}};
   for (const ProcessState& state : descendants_of(getpid()))
@@ -83,11 +65,13 @@ std::string describe(const Idleness& result) {
 }  // namespace
 
 int watch_command(const WatchArguments& arguments) {
-  require_free(arguments.output, "watch.json");
+  require_free(arguments.output, {"watch.json"});
   const fs::path out = arguments.output.out.empty() ? fs::path() : make_folder(arguments.output.out);
   Sampler sampler;
   const Sample before = sampler.take();
-  const std::vector<int> gpus = visible_gpus(before);
+  std::vector<std::string> uuids;
+  for (const GpuReading& gpu : before.gpus) uuids.push_back(gpu.uuid);
+  const std::vector<int> gpus = visible_gpus(uuids);
   supervise_signals();
   std::optional<Process> job;
   try {

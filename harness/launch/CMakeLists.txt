@@ -6,6 +6,8 @@ const char* const isograd::built_mpiexec = R"path(@MPIEXEC_EXECUTABLE@)path";
 const char* const isograd::built_python = R"path(@Python3_EXECUTABLE@)path";
 ]])
 isograd_target(launch
-  SOURCES bencher.cpp job_launch.cpp judge_client.cpp keeper.cpp launch.cpp machine.cpp postmortem.cpp power_limits.cpp process.cpp python.cpp runner.cpp verifier.cpp
+  SOURCES allocation.cpp bencher.cpp host.cpp hosts.cpp job_launch.cpp judge_client.cpp keeper.cpp launch.cpp launcher.cpp
+          machine.cpp postmortem.cpp power_limits.cpp process.cpp python.cpp runner.cpp survey.cpp transport.cpp
+          variables.cpp verifier.cpp
           ${PROJECT_BINARY_DIR}/generated/build_facts.cpp
-  USES bench plan protocol reports telemetry)
+  USES bench plan protocol report_formats telemetry)

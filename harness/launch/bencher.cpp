@@ -242,8 +242,14 @@ void Bencher::add_timelines(const Entries& entries) {
   listener_.on_stage("recording timelines");
   perform(entries, Duty::Timeline, [&](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding&) {
     std::vector<std::vector<Slice>> ranks;
-    for (int rank = 0; rank < c.layout.world_size(); ++rank)
-      ranks.push_back(decode<std::vector<Slice>>(read_json(slices_path(trace, rank))));
+    const std::vector<double> offsets = Round(trace, c).telemetry.clock_offsets;
+    for (int rank = 0; rank < c.layout.world_size(); ++rank) {
+      const double offset = offsets.empty() ? 0 : offsets.at(rank);
+      for (Slice& slice : ranks.emplace_back(decode<std::vector<Slice>>(read_json(slices_path(trace, rank))))) {
+        slice.start += offset;
+        slice.end += offset;
+      }
+    }
     const fs::path path = fs::path("timelines") / (case_folder(c.id).filename().string() + ".json");
     fs::create_directories(out_ / path.parent_path());
     write_json(out_ / path, perfetto_timeline(ranks));

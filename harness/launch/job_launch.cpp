@@ -11,7 +11,8 @@ RankProgram program_for(const Programs& programs, const Machine& machine, const 
   const Case& first = *items.front().c;
   Job job{first.world_size(), placement, scratch / "quiet.lock", {}, programs.worker, {}};
   for (const JobLaunch::Item& item : items) job.cases.push_back(item.job);
-  if (machine.python && machine.python->has_release(machine.libraries.versions.at("libtorch")))
+  const Host& host = machine.hosts.front();
+  if (host.python && host.python->has_release(host.libraries.versions.at("libtorch")))
     job.memory_library = programs.libraries / "libisograd-memory.so";
   return {first.is_native() ? programs.command(programs.worker, has_coarse_matmul(first))
                             : programs.python.command("isograd.engine"),
@@ -33,6 +34,7 @@ std::optional<Finding> JobLaunch::follow(const Listener& listener, double poll_s
     while (const std::optional<Json> done = ranks_.done(next)) {
       const auto ending = decode<CaseEnding>(*done);
       const fs::path path = telemetry_path(items_[next].job.trace);
+      refresh_folder(fs::path(items_[next].job.trace).parent_path());
       if (fs::exists(path.parent_path())) write_json(path, encode(ranks_.telemetry(ending.ended_at)));
       listener.on_done(next, ending);
       if (++next < items_.size()) continue;

@@ -26,7 +26,7 @@ class JobLaunch {
   /// Returns what lost the job, if anything did. The first item that is not done is then the one that it was on.
   std::optional<Finding> follow(const Listener& listener, double poll_seconds);
 
-  const Launch& ranks() const { return ranks_; }
+  Launch& ranks() { return ranks_; }
 
  private:
   std::vector<Item> items_;

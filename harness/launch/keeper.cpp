@@ -2,55 +2,178 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 #include <fstream>
+#include <iostream>
+#include <span>
 
 #include "harness/launch/process.hpp"
+#include "harness/launch/roll.hpp"
+#include "harness/launch/transport.hpp"
 #include "harness/protocol/flight_record.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/launchers.hpp"
 #include "harness/telemetry/processes.hpp"
 #include "harness/telemetry/sampler.hpp"
 
 namespace isograd {
 namespace {
 
-std::optional<int> launcher_says(const std::vector<const char*>& names) {
-  // Innermost first: mpiexec inside a Slurm allocation leaves Slurm's variables in place.
-  for (const char* name : names) {
-    if (const auto rank = parse_integer(environment_variable(name).value_or(""))) return static_cast<int>(*rank);
-  }
-  return std::nullopt;
-}
-
 /// One thread of each core first, so that two ranks share a core's threads only if they must.
-void pin(int local_rank) {
+void pin(int64_t turn, int64_t threads) {
   std::vector<int> cpus = allowed_cpus(0);
   std::ranges::stable_partition(cpus, [](int cpu) {
     int first = cpu;
     std::ifstream(cat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")) >> first;
     return first == cpu;
   });
-  const int64_t threads = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1);
+  if ((turn + 1) * threads > std::ssize(cpus))
+    fail("launch-failed: the launcher left ", count_of(std::ssize(cpus), "core"), " on ", host_name(),
+         " for more ranks than that, so they cannot be timed on cores of their own");
   cpu_set_t set;
   CPU_ZERO(&set);
-  for (int64_t i = local_rank * threads; i < (local_rank + 1) * threads; ++i) CPU_SET(cpus.at(i), &set);
-  if (sched_setaffinity(0, sizeof set, &set) != 0) fail("cannot bind the rank to its cores");
+  for (int64_t i = turn * threads; i < (turn + 1) * threads; ++i) CPU_SET(cpus.at(i), &set);
+  if (sched_setaffinity(0, sizeof set, &set) != 0) fail("launch-failed: cannot bind the rank to its cores");
 }
 
-/// One keeper on each host reads its devices while steps are timed, so no engine has to.
-void sample_devices(const LaunchFolder& launch, const FlightRecord& record, Process& worker) {
-  Sampler sampler;
-  std::ofstream file(launch.telemetry());
-  const auto write = [&] { file << dump(encode(sampler.take())) << '\n' << std::flush; };
-  write();
-  for (; sampler.has_source() && !worker.poll(); sleep_for(0.05)) {
-    if (record.timed) write();
+Launched identify(int world_size) {
+  const std::optional<Launched> launched = launched_as(all_variables(), /*torchrun_first=*/false);
+  if (!launched) fail("launch-failed: the launcher did not say which rank this is, as mpiexec and srun do");
+  if (launched->world_size.value_or(world_size) != world_size || launched->rank >= world_size) {
+    fail("world-size-mismatch: the launcher started ",
+         launched->world_size ? count_of(*launched->world_size, "rank") : cat("a rank ", launched->rank), ", but ",
+         world_size, " were asked for. In --launcher, write {n} for the number of ranks");
   }
+  return *launched;
 }
+
+/// Says where this rank is, and waits until isograd has heard that from all.
+std::vector<Seat> answer_roll_call(const LaunchFolder& launch, int rank) {
+  if (!fs::create_directory(launch.seat(rank).parent_path()))
+    fail("world-size-mismatch: the launcher started two processes as rank ", rank);
+  const double wall = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  write_json(launch.seat(rank), encode(Seat{host_name(), cores_identity(), wall - seconds_now()}));
+  for (; !fs::exists(launch.roll()); refresh_folder(launch.path)) {
+    if (!fs::exists(launch.job())) fail("launch-failed: the launch was given up");
+    sleep_for(0.02);
+  }
+  return decode<std::vector<Seat>>(read_json(launch.roll()));
+}
+
+/// A network file system does not carry stores into a mapped file, and it is sure to carry a write only once the file
+/// is closed. So a remote rank maps memory of its own host, and its keeper copies that to the launch folder.
+class Relay {
+ public:
+  explicit Relay(fs::path target) : target_(std::move(target)), memory_(memfd_create("flight-record", 0)) {
+    if (memory_ < 0 || ftruncate(memory_, sizeof(FlightRecord)) != 0) fail("launch-failed: ", std::strerror(errno));
+    const MappedRecord published(target_, MappedRecord::Mode::Create);
+  }
+
+  /// The worker inherits the descriptor.
+  std::string path() const { return cat("/proc/self/fd/", memory_); }
+
+  /// The calls are most of a record, and matter only once the rank stands still.
+  void publish(const FlightRecord& record, File& log) {
+    FlightRecord copy = record;
+    const uint64_t mark = copy.progress + static_cast<uint64_t>(copy.call_count);
+    copy.moving = std::exchange(mark_, mark) != mark && copy.ended_at == 0;
+    copy.stopped = process_state(copy.worker_pid).value_or(ProcessState{}).stopped;
+    copy.beats = ++beats_;
+    const bool whole = (std::exchange(was_moving_, copy.moving) && !copy.moving) || copy.ended_at != 0;
+    if (whole) log.sync();
+    File(target_, O_WRONLY).write(&copy, whole ? sizeof copy : offsetof(FlightRecord, calls));
+  }
+
+ private:
+  fs::path target_;
+  int memory_;
+  uint64_t mark_ = 0;
+  uint16_t beats_ = 0;
+  bool was_moving_ = false;
+};
+
+/// One keeper on each host reads its devices while steps are timed, so no engine has to.
+class DeviceLog {
+ public:
+  explicit DeviceLog(fs::path path) : path_(std::move(path)) { write(); }
+
+  bool has_source() const { return sampler_.has_source(); }
+  void write() { std::ofstream(path_, std::ios::app) << dump(encode(sampler_.take())) + '\n'; }
+
+ private:
+  fs::path path_;
+  Sampler sampler_;
+};
+
+class Keeper {
+ public:
+  explicit Keeper(const LaunchFolder& launch)
+      : launch_(launch),
+        setup_(decode<LaunchSetup>(read_json(launch.setup()))),
+        launched_(identify(setup_.world_size)) {
+    local_rank_ = turn_ = launched_.local_rank.value_or(launched_.rank);
+    if (setup_.remote) settle_in();
+    if (setup_.pinned) pin(turn_, parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1));
+  }
+
+  int run(const std::vector<std::string>& program) {
+    const int rank = launched_.rank;
+    std::optional<Relay> relay;
+    if (setup_.remote) relay.emplace(launch_.record(rank));
+    const fs::path path = relay ? fs::path(relay->path()) : launch_.record(rank);
+    const MappedRecord mapped(path, relay ? MappedRecord::Mode::Open : MappedRecord::Mode::Create);
+    FlightRecord& record = mapped.get() = {};
+    record.keeper_pid = getpid();
+    File log(launch_.log(rank), O_WRONLY | O_CREAT | O_APPEND);
+    Variables variables = transport_variables(launch_.nccl_log(rank));
+    variables.insert({{rank_variable, cat(rank)}, {local_rank_variable, cat(local_rank_)}, {record_variable, path}});
+    Process worker({.arguments = program,
+                    .environment = variables,
+                    .output = log.descriptor(),
+                    .errors = log.descriptor(),
+                    .own_group = false});
+    record.worker_pid = worker.pid();
+    std::optional<DeviceLog> devices;
+    if (local_rank_ == 0 && !devices.emplace(launch_.telemetry(rank)).has_source()) devices.reset();
+    for (int tick = 0; (devices || relay) && !worker.poll(); ++tick, sleep_for(0.05)) {
+      if (devices && record.timed) devices->write();
+      // This throws once isograd has removed the folder, which ends a rank that its launcher can no longer reach.
+      if (relay && tick % 5 == 0) relay->publish(record, log);
+    }
+    record.wait_status = worker.wait();
+    record.ended_at = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+    if (relay) relay->publish(record, log);
+    return record.wait_status == 0 ? 0 : 1;
+  }
+
+ private:
+  void settle_in() {
+    const std::vector<Seat> seats = answer_roll_call(launch_, launched_.rank);
+    const Seat& own = seats.at(launched_.rank);
+    const std::span earlier(seats.data(), static_cast<size_t>(launched_.rank));
+    local_rank_ = std::ranges::count(earlier, own.host, &Seat::host);
+    turn_ = std::ranges::count(earlier, own.cores, &Seat::cores);
+    if (std::ranges::count(seats, own.host, &Seat::host) == std::ssize(seats))
+      setup_.defaults.merge(setup_.for_one_host);
+    for (const auto& [name, value] : setup_.variables) setenv(name.c_str(), value.c_str(), 1);
+    for (const auto& [name, value] : setup_.defaults) setenv(name.c_str(), value.c_str(), 0);
+    // isograd's own paths are absolute, and a script that needs this folder will say that it misses it.
+    std::error_code ignored;
+    fs::current_path(setup_.folder, ignored);
+  }
+
+  const LaunchFolder& launch_;
+  LaunchSetup setup_;
+  Launched launched_;
+  int64_t local_rank_ = 0;
+  int64_t turn_ = 0;  ///< Among the ranks that may use the same cores.
+};
 
 }  // namespace
 
@@ -60,25 +183,17 @@ int keep_rank(const LaunchFolder& launch, const std::vector<std::string>& progra
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != launcher) return 1;
 
-  const int rank = launcher_says({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"}).value_or(-1);
-  if (rank < 0) fail("the launcher did not say which rank this is");
-  const int local_rank =
-      launcher_says({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}).value_or(rank);
-  const MappedRecord mapped(launch.record(rank), MappedRecord::Mode::Create);
-  FlightRecord& record = mapped.get();
-  record.keeper_pid = getpid();
-  const File log(launch.log(rank), O_WRONLY | O_CREAT | O_APPEND);
-  if (environment_variable(pin_variable) == "1") pin(local_rank);
-  Process worker({.arguments = program,
-                  .environment = {{rank_variable, cat(rank)}, {local_rank_variable, cat(local_rank)}},
-                  .output = log.descriptor(),
-                  .errors = log.descriptor(),
-                  .own_group = false});
-  record.worker_pid = worker.pid();
-  if (local_rank == 0) sample_devices(launch, record, worker);
-  record.wait_status = worker.wait();
-  record.ended_at = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  return record.wait_status == 0 ? 0 : 1;
+  std::optional<Keeper> keeper;
+  try {
+    refresh_folder(launch.path.parent_path());
+    if (!fs::exists(launch.setup()))
+      fail("no-shared-folder: ", host_name(), " does not see the folder that isograd writes to");
+    keeper.emplace(launch);
+  } catch (const std::runtime_error& error) {
+    std::cerr << cat(refusal_mark, error.what(), '\n');
+    return 1;
+  }
+  return keeper->run(program);
 }
 
 }  // namespace isograd

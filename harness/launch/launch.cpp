@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "harness/launch/keeper.hpp"
+#include "harness/launch/variables.hpp"
 #include "harness/support/system.hpp"
 #include "harness/telemetry/processes.hpp"
 #include "harness/telemetry/sampler.hpp"
@@ -17,41 +18,62 @@ namespace {
 
 constexpr size_t lines_shown = 12;
 
-/// Defaults, which the user's own environment overrides.
-std::map<std::string, std::string> rank_environment(const RankProgram& program, const fs::path& shared_memory) {
-  std::map<std::string, std::string> variables = {
-      {"OMP_NUM_THREADS", "1"},
-      {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-      {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-      // All ranks are on this host, so no network is needed, or searched for.
-      {"OMPI_MCA_pml", "ob1"},
-      {"OMPI_MCA_btl", "self,vader"},
-      {"OMPI_MCA_coll", "^ucc,hcoll"},
-      {"GLOO_SOCKET_IFNAME", "lo"},
-      {"OMPI_MCA_btl_vader_backing_directory", shared_memory},
-      // Open MPI does not see a container's CPU quota, and would spin.
-      {"OMPI_MCA_mpi_yield_when_idle", program.shares_cores ? "1" : "0"},
-  };
-  std::erase_if(variables, [](const auto& entry) { return environment_variable(entry.first.c_str()).has_value(); });
-  // What a killed launcher leaves behind is then removed with the folder.
-  variables["TMPDIR"] = shared_memory;
-  // Python ranks go back to this one, since they keep a compiler's cache there.
-  variables["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
-  variables[pin_variable] = program.pinned ? "1" : "0";
-  return variables;
+using Variables = std::map<std::string, std::string>;
+
+/// Without those that the user's own environment has.
+Variables unless_set(Variables defaults) {
+  std::erase_if(defaults, [](const auto& entry) { return environment_variable(entry.first.c_str()).has_value(); });
+  return defaults;
 }
 
 Command launch_command(const Programs& programs, const Machine& machine, const RankProgram& program,
                        const LaunchFolder& folder, const fs::path& shared_memory, int log) {
+  const Variables anywhere = unless_set({{"OMP_NUM_THREADS", "1"},
+                                         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+                                         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+                                         {"OMPI_MCA_coll", "^ucc,hcoll"},
+                                         // Open MPI does not see a container's CPU quota, and would spin.
+                                         {"OMPI_MCA_mpi_yield_when_idle", program.shares_cores ? "1" : "0"}});
+  // No network is then needed, or searched for.
+  const Variables on_one_host =
+      unless_set({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}, {"GLOO_SOCKET_IFNAME", "lo"}});
+  Command command{.arguments = machine.launcher.command(program.world_size, machine.spread(program.world_size)),
+                  .environment = anywhere,
+                  .output = log,
+                  .errors = log};
+  LaunchSetup setup{program.world_size, program.pinned, !machine.launcher.is_local(), fs::current_path(), {},
+                    anywhere,           on_one_host};
+  if (setup.remote) {
+    carry_variables(setup);
+    // Only a launcher that lives can end the ranks on other hosts.
+    command.signal_if_orphaned = SIGTERM;
+  } else {
+    command.environment.insert(on_one_host.begin(), on_one_host.end());
+    // What a killed launcher leaves behind is then removed with the folder.
+    command.environment.merge(unless_set({{"OMPI_MCA_btl_vader_backing_directory", shared_memory}}));
+    command.environment["TMPDIR"] = shared_memory;
+    // Python ranks go back to this one, since they keep a compiler's cache there.
+    command.environment["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
+  }
   write_json(folder.job(), program.job);
-  std::vector<std::string> arguments = {programs.mpiexec, "-n", cat(program.world_size)};
-  if (machine.libraries.versions.at("mpi").starts_with("Open MPI"))
-    arguments.insert(arguments.end(), {"--oversubscribe", "--bind-to", "none"});
-  arguments.insert(arguments.end(), {programs.self, keeper_command, folder.path});
-  std::ranges::copy(program.command, std::back_inserter(arguments));
-  arguments.push_back(folder.path);
-  return {
-      .arguments = arguments, .environment = rank_environment(program, shared_memory), .output = log, .errors = log};
+  write_json(folder.setup(), encode(setup));
+  command.arguments.insert(command.arguments.end(), {programs.self, keeper_command, folder.path});
+  std::ranges::copy(program.command, std::back_inserter(command.arguments));
+  command.arguments.push_back(folder.path);
+  return command;
+}
+
+std::optional<Finding> find_refusal(const fs::path& launcher_log) {
+  std::ifstream log(launcher_log);
+  for (std::string line; std::getline(log, line);) {
+    const size_t mark = line.find(refusal_mark);
+    if (mark == std::string::npos) continue;
+    line = printable(trim(line.substr(mark + refusal_mark.size())));
+    const size_t colon = line.find(": ");
+    if (colon == std::string::npos || line.find(' ') < colon) return Finding{"launch-failed", line + "."};
+    return Finding{line.substr(0, colon), line.substr(colon + 2) + "."};
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -74,13 +96,15 @@ Launch::Launch(const Programs& programs, const Machine& machine, const RankProgr
       shared_memory_(access("/dev/shm", W_OK) == 0 ? fs::path("/dev/shm") : fs::temp_directory_path()),
       folder_{scratch_.path()},
       world_size_(program.world_size),
+      remote_(!machine.launcher.is_local()),
       log_(folder_.launcher_log(), O_WRONLY | O_CREAT | O_APPEND),
       launcher_(launch_command(programs, machine, program, folder_, shared_memory_.path(), log_.descriptor())),
       progressed_at_(seconds_now()),
       looked_at_(progressed_at_) {}
 
 Launch::~Launch() {
-  launcher_.stop(0);
+  launcher_.stop(remote_ ? 5 : 0);
+  if (remote_) return;
   // The keepers and ranks are dying with their parents, and fall to this process. Waiting frees their GPUs first.
   try {
     for (const RankState& rank : look(false)) {
@@ -100,14 +124,19 @@ RankStates Launch::look(bool closely) const {
   for (int rank = 0; rank < world_size_; ++rank) {
     RankState& state = ranks[rank];
     state.record = read_record(folder_.record(rank));
-    if (!closely || !state.record) continue;
-    state.stopped = process_state(state.record->worker_pid).value_or(ProcessState{}).stopped;
-    state.output = read_tail(folder_.log(rank), lines_shown);
+    if (seats_.contains(rank)) state.host = seats_.at(rank).host;
+    if (!state.record) continue;
+    state.silent = heard_.contains(rank) && state.record->ended_at == 0 && looked_at_ - heard_.at(rank).at > 1.5;
+    if (closely || state.record->activity == FlightRecord::Activity::WaitingForJudge)
+      state.stopped =
+          remote_ ? state.record->stopped : process_state(state.record->worker_pid).value_or(ProcessState{}).stopped;
+    if (closely) state.output = read_tail(folder_.log(rank), lines_shown);
   }
   return ranks;
 }
 
 std::optional<Json> Launch::done(size_t index) const {
+  if (remote_) refresh_folder(folder_.path);
   if (!fs::exists(folder_.done(index))) return std::nullopt;
   return std::make_optional(read_json(folder_.done(index)));
 }
@@ -115,51 +144,104 @@ std::optional<Json> Launch::done(size_t index) const {
 Telemetry Launch::telemetry(double until) {
   Telemetry result{{}, {}, assumed_gpus()};
   for (const RankState& rank : look(false)) result.pids.push_back(rank.record ? rank.record->worker_pid : 0);
-  std::ifstream file(folder_.telemetry());
-  file.seekg(telemetry_read_);
-  // A last line with no end is still being written.
-  for (std::string line; std::getline(file, line) && !file.eof();) {
-    const auto sample = decode<Sample>(Json::parse(line));
-    if (sample.time > until) break;
-    result.samples.push_back(sample);
-    // With nothing to read, the one sample says why, and serves every case.
-    if (!sample.gpus.empty() || sample.cpu_joules) telemetry_read_ = file.tellg();
+  for (const auto& [rank, seat] : seats_) {
+    const Seat& first = seats_.begin()->second;
+    result.clock_offsets.push_back(seat.host == first.host ? 0 : seat.clock_offset - first.clock_offset);
+  }
+  for (int rank = 0; rank < (remote_ ? world_size_ : 1); ++rank) {
+    std::ifstream file(folder_.telemetry(rank));
+    file.seekg(telemetry_read_[rank]);
+    // A last line with no end is still being written.
+    for (std::string line; std::getline(file, line) && !file.eof();) {
+      const auto sample = decode<Sample>(Json::parse(line));
+      if (sample.time + (remote_ ? result.clock_offsets.at(rank) : 0) > until) break;
+      result.samples.push_back(sample);
+      // With nothing to read, the one sample says why, and serves every case.
+      if (!sample.gpus.empty() || sample.cpu_joules) telemetry_read_[rank] = file.tellg();
+    }
   }
   return result;
 }
 
-std::optional<Finding> Launch::check(double timeout) {
-  const std::optional<int> launcher_status = launcher_.poll();
-  const RankStates glance = look(false);
+std::vector<std::string> Launch::transports() {
+  // With NCCL_DEBUG=INFO from the user, NCCL writes to the rank's output.
+  for (int rank = 0; rank < world_size_; ++rank)
+    transports_.read(fs::exists(folder_.nccl_log(rank)) ? folder_.nccl_log(rank) : folder_.log(rank));
+  return transports_.found();
+}
+
+void Launch::call_roll() {
+  if (!remote_ || std::ssize(seats_) == world_size_) return;
+  refresh_folder(folder_.path);
+  std::vector<Seat> all;
+  for (int rank = 0; rank < world_size_; ++rank) {
+    if (!seats_.contains(rank)) {
+      refresh_folder(folder_.seat(rank).parent_path());
+      if (!fs::exists(folder_.seat(rank))) continue;
+      seats_[rank] = decode<Seat>(read_json(folder_.seat(rank)));
+    }
+    all.push_back(seats_[rank]);
+  }
+  if (std::ssize(all) == world_size_) write_json(folder_.roll(), encode(all));
+}
+
+bool Launch::note_progress(const RankStates& ranks, double now) {
   uint64_t progress = 0;
   waits_for_judge_ = false;
-  for (const RankState& rank : glance) {
+  for (int index = 0; index < world_size_; ++index) {
+    const RankState& rank = ranks[index];
     if (!rank.record) continue;
-    progress += rank.record->progress;
-    started_ = started_ || rank.record->activity != FlightRecord::Activity::Starting;
-    waits_for_judge_ = waits_for_judge_ || (rank.record->activity == FlightRecord::Activity::WaitingForJudge &&
-                                            !process_state(rank.record->worker_pid).value_or(ProcessState{}).stopped);
+    const FlightRecord& record = *rank.record;
+    if (remote_ && (!heard_.contains(index) || heard_[index].beats != record.beats))
+      heard_[index] = {record.beats, now};
+    progress += record.progress;
+    started_ = started_ || record.activity != FlightRecord::Activity::Starting;
+    waits_for_judge_ = waits_for_judge_ ||
+                       (record.activity == FlightRecord::Activity::WaitingForJudge && !rank.stopped && !rank.silent);
   }
-  // A long gap between looks means that the whole job was suspended, which is no hang.
+  return std::exchange(progress_, progress) != progress || waits_for_judge_;
+}
+
+std::optional<Finding> Launch::check(double timeout) {
+  const std::optional<int> launcher_status = launcher_.poll();
   const double now = seconds_now();
-  const bool was_suspended = now - std::exchange(looked_at_, now) > 5;
-  if (std::exchange(progress_, progress) != progress || waits_for_judge_ || was_suspended) progressed_at_ = now;
+  // A look at remote ranks is a request to a file server for each.
+  if (remote_ && !launcher_status && now - looked_at_ < std::min(0.05 + 1e-3 * world_size_, 2.0)) return std::nullopt;
+  call_roll();
+  const RankStates glance = look(false);
+  // A long gap between looks means that the whole job was suspended, which is no hang.
+  const bool was_suspended = now - std::exchange(looked_at_, now) > (remote_ ? 30 : 5);
+  if (note_progress(glance, now) || was_suspended) progressed_at_ = now;
 
   // Loading LibTorch on every rank can take a minute on a busy or network file system.
-  const double patience = started_ ? timeout : std::max(timeout, 120.0);
+  const double patience = std::max(timeout, started_ ? (remote_ ? 2.0 : 0.0) : 120.0);
   const bool died = launcher_status || find_crash(glance);
-  if (!died && now - progressed_at_ < patience) return std::nullopt;
-
+  if (!died && now - progressed_at_ < patience) {
+    // srun lets the other ranks go on when one has given up.
+    return remote_ && !started_ ? find_refusal(folder_.launcher_log()) : std::nullopt;
+  }
   // The first rank to die need not be the first whose keeper has said so.
-  if (died) sleep_for(0.1);
+  if (died) sleep_for(remote_ ? 0.6 : 0.1);
+  return explain(launcher_status, patience);
+}
+
+Finding Launch::explain(const std::optional<int>& launcher_status, double patience) const {
+  if (std::optional<Finding> refusal = find_refusal(folder_.launcher_log())) return *refusal;
   const RankStates ranks = look(true);
-  if (std::optional<Finding> mismatch = find_mismatch(ranks)) return mismatch;
-  if (std::optional<Finding> crash = find_crash(ranks)) return crash;
-  if (!launcher_status) return explain_hang(ranks, patience);
-  return Finding{.code = started_ ? "crash" : "launch-failed",
-                 .message = cat("the launcher ", describe_ending(*launcher_status),
-                                " before the ranks were done. Its output ends:"),
-                 .details = read_tail(folder_.launcher_log(), lines_shown)};
+  if (std::optional<Finding> mismatch = find_mismatch(ranks)) return *mismatch;
+  if (std::optional<Finding> crash = find_crash(ranks)) return *crash;
+  const std::string output = read_tail(folder_.launcher_log(), lines_shown);
+  if (launcher_status) {
+    return {.code = started_ ? "crash" : "launch-failed",
+            .message = cat("the launcher ", describe_ending(*launcher_status), " before the ranks were done. ",
+                           output.empty() ? "It printed nothing." : "Its output ends:"),
+            .details = output};
+  }
+  if (!remote_ || std::ssize(seats_) == world_size_) return explain_hang(ranks, patience);
+  return {.code = seats_.empty() ? "launch-failed" : "world-size-mismatch",
+          .message = cat("the launcher started ", seats_.size(), " of ", count_of(world_size_, "rank"), " in ",
+                         format_seconds(patience), '.'),
+          .details = output};
 }
 
 void Launch::keep_logs(const fs::path& folder) const {

@@ -3,6 +3,8 @@
 #include "harness/launch/machine.hpp"
 #include "harness/launch/postmortem.hpp"
 #include "harness/launch/process.hpp"
+#include "harness/launch/roll.hpp"
+#include "harness/launch/transport.hpp"
 #include "harness/telemetry/sample.hpp"
 
 namespace isograd {
@@ -31,7 +33,7 @@ struct RankProgram {
   bool pinned = false;
 };
 
-/// The ranks of one job, started through MPI's launcher. None is left once this is destroyed.
+/// The ranks of one job, started through the machine's launcher. None is left once this is destroyed.
 class Launch {
  public:
   Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent);
@@ -41,8 +43,10 @@ class Launch {
 
   /// What the ranks say of a part of the job, once it is done.
   std::optional<Json> done(size_t index) const;
-  /// The devices' samples that this has not yet given, up to a moment on the monotonic clock.
+  /// The devices' samples that this has not yet given, up to a moment on rank 0's monotonic clock.
   Telemetry telemetry(double until);
+  /// Those that NCCL has used so far.
+  std::vector<std::string> transports();
   /// Looks at the ranks. A finding means that the job is lost.
   std::optional<Finding> check(double timeout);
   /// Whether any rank got as far as the first case.
@@ -58,13 +62,27 @@ class Launch {
   RankStates look(bool closely) const;
 
  private:
+  struct Heard {
+    uint16_t beats;
+    double at;
+  };
+
+  void call_roll();
+  /// Whether any rank has got anywhere since the last look.
+  bool note_progress(const RankStates& ranks, double now);
+  Finding explain(const std::optional<int>& launcher_status, double patience) const;
+
   ScratchFolder scratch_;
   ScratchFolder shared_memory_;
   LaunchFolder folder_;
   int world_size_;
+  bool remote_;
   File log_;
   Process launcher_;
-  std::streamoff telemetry_read_ = 0;
+  std::map<int, Seat> seats_;
+  std::map<int, Heard> heard_;
+  std::map<int, std::streamoff> telemetry_read_;
+  TransportReader transports_;
   uint64_t progress_ = 0;
   double progressed_at_;
   double looked_at_;

@@ -1,12 +1,9 @@
 #include "harness/launch/machine.hpp"
 
-#include <sys/utsname.h>
-#include <unistd.h>
-
-#include <fstream>
+#include <cmath>
 
 #include "harness/launch/build_facts.hpp"
-#include "harness/launch/process.hpp"
+#include "harness/launch/variables.hpp"
 #include "harness/plan/cost.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
@@ -14,22 +11,6 @@
 
 namespace isograd {
 namespace {
-
-std::string cpu_name() {
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("model name")) return trim(line.substr(line.find(':') + 1));
-  }
-  return "unknown CPU";
-}
-
-int64_t usable_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return std::min(bytes, parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(bytes));
-}
 
 struct Demand {
   double all_ranks = 0;
@@ -46,6 +27,39 @@ Demand tensor_demand(const Workload& workload, const Layout& layout) {
   return demand;
 }
 
+std::optional<std::string> gpu_obstacle(const Host& host, Precision precision, double bytes_on_each) {
+  for (const ProbedGpu& gpu : host.libraries.gpus) {
+    if (precision == Precision::Bf16 && gpu.compute_capability < 80) return cat(gpu.name, " has no bf16");
+    if (bytes_on_each > static_cast<double>(gpu.memory_bytes)) {
+      return cat("it needs about ", format_bytes(bytes_on_each), " on a GPU, and ", gpu.name, " has ",
+                 format_bytes(static_cast<double>(gpu.memory_bytes)));
+    }
+  }
+  return std::nullopt;
+}
+
+/// The judge trains the model in fp64, beside the subject's parameters and gradients.
+std::optional<std::string> judge_obstacle(const Host& host, const Case& c, bool on_gpus) {
+  Workload oracle = c.workload;
+  oracle.precision = Precision::Fp64;
+  Layout single = parse_layout("single");
+  fit_layout(single, oracle);
+  const PredictedMemory rerun = predict_memory(oracle, plan_rank(oracle, single, make_schedule(single), 0));
+  const int64_t needed = rerun.peak() + rerun.parameters - (on_gpus ? rerun.transient : 0);
+  if (needed > host.memory_bytes) {
+    return cat("its one-device rerun needs about ", format_bytes(static_cast<double>(needed)),
+               " of memory, and this machine has ", format_bytes(static_cast<double>(host.memory_bytes)));
+  }
+  // The baseline holds the whole model and the whole batch on one GPU, in the master precision.
+  const double baseline =
+      static_cast<double>(rerun.peak()) * static_cast<double>(master_bytes(c.workload.precision)) / 8;
+  return on_gpus ? gpu_obstacle(host, c.workload.precision, baseline) : std::nullopt;
+}
+
+std::string name_of(const Host& host, const Machine& machine) {
+  return machine.launcher.is_local() ? "this machine" : printable(host.name);
+}
+
 }  // namespace
 
 Programs Programs::locate(const std::string& python) {
@@ -55,7 +69,7 @@ Programs Programs::locate(const std::string& python) {
           bin / "isograd-worker",
           bin / "isograd-judge",
           bin.parent_path() / "lib",
-          environment_variable("ISOGRAD_MPIEXEC").value_or(built_mpiexec),
+          environment_variable("ISOGRAD_MPIEXEC").value_or(fs::exists(built_mpiexec) ? built_mpiexec : "mpiexec"),
           Python::choose(python, bin.parent_path() / "lib" / "python")};
 }
 
@@ -72,81 +86,100 @@ std::vector<std::string> Programs::command(const fs::path& program, bool coarse_
   return {"env", prepended("LD_LIBRARY_PATH", libraries), prepended("LD_PRELOAD", library), program};
 }
 
-Machine Machine::probe(const Programs& programs) {
-  const Output answer = run_briefly({programs.worker, "--probe"});
-  if (answer.status != 0)
-    fail(programs.worker.string(), ' ', describe_ending(answer.status), ": ", printable(trim(answer.errors)));
-  return {decode<Probe>(Json::parse(answer.text)), {}, cpu_name(), usable_cores(), usable_memory()};
+Machine Machine::probe(const Programs& programs, bool needs_python) {
+  Host local = Host::here(programs.worker);
+  if (needs_python) local.python = programs.python.probe();
+  return {local, {local}, Launcher(programs.mpiexec, local.libraries.versions.at("mpi"))};
+}
+
+std::vector<int> Machine::spread(int world_size) const {
+  std::vector<int> slots;
+  for (const Host& host : hosts) slots.push_back(host.slots);
+  return spread_ranks(slots, world_size);
+}
+
+bool Machine::shares_cores(int world_size) const {
+  const int64_t threads = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1);
+  const std::vector<int> counts = spread(world_size);
+  std::map<std::map<std::string, int>, int64_t> taken;
+  for (size_t index = 0; index < hosts.size(); ++index) {
+    if ((taken[hosts[index].core_sets] += counts[index] * threads) > hosts[index].cores()) return true;
+  }
+  return false;
 }
 
 Placement Machine::place(const DeviceRequest& request, const Case& c) const {
-  const int world_size = c.world_size();
-  const auto gpus = std::ssize(libraries.gpus);
   const bool wants_nccl = request.backend == "nccl";
   if (wants_nccl && request.device == "cpu")
     refuse("--backend nccl carries only CUDA tensors, but --device is cpu; use --backend mpi");
-  if ((wants_nccl || request.device == "cuda") && gpus == 0) {
-    refuse(wants_nccl ? "--backend nccl" : "--device cuda", " needs a GPU, but ", libraries.why_no_gpu, "; use ",
-           wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
+  Placement placement{"cpu", c.is_native() ? "mpi" : "gloo", false, shares_cores(c.world_size())};
+  const auto bare = std::ranges::find_if(hosts, [](const Host& host) { return host.libraries.gpus.empty(); });
+  const bool any_gpu = std::ranges::any_of(hosts, [](const Host& host) { return !host.libraries.gpus.empty(); });
+  const bool insists = wants_nccl || request.device == "cuda";
+  if (request.device == "cpu" || (!any_gpu && !insists)) return placement;
+  if (bare != hosts.end()) {
+    refuse(
+        insists ? (wants_nccl ? "--backend nccl needs a GPU" : "--device cuda needs a GPU") : "other hosts have GPUs",
+        ", but ", launcher.is_local() ? "" : cat("on ", printable(bare->name), ' '), bare->libraries.why_no_gpu,
+        "; use ", wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
   }
-  const int64_t threads = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1);
-  Placement placement{"cpu", c.is_native() ? "mpi" : "gloo", false, world_size * threads > cores};
-  if (request.device == "cpu" || gpus == 0) return placement;
+  require_local_gpu();
   placement.device = "cuda";
-  placement.shares_devices = world_size > gpus;
-  if (placement.shares_devices && wants_nccl) {
-    refuse("--backend nccl needs a GPU for each of ", world_size, " ranks, but this machine has ", gpus,
-           "; use --backend mpi, or a smaller layout");
-  }
-  if (placement.shares_devices && request.device == "cuda" && !request.share_devices) {
-    refuse("--device cuda needs a GPU for each of ", world_size, " ranks, but this machine has ", gpus,
-           "; add --share-devices, or use a smaller layout");
+  const std::vector<int> counts = spread(c.world_size());
+  for (size_t index = 0; index < hosts.size(); ++index) {
+    const auto gpus = std::ssize(hosts[index].libraries.gpus);
+    if (counts[index] <= gpus) continue;
+    placement.shares_devices = true;
+    const std::string lack =
+        cat(" needs a GPU for each of ", counts[index], " ranks, but ", name_of(hosts[index], *this), " has ", gpus);
+    if (wants_nccl) refuse("--backend nccl", lack, "; use --backend mpi, or a smaller layout");
+    if (insists && !request.share_devices)
+      refuse("--device cuda", lack, "; add --share-devices, or use a smaller layout");
   }
   if (!placement.shares_devices && request.backend != "mpi") placement.backend = "nccl";
   return placement;
 }
 
-std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement, bool judged) const {
-  if (!c.is_native() && python && python->problem)
-    return cat("the ", c.engine, " engine needs Python with PyTorch, but ", *python->problem);
-  // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
-  const double process_bytes = c.is_native() ? 80e6 : 300e6;
-  const Demand ranks = tensor_demand(c.workload, c.layout);
-  const bool on_gpus = placement.device == "cuda";
-  const double for_ranks = process_bytes * c.world_size() + (on_gpus ? 0 : ranks.all_ranks);
-  // The judge trains the model in fp64, beside the subject's parameters and gradients.
-  Workload oracle = c.workload;
-  oracle.precision = Precision::Fp64;
-  Layout single = parse_layout("single");
-  fit_layout(single, oracle);
-  const PredictedMemory rerun = predict_memory(oracle, plan_rank(oracle, single, make_schedule(single), 0));
-  const double for_judge =
-      judged ? static_cast<double>(rerun.peak() + rerun.parameters - (on_gpus ? rerun.transient : 0)) : 0;
-  if (std::max(for_ranks, for_judge) > static_cast<double>(memory_bytes)) {
-    return cat(
-        for_ranks > for_judge ? cat("its ", count_of(c.world_size(), "rank"), " need") : "its one-device rerun needs",
-        " about ", format_bytes(std::max(for_ranks, for_judge)), " of memory, and this machine has ",
-        format_bytes(static_cast<double>(memory_bytes)));
-  }
-  if (!on_gpus) return std::nullopt;
-  const int64_t ranks_on_one = round_up(c.world_size(), std::ssize(libraries.gpus)) / std::ssize(libraries.gpus);
-  for (const ProbedGpu& gpu : libraries.gpus) {
-    if (c.workload.precision == Precision::Bf16 && gpu.compute_capability < 80) return cat(gpu.name, " has no bf16");
-    // The baseline holds the whole model and the whole batch on one GPU, in the master precision.
-    const double baseline =
-        judged ? static_cast<double>(rerun.peak()) * static_cast<double>(master_bytes(c.workload.precision)) / 8 : 0;
-    const double needed = std::max(ranks.largest_rank * static_cast<double>(ranks_on_one), baseline);
-    if (needed > static_cast<double>(gpu.memory_bytes)) {
-      return cat("it needs about ", format_bytes(needed), " on a GPU, and ", gpu.name, " has ",
-                 format_bytes(static_cast<double>(gpu.memory_bytes)));
-    }
+void Machine::require_local_gpu() const {
+  if (!local.libraries.gpus.empty()) return;
+  refuse("the ranks have GPUs, but the one-device baseline runs on ", printable(local.name), ", where ",
+         local.libraries.why_no_gpu, "; start isograd on one of the hosts, as sbatch does");
+}
+
+std::optional<std::string> Machine::python_problem() const {
+  for (const Host& host : hosts) {
+    if (host.python && host.python->problem)
+      return cat(launcher.is_local() ? "" : cat("on ", printable(host.name), ' '), *host.python->problem);
   }
   return std::nullopt;
 }
 
+std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement, bool judged) const {
+  if (const std::optional<std::string> problem = c.is_native() ? std::nullopt : python_problem())
+    return cat("the ", c.engine, " engine needs Python with PyTorch, but ", *problem);
+  // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
+  const double process_bytes = c.is_native() ? 80e6 : 300e6;
+  const Demand ranks = tensor_demand(c.workload, c.layout);
+  const bool on_gpus = placement.device == "cuda";
+  const std::vector<int> counts = spread(c.world_size());
+  for (size_t index = 0; index < hosts.size() && counts[index] > 0; ++index) {
+    const Host& host = hosts[index];
+    const double needed =
+        process_bytes * counts[index] + (on_gpus ? 0 : std::min(ranks.all_ranks, ranks.largest_rank * counts[index]));
+    if (needed > static_cast<double>(host.memory_bytes)) {
+      return cat("its ", count_of(counts[index], "rank"), " need about ", format_bytes(needed), " of memory, and ",
+                 name_of(host, *this), " has ", format_bytes(static_cast<double>(host.memory_bytes)));
+    }
+    if (!on_gpus) continue;
+    const double on_each = std::ceil(counts[index] / static_cast<double>(host.libraries.gpus.size()));
+    if (auto lack = gpu_obstacle(host, c.workload.precision, ranks.largest_rank * on_each)) return lack;
+  }
+  return judged ? judge_obstacle(local, c, on_gpus) : std::nullopt;
+}
+
 std::vector<std::string> Machine::gpus_of(const Placement& placement, int world_size) const {
   std::vector<std::string> uuids = placement.device == "cpu" ? assumed_gpus() : std::vector<std::string>{};
-  for (const ProbedGpu& gpu : libraries.gpus) {
+  for (const ProbedGpu& gpu : local.libraries.gpus) {
     if (placement.device != "cpu") uuids.push_back(gpu.uuid);
   }
   uuids.resize(std::min<size_t>(uuids.size(), world_size));
@@ -156,40 +189,38 @@ std::vector<std::string> Machine::gpus_of(const Placement& placement, int world_
 }
 
 Json Machine::describe() const {
-  utsname system{};
-  uname(&system);
-  Json versions = libraries.versions;
+  const Host& first = hosts.front();
+  Json versions = first.libraries.versions;
   versions["isograd"] = version;
-  if (python) versions.update(python->versions);
-  Json devices = Json::array({{{"kind", "cpu"}, {"name", cpu}, {"cores", cores}, {"memory_bytes", memory_bytes}}});
-  for (const ProbedGpu& gpu : libraries.gpus) {
-    devices.push_back({{"kind", "cuda"}});
-    devices.back().update(encode(gpu));
+  if (first.python) versions.update(first.python->versions);
+  Json names = Json::array();
+  Json devices = Json::array();
+  Json links = Json::object();
+  for (const Host& host : hosts) {
+    names.push_back(host.name);
+    devices.push_back({{"kind", "cpu"},
+                       {"host", host.name},
+                       {"name", host.cpu},
+                       {"cores", host.cores()},
+                       {"memory_bytes", host.memory_bytes}});
+    for (const ProbedGpu& gpu : host.libraries.gpus) {
+      devices.push_back({{"kind", "cuda"}, {"host", host.name}});
+      devices.back().update(encode(gpu));
+    }
+    if (!host.gpu_uuids.empty())
+      links[host.name] = {{"gpus", host.gpu_uuids}, {"links", host.gpu_links.empty() ? Json() : Json(host.gpu_links)}};
   }
   return {{"versions", versions},
-          {"system", cat(system.sysname, ' ', system.release, ' ', system.machine)},
-          {"hosts", Json::array({host_name()})},
+          {"system", first.system},
+          {"hosts", names},
+          {"launcher", launcher.describe()},
           {"devices", devices},
-          {"topology", {{"hosts", 1}, {"cores_per_host", cores}, {"gpus_per_host", libraries.gpus.size()}}},
+          {"topology",
+           {{"hosts", hosts.size()},
+            {"cores_per_host", first.cores()},
+            {"gpus_per_host", first.libraries.gpus.size()},
+            {"gpu_links", links}}},
           {"variables", relevant_variables()}};
-}
-
-std::map<std::string, std::string> relevant_variables() {
-  std::map<std::string, std::string> variables;
-  for (char* const* entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    const std::string name = text.substr(0, text.find('='));
-    const auto starts = [&](const char* prefix) { return name.starts_with(prefix); };
-    const auto holds = [&](const char* word) { return name.find(word) != std::string::npos; };
-    // Reports get published, so nothing that looks like a credential goes in.
-    if (std::ranges::any_of(std::array{"TOKEN", "SECRET", "PASSWORD", "KEY"}, holds)) continue;
-    if (std::ranges::any_of(std::array{"NCCL_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "TORCH_", "PYTORCH_", "ATEN_",
-                                       "OMP_", "MKL_", "OMPI_MCA_", "UCX_"},
-                            starts)) {
-      variables[name] = environment_variable(name.c_str()).value_or("");
-    }
-  }
-  return variables;
 }
 
 }  // namespace isograd

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "harness/launch/python.hpp"
+#include "harness/launch/host.hpp"
+#include "harness/launch/launcher.hpp"
 #include "harness/plan/case.hpp"
-#include "harness/protocol/job.hpp"
 
 namespace isograd {
 
@@ -26,30 +26,33 @@ struct DeviceRequest {
   std::string device = "auto";
   std::string backend = "auto";
   bool share_devices = false;
+  LaunchRequest launch = {};
 };
 
+/// All that a run can use.
 struct Machine {
-  /// Asks the worker. Throws if that cannot start.
-  static Machine probe(const Programs& programs);
+  /// This host alone. Throws if the worker cannot start.
+  static Machine probe(const Programs& programs, bool needs_python = false);
 
+  /// How many of the ranks each of `hosts` gets.
+  std::vector<int> spread(int world_size) const;
+  bool shares_cores(int world_size) const;
   /// Throws UsageError if this machine cannot do what was asked.
   Placement place(const DeviceRequest& request, const Case& c) const;
+  /// Throws UsageError unless the judge can rerun on one device what ranks did on GPUs.
+  void require_local_gpu() const;
+  /// Why Python cannot serve on some host, if it was asked for.
+  std::optional<std::string> python_problem() const;
   /// Why the case cannot run here, if it cannot. `judged` asks for room for its one-device rerun too.
   std::optional<std::string> obstacle(const Case& c, const Placement& placement, bool judged = true) const;
-  /// The UUIDs of the GPUs that so many ranks use.
+  /// The UUIDs of the GPUs that so many ranks use on this host.
   std::vector<std::string> gpus_of(const Placement& placement, int world_size) const;
   /// The report's `environment`, but for the backends.
   Json describe() const;
 
-  Probe libraries;
-  /// Empty unless a case needs Python.
-  std::optional<PythonFacts> python;
-  std::string cpu;
-  int cores = 1;
-  int64_t memory_bytes = 0;
+  Host local;               ///< Where isograd and the judge run.
+  std::vector<Host> hosts;  ///< Where the ranks run.
+  Launcher launcher;
 };
-
-/// The variables of this process's environment that can change results or speed.
-std::map<std::string, std::string> relevant_variables();
 
 }  // namespace isograd

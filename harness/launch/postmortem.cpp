@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <ranges>
 #include <set>
 
 #include "harness/launch/process.hpp"
@@ -101,10 +102,16 @@ struct Standstill {
   std::set<int> stopped;
   std::set<int> missing;
   std::set<int> waiting;
+  std::set<int> silent;
+  std::set<int> stuck;  ///< In a call that all the others have made too.
 };
 
 std::string situation(const RankStates& ranks, int rank, Standstill& all) {
   const std::optional<FlightRecord>& known = ranks[rank].record;
+  if (ranks[rank].silent) {
+    all.silent.insert(rank);
+    return cat("no longer heard from, on ", ranks[rank].host);
+  }
   if (ranks[rank].stopped) all.stopped.insert(rank);
   if (!known || known->activity == Activity::Starting)
     return ranks[rank].stopped ? "stopped by a signal while starting" : "still starting";
@@ -119,6 +126,7 @@ std::string situation(const RankStates& ranks, int rank, Standstill& all) {
   all.waiting.insert(rank);
   const std::vector<int> absent = is_exchange(*call) ? unmatched_peers(ranks, rank, *call) : absent_from(ranks, *call);
   all.missing.insert(absent.begin(), absent.end());
+  if (absent.empty()) all.stuck.insert(rank);
   return cat("waiting in ", describe(*call), ' ', moment(record),
              absent.empty()
                  ? ""
@@ -130,6 +138,13 @@ Standstill survey(const RankStates& ranks) {
   Standstill all;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) all.roll.add(situation(ranks, rank, all), rank);
   return all;
+}
+
+template <class Ranks>
+std::vector<std::string> hosts_of(const RankStates& ranks, const Ranks& which) {
+  std::set<std::string> hosts;
+  for (const int rank : which) hosts.insert(printable(ranks[rank].host));
+  return {hosts.begin(), hosts.end()};
 }
 
 std::optional<int> step_of(const RankStates& ranks, int rank) {
@@ -188,7 +203,8 @@ std::optional<Finding> find_crash(const RankStates& ranks) {
   if (first == nullptr) return std::nullopt;
   const bool killed = WIFSIGNALED(first->wait_status) && WTERMSIG(first->wait_status) == SIGKILL;
   const RecordedCall* last = first->call(first->call_count - 1);
-  const std::string message = cat("rank ", rank, ' ', describe_ending(first->wait_status), ' ',
+  const std::string message = cat("rank ", rank, ranks[rank].host.empty() ? "" : " on " + printable(ranks[rank].host),
+                                  ' ', describe_ending(first->wait_status), ' ',
                                   first->activity == Activity::Starting ? "while starting" : moment(*first), '.',
                                   last != nullptr ? cat(" Its last call was ", describe(*last), '.') : "",
                                   killed ? " If nobody sent that signal, the kernel did, for lack of memory." : "",
@@ -199,15 +215,27 @@ std::optional<Finding> find_crash(const RankStates& ranks) {
 Finding explain_hang(const RankStates& ranks, double seconds) {
   const Standstill all = survey(ranks);
   // Those who are missing only because they wait for another are not the cause.
-  std::set<int> culprits = all.stopped;
+  std::set<int> culprits = all.silent.empty() ? all.stopped : all.silent;
   if (culprits.empty()) std::ranges::set_difference(all.missing, all.waiting, std::inserter(culprits, culprits.end()));
-  const bool cycle = culprits.empty() && !all.missing.empty();
-  if (culprits.empty()) culprits = cycle ? all.missing : all.waiting;
+  const std::vector<std::string> hosts = hosts_of(ranks, std::views::iota(0, static_cast<int>(ranks.size())));
+  const auto listed = [&] { return numbered("rank", {culprits.begin(), culprits.end()}); };
+  std::string cause;
+  if (!all.silent.empty()) {
+    cause =
+        cat("Nothing more is heard from ", some_of(hosts_of(ranks, all.silent)), ", so suspect that host or its link.");
+  } else if (!culprits.empty()) {
+    cause = cat("The job is held up by ", listed(), '.');
+  } else if (all.missing.empty() || (hosts.size() > 1 && !all.stuck.empty())) {
+    // When a link goes, some ranks get one call further than others.
+    culprits = all.stuck;
+    cause = cat(all.missing.empty() ? "No rank is missing from a call" : "A call that all its ranks made never ended",
+                ", so suspect a link", hosts.size() > 1 ? " between " + some_of(hosts) : "",
+                ", or a step that needs a longer --timeout.");
+  } else {
+    culprits = all.missing;
+    cause = cat("There is a deadlock: ", listed(), " wait for each other.");
+  }
   const std::vector<int> named(culprits.begin(), culprits.end());
-  std::string cause = "No rank is missing from a call, so suspect a link, or a step that needs a longer --timeout.";
-  if (cycle) cause = cat("There is a deadlock: ", numbered("rank", named), " wait for each other.");
-  if (!cycle && (!all.stopped.empty() || !all.missing.empty()))
-    cause = cat("The job is held up by ", numbered("rank", named), '.');
   return {"hang",
           cat("no rank made progress for ", format_seconds(seconds), ". ", cause),
           named,

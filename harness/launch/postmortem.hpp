@@ -8,8 +8,10 @@ namespace isograd {
 /// A rank as the supervisor last saw it.
 struct RankState {
   std::optional<FlightRecord> record;
-  bool stopped = false;  ///< By a signal or a debugger.
-  std::string output;    ///< Its last lines.
+  bool stopped = false;   ///< By a signal or a debugger.
+  std::string output;     ///< Its last lines.
+  std::string host = {};  ///< Empty in a launch on this host alone.
+  bool silent = false;    ///< Its keeper is no longer heard.
 };
 
 using RankStates = std::vector<RankState>;

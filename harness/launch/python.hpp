@@ -15,6 +15,12 @@ struct PythonFacts {
 
   std::map<std::string, std::string> versions;
   std::optional<std::string> problem;  ///< Why it cannot serve, and the fix.
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("versions", self.versions);
+    field("problem", self.problem);
+  }
 };
 
 /// An interpreter, and isograd's package for it. Nothing has to be installed into the interpreter.

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <set>
 
+#include "harness/launch/allocation.hpp"
 #include "harness/plan/fault_catalog.hpp"
 #include "harness/support/hash.hpp"
 #include "harness/support/system.hpp"
@@ -19,6 +20,14 @@ bool disk_is_full(const fs::path& folder) {
   return fs::space(folder, error).available < little;
 }
 
+/// What the shards of one run have in common.
+std::optional<std::string> run_id() {
+  for (const char* name : {"ISOGRAD_RUN_ID", "GITHUB_RUN_ID", "CI_PIPELINE_ID", "SLURM_ARRAY_JOB_ID"}) {
+    if (std::optional<std::string> id = environment_variable(name)) return id;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options) {
@@ -26,10 +35,20 @@ std::string reproduce_line(const std::string& command, const Case& c, const RunO
   if (options.devices.device != "auto") words.insert(words.end(), {"--device", options.devices.device});
   if (options.devices.backend != "auto") words.insert(words.end(), {"--backend", options.devices.backend});
   if (options.devices.share_devices) words.emplace_back("--share-devices");
+  std::ranges::copy(launch_arguments(options.devices.launch), std::back_inserter(words));
   if (!c.is_native() && !options.python.empty()) words.insert(words.end(), {"--python", options.python});
   std::ranges::transform(words, words.begin(), shell_word);
   return cat(options.command, ' ', command, ' ', join(words, " "));
 }
+
+std::vector<std::string> launch_arguments(const LaunchRequest& request) {
+  std::vector<std::string> words;
+  if (!request.hosts.empty()) words.insert(words.end(), {"--hosts", request.hosts});
+  if (!request.launcher.empty()) words.insert(words.end(), {"--launcher", request.launcher});
+  return words;
+}
+
+int widest_case(const Suite& suite) { return std::ranges::max(suite.cases, {}, &Case::world_size).world_size(); }
 
 std::set<std::string> backends_of(const std::vector<Placement>& placements) {
   std::set<std::string> backends;
@@ -50,14 +69,18 @@ Runner::Runner(const Suite& suite, std::vector<Placement> placements, const Prog
       machine_(machine),
       options_(std::move(options)),
       placements_(std::move(placements)),
-      report_(options_.out / "report.json", report_head(suite.name, machine, backends_of(placements_)),
+      report_(options_.out / "report.json", report_head(suite, machine, backends_of(placements_)),
               static_cast<int>(suite.cases.size())) {}
 
-Json report_head(const std::string& suite, const Machine& machine, const std::set<std::string>& backends) {
+Json report_head(const Suite& suite, const Machine& machine, const std::set<std::string>& backends) {
   const std::time_t now = std::time(nullptr);
   Json environment = machine.describe();
   environment["backend"] = join(backends, "+");
-  return {{"started", cat(std::put_time(std::gmtime(&now), "%FT%TZ"))}, {"suite", suite}, {"environment", environment}};
+  return {{"started", cat(std::put_time(std::gmtime(&now), "%FT%TZ"))},
+          {"suite", suite.name},
+          {"shard", suite.shard.empty() ? Json() : Json(suite.shard)},
+          {"run_id", encode(run_id())},
+          {"environment", environment}};
 }
 
 fs::path case_folder(const std::string& id) {
@@ -147,6 +170,7 @@ void Runner::launch(Batch& batch) {
   double case_started = seconds_now();
   const auto on_done = [&](size_t item, const CaseEnding& ending) {
     unjudged_[batch.front()] = ending.seconds;
+    if (placements_[batch.front()].backend == "nccl") transports_[batch.front()] = job.ranks().transports();
     if (ending.unsupported) {
       fs::remove_all(items[item].job.trace);
       conclude(batch.front(), 0,
@@ -202,6 +226,7 @@ void Runner::conclude(size_t index, double seconds, Verdict verdict) {
   result.oversubscribed = placement.shares_devices || (placement.device == "cpu" && placement.shares_cores);
   result.seconds = unjudged_[index] + seconds;
   result.conclude(std::move(verdict));
+  review_launch(machine_, widest_, transports_[index], result);
   unjudged_.erase(index);
 
   const fs::path folder = options_.out / folder_of(index);

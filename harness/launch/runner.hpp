@@ -24,11 +24,15 @@ struct RunOptions {
 std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options);
 std::set<std::string> backends_of(const std::vector<Placement>& placements);
 /// A report's keys that do not change during a run.
-Json report_head(const std::string& suite, const Machine& machine, const std::set<std::string>& backends);
+Json report_head(const Suite& suite, const Machine& machine, const std::set<std::string>& backends);
 /// Where a case's trace goes, from the report's folder.
 fs::path case_folder(const std::string& id);
 /// What a result says of the case itself.
 CaseResult describe_case(const Case& c);
+
+/// The words that give a command the same hosts and launcher.
+std::vector<std::string> launch_arguments(const LaunchRequest& request);
+int widest_case(const Suite& suite);
 
 /// For each case. Throws UsageError if the devices asked for are not there.
 std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request);
@@ -64,7 +68,9 @@ class Runner {
   ReportFile report_;
   fs::path scratch_;
   std::map<bool, JudgeClient> judges_;  ///< One for each environment: with coarse products, and without.
-  std::map<size_t, double> unjudged_;   ///< Cases that have left files and have no verdict, with their seconds so far.
+  std::map<size_t, std::vector<std::string>> transports_;
+  int widest_ = widest_case(suite_);
+  std::map<size_t, double> unjudged_;  ///< Cases that have left files and have no verdict, with their seconds so far.
 };
 
 }  // namespace isograd

@@ -1,5 +1,6 @@
 #include "harness/launch/verifier.hpp"
 
+#include "harness/launch/allocation.hpp"
 #include "harness/launch/judge_client.hpp"
 #include "harness/support/error.hpp"
 
@@ -98,7 +99,7 @@ std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int s
                     {"arguments", command.arguments}, {"trace", trace_.string()}, {"steps", steps},
                     {"accept", options_.accept},      {"reruns", reruns}};
   Launch ranks(programs_, machine_,
-               {programs_.python.command("isograd.verify"), job, world_size, world_size > machine_.cores},
+               {programs_.python.command("isograd.verify"), job, world_size, machine_.shares_cores(world_size)},
                scratch_.path());
   for (;; sleep_for(0.02)) {
     if (const std::optional<std::string> signal = interruption()) fail("interrupted by ", *signal);
@@ -111,6 +112,7 @@ std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int s
       endings.push_back(std::move(*ending));
     }
     if (std::ssize(endings) < world_size && !trouble) continue;
+    if (!alone) transports_ = ranks.transports();
     ranks.keep_logs(trace_ / (alone ? "one-process" : "."));
     if (trouble && std::ssize(endings) < world_size) throw explain(*trouble, ranks, world_size, alone);
     return endings;
@@ -139,7 +141,7 @@ Verdict Verifier::reach_verdict(CaseResult& result) {
   result.layout = first.at("layout").get<std::string>();
   result.device = first.at("device").get<std::string>();
   result.backend = first.at("backend").get<std::string>();
-  result.oversubscribed = options_.world_size > machine_.cores;
+  result.oversubscribed = machine_.shares_cores(options_.world_size);
   result.precision = options_.precision;
   for (const char* coarsest : {"bf16", "fp16", "tf32", "fp32", "fp64"}) {
     const auto uses = [&](const Json& ending) { return ending.at("precision") == coarsest; };
@@ -186,6 +188,7 @@ void Verifier::run(CaseResult& result) {
   } catch (const Stopped& stopped) {
     result.conclude(*stopped.verdict);
   }
+  review_launch(machine_, options_.world_size, transports_, result);
 }
 
 }  // namespace isograd

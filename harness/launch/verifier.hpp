@@ -43,6 +43,7 @@ class Verifier {
   VerifyOptions options_;
   fs::path trace_;
   ScratchFolder scratch_;
+  std::vector<std::string> transports_;
 };
 
 }  // namespace isograd

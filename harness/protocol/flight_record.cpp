@@ -39,13 +39,13 @@ std::optional<int64_t> FlightRecord::issued_on(uint64_t group) const {
 }
 
 const RecordedCall* FlightRecord::call(int64_t number) const {
-  const bool kept = number >= 0 && number < call_count && number >= call_count - kept_calls;
+  const bool kept = !moving && number >= 0 && number < call_count && number >= call_count - kept_calls;
   return kept ? &calls.at(number % kept_calls) : nullptr;
 }
 
 std::vector<RecordedCall> FlightRecord::latest_calls() const {
   std::vector<RecordedCall> latest;
-  for (int64_t number = std::max<int64_t>(0, call_count - kept_calls); number < call_count; ++number)
+  for (int64_t number = std::max<int64_t>(0, call_count - kept_calls); number < call_count && !moving; ++number)
     latest.push_back(*call(number));
   return latest;
 }

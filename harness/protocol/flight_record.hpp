@@ -51,6 +51,10 @@ struct FlightRecord {
   int32_t keeper_pid = 0;
   int32_t worker_pid = 0;
   int32_t wait_status = 0;
+  // Only in the copy that a keeper makes of a remote rank's record.
+  uint16_t beats = 0;  ///< Changes while the keeper is heard.
+  bool stopped = false;
+  bool moving = false;   ///< The calls are then out of date.
   int64_t ended_at = 0;  ///< Nanoseconds since 1970; 0 while the worker runs.
 
   // The worker's part.

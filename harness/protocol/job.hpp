@@ -112,8 +112,14 @@ struct LaunchFolder {
   fs::path path;
 
   fs::path job() const { return path / "job.json"; }
-  /// A line for each sample of the devices.
-  fs::path telemetry() const { return path / "telemetry.jsonl"; }
+  fs::path setup() const { return path / "setup.json"; }
+  /// In a folder of its own, which only one process can make.
+  fs::path seat(int rank) const { return path / cat("seat-", rank) / "seat.json"; }
+  /// All seats. A launch on this host alone has none.
+  fs::path roll() const { return path / "roll.json"; }
+  /// A line for each sample of a host's devices, by the first rank there.
+  fs::path telemetry(int rank) const { return path / cat("telemetry-", rank, ".jsonl"); }
+  fs::path nccl_log(int rank) const { return path / cat("nccl-", rank, ".log"); }
   fs::path launcher_log() const { return path / "launcher.log"; }
   fs::path log(int rank) const { return path / cat("rank-", rank, ".log"); }
   fs::path record(int rank) const { return path / cat("rank-", rank, ".record"); }
@@ -123,8 +129,8 @@ struct LaunchFolder {
 
 /// Tells the worker which rank the launcher meant it to be.
 constexpr const char* rank_variable = "ISOGRAD_RANK";
-/// Tells the keeper to give its rank cores of its own.
-constexpr const char* pin_variable = "ISOGRAD_PIN";
+/// The path of its flight record.
+constexpr const char* record_variable = "ISOGRAD_RECORD";
 constexpr const char* local_rank_variable = "ISOGRAD_LOCAL_RANK";
 
 struct ProbedGpu {

@@ -1,1 +1,1 @@
-isograd_target(support SOURCES files.cpp json.cpp system.cpp table.cpp text.cpp)
+isograd_target(support SOURCES files.cpp json.cpp statistics.cpp system.cpp table.cpp text.cpp)

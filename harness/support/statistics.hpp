@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace isograd {
@@ -15,5 +16,12 @@ inline double quantile(std::vector<double> values, double q) {
 }
 
 inline double median(std::vector<double> values) { return quantile(std::move(values), 0.5); }
+
+inline double mean(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+/// The value that Student's t stays below with this probability, which is over a half.
+double student_quantile(double probability, int degrees);
 
 }  // namespace isograd

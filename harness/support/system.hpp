@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -12,6 +13,7 @@ double cpu_seconds_now();
 
 std::string host_name();
 std::optional<std::string> environment_variable(const char* name);
+std::map<std::string, std::string> all_variables();
 
 /// The cores that this process may use: its affinity, or a container's CPU quota if that is less.
 int usable_cores();

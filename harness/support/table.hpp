@@ -12,6 +12,9 @@ class Table {
   explicit Table(std::vector<std::string> headings);
 
   void add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
+  /// The headings first.
+  const std::vector<std::vector<std::string>>& rows() const { return rows_; }
+  const std::vector<bool>& right_aligned() const { return right_aligned_; }
   std::string render(std::string_view indent = "") const;
 
  private:

@@ -94,6 +94,25 @@ GpuReading Nvml::read(const Device& device) const {
   return reading;
 }
 
+std::string Nvml::driver_version() const {
+  std::array<char, 96> buffer{};
+  call("nvmlSystemGetDriverVersion", buffer.data(), static_cast<unsigned>(buffer.size()));
+  return buffer.data();
+}
+
+std::string Nvml::link(const Device& from, const Device& to) const {
+  if (from.handle == to.handle) return "X";
+  constexpr int by_nvlink = 2;
+  int status = -1;
+  if (symbol<int(void*, void*, int, int*)>("nvmlDeviceGetP2PStatus")(from.handle, to.handle, by_nvlink, &status) == 0 &&
+      status == 0)
+    return "NVLink";
+  unsigned level = 0;
+  call("nvmlDeviceGetTopologyCommonAncestor", from.handle, to.handle, &level);
+  constexpr std::array names = {"PIX", "PIX", "PXB", "PHB", "NODE", "SYS"};
+  return names.at(std::min<size_t>(level / 10, names.size() - 1));
+}
+
 unsigned Nvml::power_limit(const Device& device) const {
   unsigned limit = 0;
   call("nvmlDeviceGetPowerManagementLimit", device.handle, &limit);

@@ -18,6 +18,9 @@ class Nvml {
   const Device& find(const std::string& uuid) const;
 
   GpuReading read(const Device& device) const;
+  std::string driver_version() const;
+  /// "X" for the same GPU, "NVLink", or the farthest part of the PCIe tree between them: PIX, PXB, PHB, NODE or SYS.
+  std::string link(const Device& from, const Device& to) const;
 
   // In milliwatts. A limit needs root, and outlives this process.
   unsigned power_limit(const Device& device) const;

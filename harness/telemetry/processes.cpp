@@ -7,7 +7,10 @@
 #include <map>
 
 #include "harness/support/files.hpp"
+#include "harness/support/hash.hpp"
+#include "harness/support/system.hpp"
 #include "harness/support/text.hpp"
+#include "harness/telemetry/launchers.hpp"
 
 namespace isograd {
 
@@ -50,10 +53,8 @@ std::optional<int> launched_rank(pid_t pid) {
   std::ifstream file(cat("/proc/", pid, "/environ"));
   for (std::string entry; std::getline(file, entry, '\0');)
     variables[entry.substr(0, entry.find('='))] = entry.substr(entry.find('=') + 1);
-  for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
-    if (const auto rank = parse_integer(variables[name])) return static_cast<int>(*rank);
-  }
-  return std::nullopt;
+  const std::optional<Launched> launched = launched_as(variables, /*torchrun_first=*/true);
+  return launched ? std::optional(launched->rank) : std::nullopt;
 }
 
 std::vector<int> allowed_cpus(pid_t pid) {
@@ -64,6 +65,12 @@ std::vector<int> allowed_cpus(pid_t pid) {
     if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+std::string cores_identity() {
+  std::string machine = host_name();
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> machine;
+  return hash_name(hash_text(machine + join(allowed_cpus(0))));
 }
 
 }  // namespace isograd

@@ -26,4 +26,7 @@ std::optional<int> launched_rank(pid_t pid);
 /// The CPUs that a process may run on; of this one for 0.
 std::vector<int> allowed_cpus(pid_t pid);
 
+/// Equal for processes that may run on the same cores of the same machine, whatever its name is to them.
+std::string cores_identity();
+
 }  // namespace isograd

@@ -47,12 +47,14 @@ struct Sample {
   std::vector<GpuReading> gpus;  ///< By NVML's index, which is not CUDA's.
   std::optional<double> cpu_joules;
   std::map<std::string, std::string> missing;  ///< Why there are no "gpus", or no "cpu_joules".
+  std::string host = {};
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("time", self.time);
     field("gpus", self.gpus, may_be_absent);
     field("cpu_joules", self.cpu_joules);
+    field("host", self.host, may_be_absent);
     field("missing", self.missing, may_be_absent);
   }
 };
@@ -63,11 +65,14 @@ struct Telemetry {
   std::vector<int> pids;  ///< Of the ranks.
   /// The GPUs whose readings stand for those of ranks that name none, in turn.
   std::vector<std::string> assumed_gpus;
+  /// For each rank, what to add to its monotonic clock to get that of rank 0, by their wall clocks. Empty on one host.
+  std::vector<double> clock_offsets = {};
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("samples", self.samples);
     field("pids", self.pids, may_be_absent);
+    field("clock_offsets", self.clock_offsets, may_be_absent);
     field("assumed_gpus", self.assumed_gpus, may_be_absent);
   }
 };

@@ -19,7 +19,7 @@ Sampler::Sampler() {
 }
 
 Sample Sampler::take() {
-  Sample sample{seconds_now(), {}, {}, missing_};
+  Sample sample{seconds_now(), {}, {}, missing_, host_name()};
   try {
     if (rapl_) sample.cpu_joules = rapl_->joules();
   } catch (const std::runtime_error& error) {
@@ -33,6 +33,23 @@ Sample Sampler::take() {
 std::vector<std::string> assumed_gpus() {
   const std::string list = environment_variable("ISOGRAD_ASSUME_GPUS").value_or("");
   return list.empty() ? std::vector<std::string>{} : split(list, ',');
+}
+
+std::vector<int> visible_gpus(const std::vector<std::string>& uuids) {
+  std::vector<int> indices(uuids.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  const std::optional<std::string> list = environment_variable("CUDA_VISIBLE_DEVICES");
+  if (!list) return indices;
+  std::vector<int> visible;
+  for (const std::string& word : split(*list, ',')) {
+    const auto named = std::ranges::find_if(indices, [&](int index) {
+      return parse_integer(trim(word)) == index ||
+             (trim(word).starts_with("GPU-") && uuids[index].starts_with(trim(word)));
+    });
+    if (named == indices.end()) break;
+    if (std::ranges::count(visible, *named) == 0) visible.push_back(*named);
+  }
+  return visible;
 }
 
 }  // namespace isograd

@@ -44,7 +44,7 @@ void work(const LaunchFolder& launch) {
   const auto job = decode<Job>(read_json(launch.job()));
   const auto rank = static_cast<int>(parse_integer(environment_variable(rank_variable).value_or("")).value_or(-1));
   if (rank < 0) fail("isograd-worker is started by isograd; use `isograd run`");
-  const MappedRecord record(launch.record(rank), MappedRecord::Mode::Open);
+  const MappedRecord record(environment_variable(record_variable).value_or(""), MappedRecord::Mode::Open);
   const MpiSession session;
   if (session.world()->size() != job.world_size || session.world()->rank() != rank) {
     fail("the launcher started rank ", rank, " of ", job.world_size, ", but MPI says rank ", session.world()->rank(),

@@ -77,6 +77,28 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(const Gpu* gpu, uint64_t* reasons)
 }
 int nvmlDeviceGetPowerManagementLimit(const Gpu* gpu, unsigned* limit) { return gpu->read("limit", *limit); }
 
+int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  std::strncpy(text, "580.65.06", size - 1);
+  return Success;
+}
+
+// GPUs with the same `island` have NVLink between them, and those with the same `socket` share a host bridge.
+int nvmlDeviceGetP2PStatus(const Gpu* from, const Gpu* to, int capability, int* status) {
+  int first = 0;
+  int second = 0;
+  if (from->read("island", first) != Success || to->read("island", second) != Success) return NotSupported;
+  *status = capability == 2 && first == second ? 0 : 5;
+  return Success;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(const Gpu* from, const Gpu* to, unsigned* level) {
+  int first = 0;
+  int second = 0;
+  if (from->read("socket", first) != Success || to->read("socket", second) != Success) return NotSupported;
+  *level = first == second ? 30 : 50;
+  return Success;
+}
+
 int nvmlDeviceGetPowerUsage(const Gpu* gpu, unsigned* milliwatts) {
   unsigned limit = UINT32_MAX;
   gpu->read("limit", limit);

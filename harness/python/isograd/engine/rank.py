@@ -33,6 +33,14 @@ from isograd.pieces import StepWriter, blank_manifest, device_keys, drop_claims,
 NEVER = timedelta(days=7)
 
 
+def _meet(launch: Launch) -> dist.Store:
+    # A TCP store listens on every interface, so one host does without it. A file store needs locks across hosts.
+    if launch.on_one_host:
+        return dist.FileStore(str(launch.folder / "store"), launch.world_size)
+    host, port = launch.agree_on_address("store")
+    return dist.TCPStore(host, port, launch.world_size, is_master=launch.rank == 0, timeout=NEVER)
+
+
 class Rank:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.rank, self.flight = launch, launch.rank, launch.flight
@@ -50,7 +58,7 @@ class Rank:
             self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.meter = Meter(self.device, launch.job["memory_library"])
-        store = dist.FileStore(str(launch.folder / "store"), launch.world_size)
+        store = _meet(launch)
         backend = "cpu:gloo,cuda:nccl" if self.placement["backend"] == "nccl" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=launch.world_size, timeout=NEVER)
         self.control: Any = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import runpy
 import signal
-import socket
 import sys
 import threading
 import time
@@ -28,37 +27,32 @@ from isograd.verify.recorder import Recorder
 from isograd.verify.roles import Alone, Parallel
 
 
-def _agree_on_port(path: Path, rank: int) -> int:
-    if rank == 0:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            write_json(path, {"port": probe.getsockname()[1]})
-    while not path.exists():
-        time.sleep(0.01)
-    return int(json.loads(path.read_text())["port"])
-
-
 def _imitate_torchrun(launch: Launch, run: str) -> None:
     # Frameworks that find an MPI launcher's variables would take the job for an MPI job.
-    for name in [name for name in os.environ if name.startswith(("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_"))]:
+    theirs = ("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_", "MPI_LOCAL")
+    for name in [name for name in os.environ if name.startswith(theirs)]:
         del os.environ[name]
+    hosts, own = list(dict.fromkeys(launch.hosts)), launch.hosts[launch.rank]
+    address, port = launch.agree_on_address(run)
     variables = {
         "RANK": launch.rank,
         "ROLE_RANK": launch.rank,
         "LOCAL_RANK": launch.local_rank,
-        "GROUP_RANK": 0,
+        "GROUP_RANK": hosts.index(own),
         "WORLD_SIZE": launch.world_size,
         "ROLE_WORLD_SIZE": launch.world_size,
-        "LOCAL_WORLD_SIZE": launch.world_size,
-        "GROUP_WORLD_SIZE": 1,
+        "LOCAL_WORLD_SIZE": launch.hosts.count(own),
+        "GROUP_WORLD_SIZE": len(hosts),
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": _agree_on_port(launch.folder / f"port-{run}", launch.rank),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": "isograd",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
+    if not launch.on_one_host:
+        return
     numbers = itertools.count()
 
     def meet(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
@@ -130,7 +124,7 @@ def _run_parallel(launch: Launch) -> NoReturn:
         launch.done(launch.rank, ending)
         # A later pipeline stage comes to its next call of the model only if this rank goes on.
         for _ in range(100):
-            if all((launch.folder / f"done-{rank}").exists() for rank in range(launch.world_size)):
+            if {f"done-{rank}" for rank in range(launch.world_size)} <= set(os.listdir(launch.folder)):
                 rest()
             time.sleep(0.01)
 

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "harness/cli/commands.hpp"
+
+// Each command's options, and where they are stored.
+
+namespace isograd {
+
+void add_selection(CLI::App& command, Selection& selection, bool& list);
+void add_output(CLI::App& command, OutputArguments& output);
+void add_launch_options(CLI::App& command, LaunchRequest& launch);
+void add_format_options(CLI::App& command, FormatArguments& formats, const char* what);
+void add_compare_options(CLI::App& command, CompareArguments& compare);
+void add_selftest_options(CLI::App& command, SelftestArguments& selftest);
+void add_verify_options(CLI::App& command, VerifyArguments& verify);
+void add_run_options(CLI::App& command, RunArguments& run);
+void add_bench_options(CLI::App& command, BenchArguments& bench);
+/// As the user wrote them, for `reproduce` lines.
+std::string bench_options_given(const CLI::App& command);
+void add_watch_options(CLI::App& command, WatchArguments& watch);
+
+}  // namespace isograd

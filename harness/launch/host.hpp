@@ -1,0 +1,47 @@
+#pragma once
+
+#include "harness/launch/python.hpp"
+#include "harness/protocol/job.hpp"
+
+namespace isograd {
+
+/// What one host has.
+struct Host {
+  /// Asks the worker, and NVML. Throws if the worker cannot start.
+  static Host here(const fs::path& worker);
+
+  /// Adds what another rank of this host sees, since a launcher may give each only some cores and GPUs.
+  void merge(const Host& other);
+  int cores() const;
+
+  std::string name;
+  std::string version;  ///< Of isograd.
+  std::string system;
+  std::string cpu;
+  /// How many there are in each set that a rank was given. Containers on one machine can have the same set.
+  std::map<std::string, int> core_sets;
+  int64_t memory_bytes = 0;
+  Probe libraries;
+  std::optional<PythonFacts> python;  ///< Empty unless a case needs it.
+  /// Those that a job may use here, even if this build of isograd cannot.
+  std::vector<std::string> gpu_uuids;
+  /// For each of those, its link to each, in the words of `nvidia-smi topo`.
+  std::vector<std::vector<std::string>> gpu_links;
+  int slots = 0;  ///< As in HostEntry.
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("name", self.name);
+    field("version", self.version);
+    field("system", self.system);
+    field("cpu", self.cpu);
+    field("core_sets", self.core_sets);
+    field("memory_bytes", self.memory_bytes);
+    field("libraries", self.libraries);
+    field("python", self.python);
+    field("gpu_uuids", self.gpu_uuids);
+    field("gpu_links", self.gpu_links);
+  }
+};
+
+}  // namespace isograd

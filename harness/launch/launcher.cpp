@@ -1,0 +1,81 @@
+#include "harness/launch/launcher.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "harness/support/error.hpp"
+#include "harness/support/files.hpp"
+#include "harness/support/system.hpp"
+
+namespace isograd {
+namespace {
+
+using Words = std::vector<std::string>;
+
+bool mentions(const Words& words, const std::string& text) {
+  return std::ranges::any_of(words, [&](const std::string& word) { return word.find(text) != std::string::npos; });
+}
+
+Words parse_command(const std::string& given) {
+  Words words = split_words(given).value_or(Words{});
+  if (words.empty())
+    refuse("--launcher is ", quote(given), ", which is no command; write --launcher 'srun --mpi=pmix -n {n}'");
+  const auto is_count = [](const std::string& word) {
+    const std::string name = split(word, '=').front();
+    return name == "-n" || name == "-np" || name == "--np" || name == "--ntasks" ||
+           (word.starts_with("-n") && parse_integer(word.substr(2)));
+  };
+  if (!mentions(words, "{n}") && std::ranges::none_of(words, is_count)) words.insert(words.end(), {"-n", "{n}"});
+  return words;
+}
+
+}  // namespace
+
+Launcher::Launcher(std::string mpiexec, const std::string& mpi)
+    : mpiexec_(std::move(mpiexec)), is_open_mpi_(mpi.starts_with("Open MPI")) {}
+
+void Launcher::follow(const LaunchRequest& request) {
+  if (!request.launcher.empty()) own_ = parse_command(request.launcher);
+  if (!request.hosts.empty()) hosts_ = parse_hosts(request.hosts);
+  const bool takes_hosts = own_.empty() || mentions(own_, "{hosts}") || mentions(own_, "{nodes}");
+  if (!takes_hosts && !hosts_.empty())
+    refuse("--hosts is given, but --launcher has no place for them; put {hosts} or {nodes} in its command");
+  const std::string allocation = environment_variable("SLURM_JOB_NODELIST").value_or("");
+  is_allocation_ = takes_hosts && hosts_.empty() && !allocation.empty();
+  if (is_allocation_) hosts_ = parse_hosts(allocation);
+  if (takes_hosts && !own_.empty() && hosts_.empty())
+    refuse("--launcher has {hosts} or {nodes}, but no hosts are known; add --hosts");
+}
+
+Words Launcher::command(int world_size, const std::vector<int>& counts) const {
+  Words used;
+  Words names;
+  for (size_t host = 0; host < hosts_.size(); ++host) {
+    if (counts.at(host) > 0) used.push_back(cat(names.emplace_back(hosts_[host].address), ':', counts[host]));
+  }
+  if (own_.empty()) {
+    Words words = {mpiexec_, "-n", cat(world_size)};
+    if (is_open_mpi_) words.insert(words.end(), {"--oversubscribe", "--bind-to", "none"});
+    if (is_open_mpi_ && !used.empty()) words.insert(words.end(), {"--map-by", "slot", "--host", join(used, ",")});
+    if (!is_open_mpi_ && !used.empty()) words.insert(words.end(), {"-hosts", join(used, ",")});
+    return words;
+  }
+  const std::map<std::string, std::string> values = {
+      {"{n}", cat(world_size)}, {"{hosts}", join(used, ",")}, {"{nodes}", join(names, ",")}};
+  Words words = own_;
+  for (std::string& word : words) {
+    for (const auto& [name, value] : values) {
+      for (size_t at = word.find(name); at != std::string::npos; at = word.find(name, at + value.size()))
+        word.replace(at, name.size(), value);
+    }
+  }
+  return words;
+}
+
+std::string Launcher::describe() const {
+  // Its arguments could hold a credential, and reports get published.
+  const std::string program = fs::path(own_.empty() ? mpiexec_ : own_.front()).filename();
+  return is_allocation_ ? program + " in a Slurm allocation" : program;
+}
+
+}  // namespace isograd

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "harness/launch/roll.hpp"
+
+// Which of this process's environment variables go where.
+
+namespace isograd {
+
+/// Those that can change results or speed, for the report.
+std::map<std::string, std::string> relevant_variables();
+
+/// Lets ranks on other hosts have this process's variables, but for credentials and what is about one host or job.
+void carry_variables(LaunchSetup& setup);
+
+}  // namespace isograd

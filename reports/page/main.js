@@ -1,0 +1,7 @@
+{
+  const main = document.querySelector("main");
+  const run = dataOf("run");
+  main.replaceChildren();
+  if (run) runPage(main, run);
+  else comparisonPage(main, dataOf("comparison"));
+}

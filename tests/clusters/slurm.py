@@ -1,0 +1,87 @@
+"""A real Slurm on the two hosts, from Debian's slurmctld, slurmd, slurm-client and munge."""
+
+import os
+import shutil
+
+import pytest
+from conftest import NAMES, hosts_by_rank, wait_until
+from driver import BIN, ROOT, read_report
+
+CONFIG = """
+ClusterName=isograd
+SlurmctldHost=node1
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+NodeName=node[1-2] CPUs=8
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts):
+    assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client munge"
+    folder = hosts.folder
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    hosts.env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
+    commands = [("node1", "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)]
+    commands += [("node1", "slurmctld", "-D"), *((name, "slurmd", "-D") for name in NAMES)]
+    daemons = []
+    try:
+        with (folder / "daemons.log").open("w") as log:
+            for command in commands:
+                daemons.append(hosts.spawn(*command, stdout=log))
+                wait_until((folder / "munge.socket").exists, "munge is up")
+        idle = "sh -c 'sinfo --noheader --Node --states=idle --format=%t 2>&1 || true'"
+        wait_until(lambda: hosts.do("node1", idle).split() == ["idle", "idle"], f"Slurm is up; see {log.name}")
+        yield hosts
+    finally:
+        for daemon in reversed(daemons):
+            daemon.terminate()
+            daemon.wait()
+
+
+def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_second_night(slurm, tmp_path):
+    # This cluster has no GPUs to ask for.
+    template = (ROOT / "templates/nightly.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
+    (tmp_path / "nightly.sbatch").write_text(template)
+    for _ in range(2):
+        slurm.do("node1", "sbatch --wait nightly.sbatch smoke", cwd=tmp_path)
+    first, second = sorted((tmp_path / "nights").iterdir())
+    report = read_report(first)
+    assert report["summary"]["pass"] == 18
+    assert report["environment"]["launcher"] == "mpiexec in a Slurm allocation"
+    assert {tuple(dict.fromkeys(hosts_by_rank(case))) for case in report["cases"] if case["world_size"] > 1} == {NAMES}
+    assert (second / "comparison.html").exists()
+
+
+@pytest.mark.parametrize("engine", ["native", "pytorch"])
+def test_srun_starts_the_ranks(slurm, tmp_path, engine):
+    launcher = f"srun --mpi={'pmi2' if os.environ.get('ISOGRAD_MPI') == 'mpich' else 'pmix'} --cpu-bind=none"
+    arguments = ("--layout", "pp=2,ddp=2", "--engine", engine, "--launcher", launcher)
+    done = slurm.run(tmp_path, "run", *arguments, before=("salloc", "--nodes=2", "--ntasks=4"))
+    assert done.status == 0, done.output
+    assert hosts_by_rank(done.cases[0]) == ["node1", "node1", "node2", "node2"]
+
+
+def test_verify_in_an_allocation(slurm, tmp_path):
+    done = slurm.run(tmp_path, "verify", "-n", 2, ROOT / "examples/ddp.py", before=("salloc", "--nodes=2"))
+    assert done.status == 0, done.output
+    assert hosts_by_rank(done.cases[0]) == list(NAMES)
+
+
+def test_a_fixed_task_count_is_an_error(slurm, tmp_path):
+    process = slurm.begin(tmp_path, "run", "--layout", "ddp=2", "--launcher", "srun -n 3", before=("salloc", "-n", "3"))
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 3
+    assert "the launcher started 3 ranks, but 2 were asked for" in output

@@ -1,0 +1,180 @@
+import json
+
+import pytest
+from driver import isograd, run, write_suite
+from saved import RELEASED, report, save, set_outcome, set_speed
+
+
+def compare(*arguments):
+    done = isograd("compare", "--gate", "--format", "json", *arguments)
+    assert done.returncode != 2, done.stderr
+    comparison = json.loads(done.stdout)
+    assert comparison["gate_status"] == done.returncode
+    return done.returncode, comparison
+
+
+def of(tmp_path, *reports, options=()):
+    return compare(*(save(tmp_path / str(number), content) for number, content in enumerate(reports)), *options)
+
+
+def codes(comparison):
+    return {case["id"]: [item["code"] for item in case["findings"]] for case in comparison["cases"] if case["findings"]}
+
+
+def test_each_case_is_the_same_faster_slower_or_too_noisy(tmp_path):
+    last = report(4)
+    for case, speed, noise in zip(last["cases"], (1020, 1500, 700, 700), (0.005, 0.005, 0.005, 0.5), strict=True):
+        set_speed(case, speed, noise)
+    status, comparison = of(tmp_path, report(4), report(4), report(4), last)
+    assert [case["speed"]["trend"] for case in comparison["cases"]] == ["same", "better", "worse", "noisy"]
+    assert comparison["cases"][2]["speed"]["ratio"] == pytest.approx(0.7)
+    assert (status, codes(comparison)) == (1, {"c2": ["slower"]})
+    assert isograd("compare", tmp_path / "0", tmp_path / "3").returncode == 0
+    assert compare(tmp_path / "0", tmp_path / "3", "--threshold", "35%")[0] == 0
+
+
+def test_nights_that_disagree_widen_the_margin(tmp_path):
+    nights = [report(1) for _ in range(6)]
+    for night, speed in zip(nights, (800, 1200, 850, 1300, 1000, 750), strict=True):
+        set_speed(night["cases"][0], speed)
+    status, comparison = of(tmp_path, *nights)
+    assert (status, comparison["cases"][0]["speed"]["trend"]) == (0, "noisy")
+    assert compare(tmp_path, "--nights", 1)[0] == 1
+
+
+def test_a_slowdown_that_no_case_shows_alone_shows_overall(tmp_path):
+    before, after = report(40), report(40)
+    for content, speed in ((before, 1000), (after, 750)):
+        for case in content["cases"]:
+            set_speed(case, speed, noise=0.2)
+    status, comparison = of(tmp_path, before, after)
+    assert (status, codes(comparison), comparison["findings"][0]["code"]) == (1, {}, "slower")
+
+
+def test_memory_and_energy_are_gated_too(tmp_path):
+    before, after = report(), report()
+    after["cases"][0]["metrics"]["peak_memory_bytes"] *= 2
+    before["cases"][1]["metrics"]["joules_per_token"], after["cases"][1]["metrics"]["joules_per_token"] = 1, 1.5
+    assert codes(of(tmp_path, before, after)[1]) == {"c0": ["more-memory"], "c1": ["more-energy"]}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status", "code"),
+    [
+        (["pass"], ["fail"], 1, "new-failure"),
+        (["pass"], ["error", "hang"], 1, "new-failure"),
+        (["pass"], ["unsupported", "unsupported"], 1, "new-failure"),
+        (["error", "hang"], ["fail"], 1, "new-failure"),
+        (["fail", "leak", "fail"], ["pass", "", "fail"], 1, "new-failure"),
+        (["fail"], ["fail"], 0, "still-failing"),
+        (["fail"], ["pass"], 0, "fixed"),
+        (["pass"], ["fail", "leak", "fail"], 0, "expected-now"),
+    ],
+)
+def test_outcomes(tmp_path, before, after, status, code):
+    nights = report(), report()
+    set_outcome(nights[0]["cases"][0], *before)
+    set_outcome(nights[1]["cases"][0], *after)
+    found, comparison = of(tmp_path, *nights)
+    assert (found, codes(comparison)) == (status, {"c0": [code]})
+
+
+def test_a_case_vanishes_once_but_a_cut_night_does_not_hide_it(tmp_path):
+    status, comparison = of(tmp_path, report(3), report(2))
+    assert (status, codes(comparison)) == (1, {"c2": ["vanished"]})
+    assert of(tmp_path, report(3), report(2), report(2))[0] == 0
+    save(tmp_path / "1", report(2), selected=3, stopped="the disk is full")
+    assert compare(tmp_path)[0] == 1
+
+
+def test_another_workload_under_the_same_id_is_never_compared(tmp_path):
+    last = report()
+    last["cases"][0]["workload"], last["cases"][0]["config"]["seq_len"] = "f" * 16, 64
+    status, comparison = of(tmp_path, report(), last)
+    case = comparison["cases"][0]
+    assert (status, case["speed"], case["memory"]) == (1, None, None)
+    assert "seq_len was 32 and is 64" in case["findings"][0]["message"]
+
+
+def test_shared_cores_are_not_set_against_cores_of_ones_own(tmp_path):
+    last = report()
+    last["cases"][0]["oversubscribed"] = True
+    set_speed(last["cases"][0], 100)
+    status, comparison = of(tmp_path, report(), last)
+    assert (status, codes(comparison)) == (0, {"c0": ["speed-not-compared"]})
+
+
+def test_runs_with_nothing_in_common_or_cut_short_never_pass(tmp_path):
+    assert of(tmp_path, report(0), report(2))[0] == 3
+    assert compare(save(tmp_path / "a", report(2)), save(tmp_path / "b", report(2), 3, "interrupted"))[0] == 3
+
+
+def test_environments_differ_and_other_devices_stay_out_of_the_baseline(tmp_path):
+    elsewhere, last = report(), report()
+    elsewhere["environment"]["devices"][0]["name"] = "Another CPU"
+    set_speed(elsewhere["cases"][0], 9000)
+    last["environment"]["variables"]["NCCL_ALGO"] = "Ring"
+    status, comparison = of(tmp_path, report(), elsewhere, last)
+    differences = {row["key"]: row["values"] for row in comparison["environment"]}
+    assert (status, set(differences)) == (0, {"devices", "variables.NCCL_ALGO"})
+    assert differences["variables.NCCL_ALGO"] == [None, None, "Ring"]
+    assert [entry["in_baseline"] for entry in comparison["runs"]] == [True, False, False]
+
+
+def shard(folder, index, day, **head):
+    content = report(4, shard=f"{index}/2", started=f"2026-01-0{day}T02:0{index}:00Z", **head)
+    content["cases"] = content["cases"][index - 1 :: 2]
+    return save(folder / f"{day}-{index}", content)
+
+
+def test_shards_merge_by_run_and_a_missing_one_is_seen(tmp_path):
+    paths = [shard(tmp_path, index, day) for day in (1, 2) for index in (2, 1)]
+    for given in (paths, [tmp_path]):
+        status, comparison = compare(*given)
+        assert (status, [entry["summary"]["finished"] for entry in comparison["runs"]]) == (0, [4, 4])
+    status, comparison = compare(*paths[:3])
+    assert (status, codes(comparison)) == (1, {"c0": ["vanished"], "c2": ["vanished"]})
+    assert len(compare(paths[0], paths[3])[1]["runs"]) == 2
+    assert len(compare(shard(tmp_path, 1, 3, run_id="7"), shard(tmp_path, 2, 3, run_id="8"))[1]["runs"]) == 2
+
+
+def test_the_last_run_is_never_its_own_baseline(tmp_path):
+    save(tmp_path / "1", report(3))
+    assert compare(tmp_path, save(tmp_path / "2", report(2, started="2027-01-01T00:00:00Z")))[0] == 1
+
+
+def test_real_shards_merge_and_compare_with_a_whole_run(tmp_path):
+    suite = write_suite(tmp_path, [{"matrix": {"seed": [1, 2, 3]}}], defaults={"model": "mlp-tiny", "timed_steps": 0})
+    run(tmp_path / "whole", suite)
+    for index in (1, 2):
+        assert run(tmp_path / "parts" / str(index), suite, "--shard", f"{index}/2").report["shard"] == f"{index}/2"
+    status, comparison = compare(tmp_path / "whole", tmp_path / "parts")
+    assert (status, len(comparison["cases"]), codes(comparison)) == (0, 3, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RELEASED.read_text()[:999], "is not a report"),
+        ("[" * 100000 + "]" * 100000, "is not a report"),
+        ('{"schema_version": 2}', "this isograd reads 1"),
+        ('{"schema_version": 1, "cases": 3}', "is damaged"),
+        ('{"cases": []}', "has no schema_version"),
+    ],
+    ids=range(5),
+)
+def test_what_is_no_report_is_named(tmp_path, text, message):
+    (tmp_path / "bad.json").write_text(text)
+    done = isograd("compare", RELEASED, tmp_path / "bad.json")
+    assert (done.returncode, message in done.stderr, "bad.json" in done.stderr) == (2, True, True), done.stderr
+
+
+def test_bad_usage(tmp_path):
+    for arguments, message in [
+        ([RELEASED], "only one run"),
+        ([RELEASED, tmp_path], "has no report.json"),
+        ([RELEASED, tmp_path / "none"], "No such file"),
+        ([RELEASED, RELEASED, "--threshold", "10"], "write 0.1 or 10%"),
+    ]:
+        done = isograd("compare", *arguments)
+        assert (done.returncode, message in done.stderr) == (2, True), done.stderr

@@ -1,0 +1,41 @@
+"""Reports for tests to read, made by editing one that a release wrote."""
+
+import copy
+import json
+
+from driver import ROOT
+
+# Written before reports named their shard, launcher or transports.
+RELEASED = ROOT / "tests/reports/released-1.json"
+MARKUP = """=1+1 </script><img src=x onerror="document.title='ran'"> ]]> & `a` | *b* [c](d) $(touch ran) \\ é"""
+
+
+def report(cases=3, **head):
+    """Passing cases named c0, c1 and so on, timed by bench on a quiet machine."""
+    content = json.loads(RELEASED.read_text())
+    sound = content["cases"][0]
+    content["cases"] = [copy.deepcopy(sound) | {"id": f"c{number}"} for number in range(cases)]
+    for case in content["cases"]:
+        set_speed(case, 1000)
+    return content | head
+
+
+def set_speed(case, tokens_per_second, noise=0.005):
+    median = 512 / tokens_per_second
+    rounds = [median * (1 + noise * sign) for sign in (-1, 0, 1)]
+    case["metrics"]["tokens_per_second"] = tokens_per_second
+    case["metrics"]["step_seconds"] |= {"median": median, "round_medians": rounds}
+
+
+def set_outcome(case, status, code="gradient-scale", expected="pass"):
+    finding = {"code": code, "message": "why.", "ranks": [], "tensors": [], "step": 0, "details": "", "warning": False}
+    case |= {"status": status, "expected": expected, "as_expected": status == expected}
+    case |= {"findings": [] if status == "pass" else [finding], "expected_reason": "Known." * (expected != "pass")}
+
+
+def save(folder, content, selected=None, stopped=None):
+    count = len(content["cases"])
+    content["summary"] |= {"selected": selected or count, "finished": count, "stopped": stopped}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "report.json").write_text(json.dumps(content))
+    return folder
