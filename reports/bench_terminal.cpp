@@ -148,7 +148,7 @@ std::string engine_table(const Results& results) {
   return ratios.empty() ? "" : "\nThe native engine's figures over another's\n" + table.render("  ");
 }
 
-std::string extras(const CaseResult& result, const fs::path& folder) {
+std::string extras(const CaseResult& result) {
   const BenchResult bench = result.bench.value_or(BenchResult{});
   std::string text;
   if (bench.power) {
@@ -174,7 +174,6 @@ std::string extras(const CaseResult& result, const fs::path& folder) {
     text += cat("\nBus bandwidth for ", printable(result.id),
                 result.oversubscribed ? ", on shared cores or GPUs\n" : "\n", table.render("  "));
   }
-  if (bench.timeline) text += cat("\nTimeline, for Perfetto: ", printable((folder / *bench.timeline).string()), '\n');
   return text;
 }
 
@@ -183,8 +182,13 @@ std::string extras(const CaseResult& result, const fs::path& folder) {
 std::string bench_text(const Results& results, const fs::path& folder) {
   std::string text = any_has(results, &Metrics::step_seconds) ? rank_tables(results).substr(1) + "\n" : "";
   text += speed_table(results) + engine_table(results);
-  for (const CaseResult* result : results) text += extras(*result, folder);
-  return text;
+  std::string timelines;
+  for (const CaseResult* result : results) {
+    text += extras(*result);
+    if (const std::optional<std::string> path = result->bench.value_or(BenchResult{}).timeline)
+      timelines += cat("  ", printable((folder / *path).string()), '\n');
+  }
+  return timelines.empty() ? text : cat(text, "\nTimelines, for Perfetto\n", timelines);
 }
 
 }  // namespace isograd

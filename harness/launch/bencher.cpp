@@ -177,8 +177,8 @@ void Bencher::sweep(Entry& entry) {
     const auto gpus = static_cast<double>(machine_.gpus_of(entry.placement, entry.c.layout.world_size()).size());
     sweep.chosen_watts = choose_power_limit(sweep.points, options_.power_goal, limits_->most_watts() * gpus);
     limits_->set(sweep.chosen_watts);
-    time_until_settled({&entry});
     bench_of(entry.result).power = sweep;
+    time_until_settled({&entry});
   }
   limits_->set(std::nullopt);
 }
@@ -201,7 +201,7 @@ void Bencher::add_limits(std::vector<Entry>& entries) const {
 std::optional<double> Bencher::peak_flops(const Entry& entry) {
   if (options_.peak_tflops > 0) return options_.peak_tflops * 1e12;
   const auto [known, is_new] = peaks_.try_emplace(entry.c.workload.precision);
-  if (!is_new) return known->second;
+  if (!is_new || interruption()) return known->second;
   const Case single = resolve_case({{"precision", entry.c.config.at("precision")}});
   Entry probe{single, machine_.place({entry.placement.device, "mpi"}, single), describe_case(single)};
   perform({&probe}, Duty::Peak,
@@ -277,9 +277,7 @@ void Bencher::add_collectives(const Entries& entries) {
   });
 }
 
-void Bencher::run(std::vector<Entry> entries) {
-  const size_t count = entries.size();
-  if (options_.limit) add_limits(entries);
+void Bencher::measure(std::vector<Entry>& entries) {
   const auto those = [&](auto wanted) {
     Entries chosen;
     for (Entry& entry : entries) {
@@ -300,10 +298,35 @@ void Bencher::run(std::vector<Entry> entries) {
              (entry.is_sound() || entry.result.verdict.status == Status::Fail);
     }));
   }
-  std::vector<CaseResult*> results;
-  for (size_t i = 0; i < count; ++i) results.push_back(&entries[i].result);
-  add_scaling(results);
-  for (size_t i = 0; i < count; ++i) listener_.on_result(i, entries[i].result);
+}
+
+void Bencher::run(std::vector<Entry> entries) {
+  if (options_.limit) add_limits(entries);
+  // One round gives no interval, and may be a sweep's trial.
+  const auto has_result = [](const Entry& entry) {
+    return !entry.silent && (!entry.is_sound() || entry.rounds.size() > 1);
+  };
+  const auto publish = [&] {
+    std::vector<CaseResult*> results;
+    for (Entry& entry : entries) {
+      if (has_result(entry)) results.push_back(&entry.result);
+    }
+    add_scaling(results);
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (has_result(entries[i])) listener_.on_result(i, entries[i].result);
+    }
+  };
+  try {
+    measure(entries);
+  } catch (const std::runtime_error&) {
+    if (!interruption()) throw;
+    for (Entry& entry : entries) {
+      if (has_result(entry) && entry.is_sound()) add_figures(entry, entries);
+    }
+    publish();
+    throw;
+  }
+  publish();
 }
 
 }  // namespace isograd

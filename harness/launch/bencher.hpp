@@ -42,7 +42,7 @@ class Bencher {
   Bencher(const Programs& programs, const Machine& machine, BenchOptions options, fs::path out, PowerLimits* limits,
           Listener listener);
 
-  /// Throws if a signal comes.
+  /// Throws if a signal comes, after it has given the results that it has by then.
   void run(std::vector<Entry> entries);
 
  private:
@@ -57,6 +57,7 @@ class Bencher {
   bool is_settled(const Entry& entry) const;
   void sweep(Entry& entry);
   void add_limits(std::vector<Entry>& entries) const;
+  void measure(std::vector<Entry>& entries);
   void add_figures(Entry& entry, const std::vector<Entry>& all);
   void add_timelines(const Entries& entries);
   void add_collectives(const Entries& entries);

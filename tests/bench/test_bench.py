@@ -1,9 +1,11 @@
 """`isograd bench`: what it reports, and never how fast that is."""
 
 import json
+import signal
+import subprocess
 
 import pytest
-from driver import check, isograd, run, write_suite
+from driver import BIN, check, isograd, read_report, run, write_suite
 
 QUICK = ["--steps", 1, "--seconds", 0.1]
 
@@ -129,3 +131,16 @@ def test_a_model_too_large_to_judge_is_gated_on_a_smaller_one(tmp_path):
 def test_power_options_need_a_sweep_and_gpus(tmp_path):
     assert "requires --power-limits" in isograd("bench", "--power-goal", "energy").stderr
     assert "needs ranks on GPUs" in isograd("bench", "--device", "cpu", "--power-limits", "300", cwd=tmp_path).stderr
+
+
+def test_an_interrupted_bench_keeps_the_rounds_that_it_has(tmp_path):
+    options = ["--model", "mlp-tiny", "--layout", "ddp=2", "--seconds", "8", "--margin", "0.000001", "--out", tmp_path]
+    with subprocess.Popen([BIN / "isograd", "bench", *options], stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("round 3") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=60)
+    report = read_report(tmp_path)
+    (case,) = report["cases"]
+    assert (process.returncode, report["summary"]["stopped"]) == (3, "interrupted by SIGINT")
+    assert (case["bench"]["rounds"] >= 2, case["bench"]["settled"]) == (True, False)
+    assert case["metrics"]["tokens_per_second"] > 0
