@@ -31,8 +31,9 @@ void add_cells(const ComparedCase& c, const Column& column, std::vector<std::str
   for (const std::optional<Figures>& side :
        c.runs.size() > most_side_by_side ? std::vector{c.baseline, c.runs.back()} : c.runs) {
     const bool other = side && !workload.empty() && side->workload != workload;
-    const std::string mark =
-        column.figure != &Figures::tokens_per_second ? "" : (side && side->oversubscribed ? "*" : " ");
+    const std::string mark = column.figure != &Figures::tokens_per_second
+                                 ? ""
+                                 : (side && side->oversubscribed && side->tokens_per_second ? "*" : " ");
     cells.push_back(other ? "other" + mark : cell(side.value_or(Figures{}).*column.figure, column.format) + mark);
   }
   if (column.change == nullptr) return;
@@ -114,13 +115,20 @@ std::string terminal_text(const Comparison& comparison) {
   const auto line = [](const Finding& finding) {
     return cat(finding.warning ? "note: " : "", finding.code, ": ", finding.message);
   };
-  // What matters most comes last, where a terminal shows it.
-  std::ranges::stable_sort(cases, {}, &ComparedCase::regressed);
+  // What matters most comes last, where a terminal shows it. Cases with the same to say share a paragraph.
+  std::map<std::pair<bool, std::string>, std::vector<const ComparedCase*>> groups;
   for (const ComparedCase* c : cases) {
-    if (c->findings.empty()) continue;
-    text += cat('\n', printable(c->id), '\n');
-    for (const Finding& finding : c->findings) text += wrap(line(finding), "  ");
-    if (c->regressed()) text += cat("  reproduce: ", printable(c->reproduce), '\n');
+    std::string said;
+    for (const Finding& finding : c->findings) said += wrap(line(finding), "  ");
+    if (!said.empty()) groups[{c->regressed(), said}].push_back(c);
+  }
+  for (const auto& [key, group] : groups) {
+    std::vector<std::string> ids;
+    for (const ComparedCase* c : group) ids.push_back(c->id);
+    text += cat('\n', wrap(some_of(ids, 6)), key.second);
+    if (key.first)
+      text += cat(group.size() == 1 ? "  reproduce: " : "  reproduce the first: ", printable(group.front()->reproduce),
+                  '\n');
   }
   for (const Finding& finding : comparison.findings) text += '\n' + wrap(line(finding));
   return text + '\n' + wrap(comparison.verdict);

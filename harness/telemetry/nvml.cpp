@@ -5,8 +5,22 @@
 #include <array>
 
 #include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
 
 namespace isograd {
+namespace {
+
+void* load() {
+  constexpr const char* name = "libnvidia-ml.so.1";
+  // A keeper on another host gets LD_LIBRARY_PATH only after the loader has read it.
+  for (const std::string& folder : split(environment_variable("LD_LIBRARY_PATH").value_or(""), ':')) {
+    if (void* library = folder.starts_with('/') ? dlopen(cat(folder, '/', name).c_str(), RTLD_NOW) : nullptr)
+      return library;
+  }
+  return dlopen(name, RTLD_NOW);
+}
+
+}  // namespace
 
 template <class Function>
 Function* Nvml::symbol(const char* name) const {
@@ -21,7 +35,7 @@ void Nvml::call(const char* name, Arguments... arguments) const {
   if (code != 0) fail(name, " answers ", quote(symbol<const char*(int)>("nvmlErrorString")(code)));
 }
 
-Nvml::Nvml() : library_(dlopen("libnvidia-ml.so.1", RTLD_NOW)) {
+Nvml::Nvml() : library_(load()) {
   if (library_ == nullptr) fail("NVML cannot be loaded: ", dlerror());
   call("nvmlInit_v2");
   unsigned count = 0;

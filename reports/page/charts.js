@@ -48,7 +48,9 @@ const valuesAt = (series, slot, format) => series.map((one) => `${one.name} ${fo
 
 // `joined` draws across slots in which a series has no value.
 function lineChart({ series, names, across, format, from, joined, readout }) {
-  const [low, high] = extent(series.flatMap((one) => one.values));
+  const [least, high] = extent(series.flatMap((one) => one.values));
+  // A flat line's axis would otherwise blow rounding up to the whole height.
+  const low = Math.min(least, high - 0.01 * Math.abs(high));
   const draw = (x, y) => series.map(({ values, colour, dashed }) => {
     const points = values.flatMap((value, slot) => (known(value) ? [{ slot, at: `${x(slot)} ${y(value)}` }] : []));
     const path = points.map(({ slot, at }, i) => (i > 0 && (joined || points[i - 1].slot === slot - 1) ? "L" : "M") + at);

@@ -2,6 +2,8 @@
 
 const regressed = (c) => c.findings.some((finding) => !finding.warning);
 
+const brokeDown = (c) => c.findings.some(({ code }) => ["new-failure", "still-failing", "vanished"].includes(code));
+
 const comparedFigures = [
   { name: "tokens/s", key: "tokens_per_second", format: count, change: "speed", better: "faster", worse: "slower" },
   { name: "memory", key: "peak_memory_bytes", format: bytes, change: "memory", better: "less", worse: "more" },
@@ -13,7 +15,7 @@ function changeCell(change, { better, worse }) {
   if (!change) return "";
   const [word, tone] = { same: ["same"], noisy: ["too noisy", "known"], better: [better, "good"], worse: [worse, "bad"] }[change.trend];
   const size = Math.round(100 * (change.ratio - 1));
-  return el("span", { class: tone }, `${size > 0 ? "+" : ""}${size}%${change.margin < 0.005 ? "" : ` ±${percent(change.margin)}`} ${word}`);
+  return el("span", { class: tone }, size === 0 && change.margin < 0.015 ? word : `${size > 0 ? "+" : ""}${size}%${change.margin < 0.005 ? "" : ` ±${percent(change.margin)}`} ${word}`);
 }
 
 // A run that trained something else has no figure to set beside the others.
@@ -52,7 +54,7 @@ function comparisonPage(main, comparison) {
   const labels = few ? runs.map((run) => run.label) : ["base", runs.at(-1).label];
   const headings = figures.flatMap(({ name, change }) => [...labels.map((label, i) => `>${i ? "" : name} ${label}`), ...(change ? [""] : [])]);
   const cells = (c) => [
-    link(c), el("span", { class: regressed(c) ? "bad" : undefined }, c.runs.at(-1)?.result ?? (regressed(c) ? "vanished" : "–")),
+    link(c), el("span", { class: brokeDown(c) ? "bad" : undefined }, c.runs.at(-1)?.result ?? (regressed(c) ? "vanished" : "–")),
     ...figures.flatMap((figure) => [
       ...(few ? c.runs : [c.baseline, c.runs.at(-1)]).map((side) =>
         figure.format(figureIn(c, side, figure.key)) + (figure.change === "speed" && side?.oversubscribed ? "*" : "")),

@@ -15,7 +15,7 @@ function findingsSection(cases, link) {
 }
 
 function matrixSection(cases, choose) {
-  const columnOf = (c) => [c.engine, c.model, c.precision].join(" ");
+  const columnOf = (c) => [c.engine, c.model, c.precision].join("\n");
   const columns = [...groupBy(cases, columnOf).keys()].sort();
   const mark = (c) => el("button", {
     class: `mark ${toneOf(c)}`, "data-index": c.index, title: `${c.id}: ${c.outcome}`, "aria-label": `${c.id}: ${c.outcome}`, onclick: () => choose(c),
@@ -27,8 +27,7 @@ function matrixSection(cases, choose) {
     const cells = groupBy(group, columnOf);
     return [layout, String(group[0].world_size), ...columns.map((column) => cells.get(column)?.map(mark))];
   });
-  const grid = table(["layout", ">ranks", ...columns.map((column) => ` ${column}`)], rows);
-  for (const heading of grid.querySelectorAll("th")) heading.style.cssText = "white-space:normal;width:min-content";
+  const grid = table(["layout", ">ranks", ...columns], rows);
   return section("matrix", "Layouts", faint("✓ passed, ✕ failed, ! no verdict, – did not pass, as expected. Choose one to see it below."), grid);
 }
 

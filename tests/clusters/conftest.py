@@ -31,7 +31,8 @@ def wait_until(condition, what, seconds=60):
 class Hosts:
     def __init__(self, folder):
         self.folder, self.holders = folder, {}
-        self.env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+        # MPICH's UCX would see one kernel, and go round the cable through shared memory.
+        self.env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "UCX_TLS": "tcp,self"}
         (folder / "ssh").write_text(SSH.format(folder=folder))
         (folder / "ssh").chmod(0o755)
         (folder / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 node1\n10.77.0.2 node2\n")

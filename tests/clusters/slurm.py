@@ -1,4 +1,4 @@
-"""A real Slurm on the two hosts, from Debian's slurmctld, slurmd, slurm-client and munge."""
+"""A real Slurm on the two hosts, from Debian's slurmctld, slurmd, slurm-client, munge and libpmix-dev."""
 
 import os
 import shutil
@@ -19,6 +19,7 @@ SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
+TmpFS=/dev/shm
 MailProg=/bin/true
 NodeName=node[1-2] CPUs=8
 PartitionName=all Nodes=ALL Default=YES
@@ -27,7 +28,7 @@ PartitionName=all Nodes=ALL Default=YES
 
 @pytest.fixture(scope="module")
 def slurm(hosts):
-    assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client munge"
+    assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client munge libpmix-dev"
     folder = hosts.folder
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
@@ -67,9 +68,9 @@ def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_second_night(slu
 
 @pytest.mark.parametrize("engine", ["native", "pytorch"])
 def test_srun_starts_the_ranks(slurm, tmp_path, engine):
-    launcher = f"srun --mpi={'pmi2' if os.environ.get('ISOGRAD_MPI') == 'mpich' else 'pmix'} --cpu-bind=none"
+    launcher = f"srun --mpi={'pmi2' if os.environ.get('ISOGRAD_MPI') == 'mpich' else 'pmix'}"
     arguments = ("--layout", "pp=2,ddp=2", "--engine", engine, "--launcher", launcher)
-    done = slurm.run(tmp_path, "run", *arguments, before=("salloc", "--nodes=2", "--ntasks=4"))
+    done = slurm.run(tmp_path, "run", *arguments, before=("salloc", "--nodes=2", "--ntasks-per-node=2"))
     assert done.status == 0, done.output
     assert hosts_by_rank(done.cases[0]) == ["node1", "node1", "node2", "node2"]
 

@@ -1,7 +1,10 @@
 """The pages in Firefox, used as a reader would. scripts/test-page runs this."""
 
 import copy
+import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from driver import isograd, run_cases
@@ -40,9 +43,11 @@ class Page:
 def page():
     options = webdriver.FirefoxOptions()
     options.add_argument("--headless")
-    options.binary_location = shutil.which("firefox")
+    # conda's firefox is a shell script, which the driver refuses.
+    options.binary_location = str(Path(sys.prefix) / "bin/FirefoxApp/firefox")
     options.set_preference("network.dns.disabled", True)
-    with webdriver.Firefox(options, webdriver.FirefoxService(shutil.which("geckodriver"))) as browser:
+    env = os.environ | {"LD_LIBRARY_PATH": f"{sys.prefix}/lib"}
+    with webdriver.Firefox(options, webdriver.FirefoxService(shutil.which("geckodriver"), env=env)) as browser:
         browser.set_window_size(1280, 900)
         yield Page(browser)
 

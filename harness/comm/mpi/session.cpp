@@ -113,7 +113,9 @@ std::string MpiSession::library_version() {
   check_mpi(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
   std::string line = split(split(text.data(), '\n').front(), ',').front();
   std::ranges::replace(line, '\t', ' ');
-  return trim(line);
+  std::vector<std::string> words = split(line, ' ');
+  std::erase_if(words, [](const std::string& word) { return word.empty() || word == "Version:"; });
+  return join(words, " ");
 }
 
 }  // namespace isograd
