@@ -26,7 +26,7 @@ def compiler_processes() -> str:
     return os.environ.get("ISOGRAD_JOBS") or str(max(1, min(len(os.sched_getaffinity(0)), by_memory)))
 
 
-class BuildPrograms(build_ext):
+class BuildPrograms(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         if importlib.util.find_spec("torch") is None:
             sys.exit("isograd builds against your own PyTorch: install torch, and pass pip --no-build-isolation")

@@ -60,3 +60,7 @@ def run_cases(folder, cases, *arguments, **options):
 
 def check(case, name):
     return next(entry for entry in case["checks"] if entry["name"] == name)
+
+
+def holds_only_reports(folder):
+    return {path.name for path in folder.iterdir()} == {"report.json", "report.html", "report.md", "report.xml"}

@@ -318,10 +318,14 @@ void Bencher::run(std::vector<Entry> entries) {
   };
   try {
     measure(entries);
-  } catch (const std::runtime_error&) {
+  } catch (const std::runtime_error& error) {
     if (!interruption()) throw;
     for (Entry& entry : entries) {
-      if (has_result(entry) && entry.is_sound()) add_figures(entry, entries);
+      if (!has_result(entry) || !entry.is_sound()) continue;
+      add_figures(entry, entries);
+      lose(entry, Status::Error,
+           {"interrupted", cat("the bench was ", error.what(), ", so these are the figures of its first ",
+                               entry.rounds.size(), " rounds.")});
     }
     publish();
     throw;

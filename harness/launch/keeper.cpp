@@ -79,13 +79,13 @@ class Relay {
   std::string path() const { return cat("/proc/self/fd/", memory_); }
 
   /// The calls are most of a record, and matter only once the rank stands still.
-  void publish(const FlightRecord& record, File& log) {
+  void publish(const FlightRecord& record, File& log, bool is_last = false) {
     FlightRecord copy = record;
     const uint64_t mark = copy.progress + static_cast<uint64_t>(copy.call_count);
-    copy.moving = std::exchange(mark_, mark) != mark && copy.ended_at == 0;
+    copy.moving = std::exchange(mark_, mark) != mark && !is_last;
     copy.stopped = process_state(copy.worker_pid).value_or(ProcessState{}).stopped;
     copy.beats = ++beats_;
-    const bool whole = (std::exchange(was_moving_, copy.moving) && !copy.moving) || copy.ended_at != 0;
+    const bool whole = (std::exchange(was_moving_, copy.moving) && !copy.moving) || is_last;
     if (whole) log.sync();
     File(target_, O_WRONLY).write(&copy, whole ? sizeof copy : offsetof(FlightRecord, calls));
   }
@@ -131,6 +131,7 @@ class Keeper {
     FlightRecord& record = mapped.get() = {};
     record.keeper_pid = getpid();
     File log(launch_.log(rank), O_WRONLY | O_CREAT | O_APPEND);
+    if (relay) supervise_signals();
     Variables variables = transport_variables(launch_.nccl_log(rank));
     variables.insert({{rank_variable, cat(rank)}, {local_rank_variable, cat(local_rank_)}, {record_variable, path}});
     Process worker({.arguments = program,
@@ -144,11 +145,14 @@ class Keeper {
     for (int tick = 0; (devices || relay) && !worker.poll(); ++tick, sleep_for(0.05)) {
       if (devices && record.timed) devices->write();
       // This throws once isograd has removed the folder, which ends a rank that its launcher can no longer reach.
-      if (relay && tick % 5 == 0) relay->publish(record, log);
+      if (relay && (tick % 5 == 0 || interruption())) relay->publish(record, log, interruption().has_value());
+      if (interruption()) return 1;
     }
     record.wait_status = worker.wait();
     record.ended_at = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-    if (relay) relay->publish(record, log);
+    if (relay) relay->publish(record, log, /*is_last=*/true);
+    // Once this keeper ends, the launcher kills the others, whose records may hold the cause and are not yet copied.
+    for (int tick = 0; relay && record.wait_status != 0 && tick < 40 && !interruption(); ++tick) sleep_for(0.05);
     return record.wait_status == 0 ? 0 : 1;
   }
 

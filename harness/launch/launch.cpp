@@ -221,7 +221,7 @@ std::optional<Finding> Launch::check(double timeout) {
     return remote_ && !started_ ? find_refusal(folder_.launcher_log()) : std::nullopt;
   }
   // The first rank to die need not be the first whose keeper has said so.
-  if (died) sleep_for(remote_ ? 0.6 : 0.1);
+  if (died) sleep_for(remote_ ? 1.0 : 0.1);
   return explain(launcher_status, patience);
 }
 

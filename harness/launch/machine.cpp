@@ -103,7 +103,8 @@ bool Machine::shares_cores(int world_size) const {
   const std::vector<int> counts = spread(world_size);
   std::map<std::map<std::string, int>, int64_t> taken;
   for (size_t index = 0; index < hosts.size(); ++index) {
-    if ((taken[hosts[index].core_sets] += counts[index] * threads) > hosts[index].cores()) return true;
+    taken[hosts[index].core_sets] += counts[index] * threads;
+    if (taken[hosts[index].core_sets] > hosts[index].cores()) return true;
   }
   return false;
 }
@@ -117,11 +118,11 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
   const bool any_gpu = std::ranges::any_of(hosts, [](const Host& host) { return !host.libraries.gpus.empty(); });
   const bool insists = wants_nccl || request.device == "cuda";
   if (request.device == "cpu" || (!any_gpu && !insists)) return placement;
+  const char* demand = wants_nccl ? "--backend nccl needs a GPU" : "--device cuda needs a GPU";
   if (bare != hosts.end()) {
-    refuse(
-        insists ? (wants_nccl ? "--backend nccl needs a GPU" : "--device cuda needs a GPU") : "other hosts have GPUs",
-        ", but ", launcher.is_local() ? "" : cat("on ", printable(bare->name), ' '), bare->libraries.why_no_gpu,
-        "; use ", wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
+    refuse(insists ? demand : "other hosts have GPUs", ", but ",
+           launcher.is_local() ? "" : cat("on ", printable(bare->name), ' '), bare->libraries.why_no_gpu, "; use ",
+           wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
   }
   require_local_gpu();
   placement.device = "cuda";

@@ -97,11 +97,18 @@ class Tidier {
     previous_ = c;
   }
 
+  /// To the closing quote, or the end of the line if there is none.
+  void skip_string() {
+    for (bool escaped = false; at_ < text_.size() && text_[at_] != '\n';) {
+      const char c = text_[at_++];
+      if (c == '"' && !escaped) return;
+      escaped = c == '\\' && !escaped;
+    }
+  }
+
   void word(size_t start) {
     const char c = text_[start];
-    while (c == '"' && at_ < text_.size() && text_[at_] != '\n' && text_[at_++] != '"') {
-      if (text_[at_ - 1] == '\\' && at_ < text_.size() && text_[at_] != '\n') ++at_;
-    }
+    if (c == '"') skip_string();
     const bool starts_item = open_.empty() || previous_ == ',' || previous_ == '[' || previous_ == '{';
     if (starts_item && !open_.empty()) begin_item(open_.back(), start);
     if (c != '{' && c != '[') return;

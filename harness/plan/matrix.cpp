@@ -75,9 +75,12 @@ class Expansion {
   void multiply(const std::string& axis, const std::vector<WrittenCase>& choices) {
     std::vector<WrittenCase> wider;
     for (WrittenCase& written : cases_) {
+      // Many axes of one value must not copy every case each time.
+      wider.insert(wider.end(), choices.size() - 1, written);
+      wider.push_back(std::move(written));
+      size_t place = wider.size() - choices.size();
       for (const WrittenCase& choice : choices) {
-        WrittenCase& next =
-            &choice == &choices.back() ? wider.emplace_back(std::move(written)) : wider.emplace_back(written);
+        WrittenCase& next = wider[place++];
         for (const auto& [key, line] : choice.lines) {
           if (!next.lines.emplace(key, line).second) {
             reject("/matrix/" + axis, "the key ", quote(key),

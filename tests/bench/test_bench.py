@@ -139,8 +139,7 @@ def test_an_interrupted_bench_keeps_the_rounds_that_it_has(tmp_path):
         assert any(line.startswith("round 3") for line in process.stderr)
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=60)
-    report = read_report(tmp_path)
-    (case,) = report["cases"]
-    assert (process.returncode, report["summary"]["stopped"]) == (3, "interrupted by SIGINT")
+    (case,) = read_report(tmp_path)["cases"]
+    assert (process.returncode, case["status"], case["findings"][0]["code"]) == (3, "error", "interrupted")
     assert (case["bench"]["rounds"] >= 2, case["bench"]["settled"]) == (True, False)
     assert case["metrics"]["tokens_per_second"] > 0

@@ -6,7 +6,7 @@ import sys
 from itertools import pairwise
 
 import pytest
-from driver import ROOT, check, isograd, run, run_cases
+from driver import ROOT, check, holds_only_reports, isograd, run, run_cases
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def test_the_smoke_suite_passes_every_check_and_leaves_only_its_report(smoke):
     assert smoke.status == 0, smoke.output
     for case in smoke.cases:
         assert {entry["status"] for entry in case["checks"] if entry["name"] != "balance"} == {"pass"}
-    assert [path.name for path in smoke.folder.iterdir()] == ["report.json"]
+    assert holds_only_reports(smoke.folder)
 
 
 def test_fp64_gradients_are_within_1e_12_for_three_steps(smoke):

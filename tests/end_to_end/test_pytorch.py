@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from driver import BIN, check, isograd, read_report, run, run_cases
+from driver import BIN, check, holds_only_reports, isograd, read_report, run, run_cases
 from safetensors.numpy import load_file, save_file
 
 TWO_RANKS = [
@@ -31,7 +31,7 @@ def sound(tmp_path_factory):
 
 def test_layouts_pass_and_leave_only_the_report(sound):
     assert sound.status == 0, sound.output
-    assert [path.name for path in sound.folder.iterdir()] == ["report.json"]
+    assert holds_only_reports(sound.folder)
     assert {"python", "pytorch"} <= sound.report["environment"]["versions"].keys()
     for case in sound.cases:
         assert {

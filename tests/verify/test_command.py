@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from driver import BIN, ROOT, isograd, read_report, run
+from driver import BIN, ROOT, holds_only_reports, isograd, read_report, run
 from safetensors.numpy import load_file, save_file
 
 SCRIPT = ROOT / "examples/ddp.py"
@@ -115,4 +115,4 @@ def test_an_interruption_leaves_a_report_and_no_process(tmp_path):
         assert process.wait(30) == 3
     assert read_report(tmp_path / "out")["summary"]["stopped"] == "interrupted by SIGINT"
     assert [path for path in tmp_path.glob("*.pid") if Path("/proc", path.stem).exists()] == []
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["report.json"]
+    assert holds_only_reports(tmp_path / "out")

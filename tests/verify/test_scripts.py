@@ -4,7 +4,7 @@ import os
 import shlex
 
 import pytest
-from driver import ROOT, check, run
+from driver import ROOT, check, holds_only_reports, run
 
 SCRIPTS = ROOT / "tests/verify/scripts"
 SKIP = pytest.mark.skipif(not os.environ.get("ISOGRAD_MORE_TESTS"), reason="set ISOGRAD_MORE_TESTS=1")
@@ -62,7 +62,7 @@ def test_sound_scripts_pass(tmp_path, line, notices):
     assert {check(result.cases[0], name)["status"] for name in ("samples", "gradients", "replicas", "update")} == {
         "pass"
     }
-    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+    assert holds_only_reports(tmp_path)
 
 
 def test_models_that_take_turns_pass_though_one_feeds_the_other(tmp_path):
