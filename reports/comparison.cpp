@@ -275,9 +275,10 @@ class Comparer {
       text +=
           cat(' ', label_of(last_), " has ", count_of(runs_.back().summary.unexpected, "case"), " not as expected.");
     if (2 * trends[Trend::Noisy] > shared)
-      result_.findings.push_back(remark("too-noisy",
-                                        "for most cases a change at the threshold would not show. More nights in the "
-                                        "baseline help, and so does timing with `isograd bench`."));
+      result_.findings.push_back(remark(
+          "too-noisy",
+          cat("for most cases a change at the threshold would not show. More runs in the baseline help, and so does ",
+              runs_.back().cases.front().bench ? "a larger --seconds." : "timing with isograd bench.")));
   }
 
   const std::vector<Report>& runs_;

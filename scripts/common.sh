@@ -130,8 +130,9 @@ configure() {
     openmpi) ;;
     mpich)
       mpi=$(ensure_env mpich mpich) || exit
+      # With no wrapper to ask, CMake would ask pkg-config, and get the system's MPI.
       options+=(-DMPI_CXX_HEADER_DIR="$mpi/include" -DMPI_CXX_LIB_NAMES=mpi -DMPI_mpi_LIBRARY="$mpi/lib/libmpi.so"
-        -DMPI_SKIP_COMPILER_WRAPPER=ON -DMPIEXEC_EXECUTABLE="$mpi/bin/mpiexec")
+        -DMPI_SKIP_COMPILER_WRAPPER=ON -DCMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON -DMPIEXEC_EXECUTABLE="$mpi/bin/mpiexec")
       ;;
     *) die 2 "ISOGRAD_MPI=$ISOGRAD_MPI is not an MPI of the scripts; use openmpi or mpich" ;;
   esac
