@@ -94,9 +94,7 @@ bool check_gradients(const GradientEvidence& evidence, const GradientTolerances&
     const at::Tensor error = evidence.gradients.at(name) - oracle;
     along_oracle += inner_product(error, oracle);
     const double distance = l2(error);
-    // A NaN makes the first share NaN, and std::max then keeps it.
-    const double used =
-        std::max(share(distance, tolerance.l2), share(error.abs().max().item<double>(), tolerance.element));
+    const double used = tolerance.used_by(error);
     if (!ledger.score("gradients", used, evidence.step, name)) failing.push_back(name);
     const bool truly_zero = tolerance.norm < 1e-10 * tolerances.norm;
     list_error(ledger.verdict, name, share(distance, truly_zero ? tolerances.norm : tolerance.norm), used,

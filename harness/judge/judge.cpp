@@ -41,9 +41,10 @@ bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::Pie
   const Tensors parameters = subject.assemble(pieces, trace::parameter_kind);
   auto baseline = alongside(subject, [&] { return rerun.baseline(parameters, step); });
   Evidence evidence{subject, rerun, step, pieces, parameters, rerun.oracle(parameters, step, {}), baseline.get()};
-  const GradientTolerances tolerances(evidence);
+  GradientTolerances tolerances(evidence);
   evidence.baseline.gradients.clear();
   evidence.gradients = subject.assemble(pieces, trace::gradient_kind);
+  tolerances.confirm(evidence);
   const GradientEvidence gradients{step,
                                    pieces,
                                    trace::gradient_kind,

@@ -16,16 +16,20 @@ GradientTolerances::Rounding rounding_of(const Evidence& evidence) {
           master_eps(precision)};
 }
 
+/// In fp64, each moved by up to this share of itself.
+Tensors nudge(const Tensors& parameters, double unit, uint64_t seed) {
+  at::Generator random = at::detail::createCPUGenerator(seed);
+  Tensors nudged;
+  for (const auto& [name, parameter] : parameters)
+    nudged[name] = at::empty_like(parameter, at::kDouble).uniform_(1 - unit, 1 + unit, random).mul_(parameter);
+  return nudged;
+}
+
 }  // namespace
 
 double rounding_sensitivity(const Evidence& evidence) {
   const double unit = (evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps) / 2;
-  at::Generator random = at::detail::createCPUGenerator(/*seed_val=*/0);
-  Tensors nudged;
-  for (const auto& [name, parameter] : evidence.parameters) {
-    nudged[name] = at::empty_like(parameter, at::kDouble).uniform_(1 - unit, 1 + unit, random).mul_(parameter);
-  }
-  const Outcome moved = evidence.rerun.oracle(nudged, evidence.step, {});
+  const Outcome moved = evidence.rerun.oracle(nudge(evidence.parameters, unit, /*seed=*/0), evidence.step, {});
   double distance = 0;
   double norm = 0;
   for (const auto& [name, oracle] : evidence.oracle.gradients) {
@@ -121,6 +125,34 @@ GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<
     entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, rounding.floor * entry.norm);
     entry.element =
         std::max(k * rounding.to_yardstick * entry.element, rounding.floor * gradient.abs().max().item<double>());
+  }
+}
+
+double GradientTolerances::Entry::used_by(const at::Tensor& error) const {
+  // A NaN makes the first share NaN, and std::max then keeps it.
+  return std::max(share(judge::l2(error), l2), share(error.abs().max().item<double>(), element));
+}
+
+void GradientTolerances::confirm(const Evidence& evidence) {
+  // In bf16 both sides round the parameters alike, which is most of the error. In fp64 the yardstick has room already.
+  if (evidence.precision() != Precision::Fp32) return;
+  double worst = 0;
+  for (const auto& [name, gradient] : evidence.gradients)
+    worst = std::max(worst, tensors.at(name).used_by(gradient - evidence.oracle.gradients.at(name)));
+  if (worst <= 1 || worst > k) return;
+  constexpr int draws = 4;
+  for (int draw = 1; draw <= draws; ++draw) {
+    // Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
+    Tensors nudged = nudge(evidence.parameters, fp32_eps, draw);
+    for (auto& [name, parameter] : nudged) parameter = parameter.to(at::kFloat);
+    const Outcome baseline = evidence.rerun.baseline(nudged, evidence.step);
+    const GradientTolerances again(evidence.rerun.oracle(nudged, evidence.step, {}).gradients, {&baseline.gradients},
+                                   rounding_of(evidence));
+    for (auto& [name, entry] : tensors) {
+      entry.l2 = std::max(entry.l2, again.tensors.at(name).l2);
+      entry.element = std::max(entry.element, again.tensors.at(name).element);
+    }
+    scale = std::max(scale, again.scale);
   }
 }
 

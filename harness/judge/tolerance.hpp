@@ -65,6 +65,8 @@ struct GradientTolerances {
 
     /// A wider tolerance could not tell the gradient from half of it.
     bool judged() const { return l2 <= norm / 2; }
+    /// NaN if the error has one.
+    double used_by(const at::Tensor& error) const;
   };
 
   struct Rounding {
@@ -76,6 +78,10 @@ struct GradientTolerances {
   /// Each of `reruns` differs from the oracle by rounding alone. The farthest gives the yardstick.
   GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns, const Rounding& rounding);
   explicit GradientTolerances(const Evidence& evidence);
+
+  /// Where one token amplifies rounding, a tensor's error is nearly one random number, and one baseline's can be small
+  /// by luck. So if the subject's gradients narrowly miss, this draws one device's error a few more times.
+  void confirm(const Evidence& evidence);
 
   std::map<std::string, Entry> tensors;
   double norm = 0;            ///< Of the oracle's whole gradient.

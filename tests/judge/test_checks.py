@@ -291,3 +291,17 @@ def test_a_workload_that_rounding_overwhelms_is_neither_passed_nor_blamed(tmp_pa
         ("fp32", "pass"),
     }
     assert {f["code"] for case in result.cases for f in case["findings"]} == {"ill-conditioned"}
+
+
+def test_a_baseline_that_is_exact_by_luck_raises_no_alarm(tmp_path):
+    narrow = {"layers": 10, "hidden": 8, "heads": 1, "kv_heads": 1, "ffn": 22, "vocab": 195, "tied": True}
+    data = {"batch": 40, "seq_len": 4, "seed": 797416638, "dropout": 0.4, "freeze": ["embed.*"]}
+    result = run_cases(tmp_path, [{"layout": "pp=7,microbatches=13,accumulate=3", **narrow, **data}], "--device", "cpu")
+    assert result.status == 0, result.output
+
+
+def test_further_baselines_do_not_excuse_a_narrow_miss(trace):
+    trace.values(0, f"gradient/{MATRIX}", times(1 + 1.2e-5))
+    failed = next(check for check in trace.judge()["checks"] if check["status"] == "fail")
+    assert (failed["name"], failed["tensor"]) == ("gradients", MATRIX)
+    assert failed["tolerance_used"] < 4
