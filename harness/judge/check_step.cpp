@@ -85,6 +85,25 @@ bool check_loss(const Evidence& evidence, Ledger& ledger) {
   return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
 }
 
+bool review_narrow_miss(const Evidence& evidence, GradientTolerances& tolerances, Ledger& ledger) {
+  // An fp64 yardstick has room for this already.
+  const double used = evidence.precision() == Precision::Fp64 ? 0 : tolerances.used_by(evidence);
+  if (std::isnan(used) || used <= 1 || used > k) return true;
+  const GradientTolerances redrawn = tolerances.redrawn(evidence);
+  if (redrawn.used_by(evidence) > 1) return true;
+  if (evidence.precision() == Precision::Fp32) {
+    tolerances = redrawn;
+    return true;
+  }
+  // A bug can be as small as bf16's tolerance, so the wider one must not give a pass.
+  return ledger.abstain(
+      {.code = "ill-conditioned",
+       .message = cat("the gradients use ", significant(used, 2), " times their tolerance at step ", evidence.step,
+                      ", but one device's own rounding error varies by as much here, so a bug could not be told from "
+                      "it. Use a finer precision, a wider model or a larger batch."),
+       .step = evidence.step});
+}
+
 bool check_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
   std::vector<std::string> failing;
   double along_oracle = 0;
@@ -96,7 +115,7 @@ bool check_gradients(const GradientEvidence& evidence, const GradientTolerances&
     const double distance = l2(error);
     const double used = tolerance.used_by(error);
     if (!ledger.score("gradients", used, evidence.step, name)) failing.push_back(name);
-    const bool truly_zero = tolerance.norm < 1e-10 * tolerances.norm;
+    const bool truly_zero = tolerances.is_zero(tolerance);
     list_error(ledger.verdict, name, share(distance, truly_zero ? tolerances.norm : tolerance.norm), used,
                tolerance.judged());
   }

@@ -44,7 +44,6 @@ bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::Pie
   GradientTolerances tolerances(evidence);
   evidence.baseline.gradients.clear();
   evidence.gradients = subject.assemble(pieces, trace::gradient_kind);
-  tolerances.confirm(evidence);
   const GradientEvidence gradients{step,
                                    pieces,
                                    trace::gradient_kind,
@@ -57,7 +56,8 @@ bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::Pie
   return check_baseline(evidence, tolerances, ledger) && check_loss(evidence, ledger) &&
          replicas.check_gradients(pieces, gradients.kind, gradients.names, ranks_of(subject, step), tolerances, step,
                                   ledger) &&
-         check_gradients(gradients, tolerances, ledger) && check_grad_norm(evidence, ledger) &&
+         review_narrow_miss(evidence, tolerances, ledger) && check_gradients(gradients, tolerances, ledger) &&
+         check_grad_norm(evidence, ledger) &&
          replicas.check_parameters(next, subject.names(trace::parameter_kind), ranks_of(subject, step + 1), parameters,
                                    step + 1, ledger) &&
          check_update(evidence, next, ledger);

@@ -117,8 +117,8 @@ GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<
   }
   for (auto& [name, entry] : tensors) {
     const at::Tensor& gradient = oracle.at(name);
-    // A few elements are too small a sample of what rounding does.
-    if (gradient.numel() < 16) {
+    // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
+    if (gradient.numel() < 16 || is_zero(entry)) {
       entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(gradient.numel())));
       entry.element = std::max(entry.element, largest_rms);
     }
@@ -133,27 +133,34 @@ double GradientTolerances::Entry::used_by(const at::Tensor& error) const {
   return std::max(share(judge::l2(error), l2), share(error.abs().max().item<double>(), element));
 }
 
-void GradientTolerances::confirm(const Evidence& evidence) {
-  // In bf16 both sides round the parameters alike, which is most of the error. In fp64 the yardstick has room already.
-  if (evidence.precision() != Precision::Fp32) return;
+double GradientTolerances::used_by(const Evidence& evidence) const {
   double worst = 0;
-  for (const auto& [name, gradient] : evidence.gradients)
-    worst = std::max(worst, tensors.at(name).used_by(gradient - evidence.oracle.gradients.at(name)));
-  if (worst <= 1 || worst > k) return;
-  constexpr int draws = 4;
-  for (int draw = 1; draw <= draws; ++draw) {
+  double along_oracle = 0;
+  for (const auto& [name, gradient] : evidence.gradients) {
+    const at::Tensor& oracle = evidence.oracle.gradients.at(name);
+    const at::Tensor error = gradient - oracle;
+    worst = std::max(worst, tensors.at(name).used_by(error));
+    along_oracle += inner_product(error, oracle);
+  }
+  return std::max(share(std::abs(along_oracle), norm * norm) / scale, worst);
+}
+
+GradientTolerances GradientTolerances::redrawn(const Evidence& evidence) const {
+  GradientTolerances farthest = *this;
+  for (int draw = 1; draw <= further_baselines; ++draw) {
     // Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
-    Tensors nudged = nudge(evidence.parameters, fp32_eps, draw);
+    Tensors nudged = nudge(evidence.parameters, evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps, draw);
     for (auto& [name, parameter] : nudged) parameter = parameter.to(at::kFloat);
     const Outcome baseline = evidence.rerun.baseline(nudged, evidence.step);
     const GradientTolerances again(evidence.rerun.oracle(nudged, evidence.step, {}).gradients, {&baseline.gradients},
                                    rounding_of(evidence));
-    for (auto& [name, entry] : tensors) {
+    for (auto& [name, entry] : farthest.tensors) {
       entry.l2 = std::max(entry.l2, again.tensors.at(name).l2);
       entry.element = std::max(entry.element, again.tensors.at(name).element);
     }
-    scale = std::max(scale, again.scale);
+    farthest.scale = std::max(farthest.scale, again.scale);
   }
+  return farthest;
 }
 
 }  // namespace isograd::judge

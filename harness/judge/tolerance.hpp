@@ -10,6 +10,7 @@ namespace isograd::judge {
 
 /// How many yardsticks the subject may be from the oracle.
 constexpr double k = 8;
+constexpr int further_baselines = 4;
 
 constexpr double fp64_eps = std::numeric_limits<double>::epsilon();
 constexpr double fp32_eps = std::numeric_limits<float>::epsilon();
@@ -79,9 +80,12 @@ struct GradientTolerances {
   GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns, const Rounding& rounding);
   explicit GradientTolerances(const Evidence& evidence);
 
-  /// Where one token amplifies rounding, a tensor's error is nearly one random number, and one baseline's can be small
-  /// by luck. So if the subject's gradients narrowly miss, this draws one device's error a few more times.
-  void confirm(const Evidence& evidence);
+  /// But for the oracle's own rounding, as a key bias's gradient is.
+  bool is_zero(const Entry& entry) const { return entry.norm < 1e-10 * norm; }
+  /// The largest share, of a tensor or of the scale. NaN if a gradient has one.
+  double used_by(const Evidence& evidence) const;
+  /// With the farthest of this baseline and some further ones as the yardstick.
+  GradientTolerances redrawn(const Evidence& evidence) const;
 
   std::map<std::string, Entry> tensors;
   double norm = 0;            ///< Of the oracle's whole gradient.

@@ -305,3 +305,18 @@ def test_further_baselines_do_not_excuse_a_narrow_miss(trace):
     failed = next(check for check in trace.judge()["checks"] if check["status"] == "fail")
     assert (failed["name"], failed["tensor"]) == ("gradients", MATRIX)
     assert failed["tolerance_used"] < 4
+
+
+def test_in_bf16_a_miss_that_a_lucky_baseline_explains_gets_no_verdict(tmp_path):
+    narrow = {"model": "gpt2-tiny", "hidden": 10, "heads": 5, "ffn": 118, "vocab": 119, "tied": False}
+    case = {"layout": "tp=5", "precision": "bf16", "batch": 13, "seq_len": 2, "seed": 2092804019, **narrow}
+    (done,) = run_cases(tmp_path, [case], "--device", "cpu").cases
+    # Another CPU's kernels may round so that there is no miss.
+    assert [finding["code"] for finding in done["findings"]] == ["ill-conditioned"] * (done["status"] != "pass")
+
+
+def test_a_gradient_that_is_truly_zero_may_be_rounding(tmp_path):
+    tiny = {"model": "gpt2-tiny", "layers": 1, "hidden": 16, "heads": 1, "ffn": 8, "vocab": 157, "freeze": ["embed.*"]}
+    case = {"layout": "single", "precision": "fp64", "batch": 2, "seq_len": 2, "seed": 1855289240, **tiny}
+    result = run_cases(tmp_path, [case], "--device", "cpu")
+    assert result.status == 0, result.output
