@@ -46,9 +46,7 @@ bool counts_match(const Evidence& evidence) {
 }  // namespace
 
 bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
-  double cap = baseline_cap(evidence.precision());
-  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can.
-  if (tolerances.baseline_error > cap) cap = std::max(cap, k * rounding_sensitivity(evidence));
+  const double cap = baseline_limit(evidence, tolerances.baseline_error);
   const bool too_coarse = k * tolerances.baseline_error * yardstick_scale(evidence.precision()) > 0.5;
   if (too_coarse && tolerances.baseline_error <= cap) {
     return ledger.abstain(
@@ -85,12 +83,12 @@ bool check_loss(const Evidence& evidence, Ledger& ledger) {
   return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
 }
 
-bool review_narrow_miss(const Evidence& evidence, GradientTolerances& tolerances, Ledger& ledger) {
+bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances, Ledger& ledger) {
   // An fp64 yardstick has room for this already.
-  const double used = evidence.precision() == Precision::Fp64 ? 0 : tolerances.used_by(evidence);
+  const double used = evidence.precision() == Precision::Fp64 ? 0 : tolerances.used_by(errors);
   if (std::isnan(used) || used <= 1 || used > k) return true;
   const GradientTolerances redrawn = tolerances.redrawn(evidence);
-  if (redrawn.used_by(evidence) > 1) return true;
+  if (redrawn.used_by(errors) > 1) return true;
   if (evidence.precision() == Precision::Fp32) {
     tolerances = redrawn;
     return true;
@@ -104,24 +102,19 @@ bool review_narrow_miss(const Evidence& evidence, GradientTolerances& tolerances
        .step = evidence.step});
 }
 
-bool check_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
+bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors, const GradientTolerances& tolerances, Ledger& ledger) {
   std::vector<std::string> failing;
-  double along_oracle = 0;
   for (const std::string& name : evidence.names) {
     const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);
-    const at::Tensor& oracle = evidence.oracle.at(name);
-    const at::Tensor error = evidence.gradients.at(name) - oracle;
-    along_oracle += inner_product(error, oracle);
-    const double distance = l2(error);
+    const GradientErrors::Entry& error = errors.tensors.at(name);
     const double used = tolerance.used_by(error);
     if (!ledger.score("gradients", used, evidence.step, name)) failing.push_back(name);
     const bool truly_zero = tolerances.is_zero(tolerance);
-    list_error(ledger.verdict, name, share(distance, truly_zero ? tolerances.norm : tolerance.norm), used,
+    list_error(ledger.verdict, name, share(error.l2, truly_zero ? tolerances.norm : tolerance.norm), used,
                tolerance.judged());
   }
   note_unjudged(ledger);
-  const double scale_error = share(std::abs(along_oracle), tolerances.norm * tolerances.norm);
-  const bool holds = failing.empty() && ledger.score("gradients", scale_error / tolerances.scale, evidence.step,
+  const bool holds = failing.empty() && ledger.score("gradients", tolerances.scale_used_by(errors), evidence.step,
                                                      "(scale of the whole model)");
   return holds || ledger.reject("gradients", explain_gradients(evidence, tolerances, failing));
 }

@@ -13,7 +13,7 @@ GradientTolerances::Rounding rounding_of(const Evidence& evidence) {
   return {yardstick_scale(precision),
           gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
                          static_cast<double>(layout.dp()) * layout.passes() * layout.tp),
-          master_eps(precision)};
+          master_eps(precision), /*zeros_cancel=*/true};
 }
 
 /// In fp64, each moved by up to this share of itself.
@@ -25,8 +25,8 @@ Tensors nudge(const Tensors& parameters, double unit, uint64_t seed) {
   return nudged;
 }
 
-}  // namespace
-
+/// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
+/// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
 double rounding_sensitivity(const Evidence& evidence) {
   const double unit = (evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps) / 2;
   const Outcome moved = evidence.rerun.oracle(nudge(evidence.parameters, unit, /*seed=*/0), evidence.step, {});
@@ -37,6 +37,14 @@ double rounding_sensitivity(const Evidence& evidence) {
     norm = std::hypot(norm, l2(oracle));
   }
   return share(distance, norm);
+}
+
+}  // namespace
+
+double baseline_limit(const Evidence& evidence, double error) {
+  const double cap = baseline_cap(evidence.precision());
+  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can.
+  return error > cap ? std::max(cap, k * rounding_sensitivity(evidence)) : cap;
 }
 
 double norm_allowance(const Tensors& gradients, Precision precision) {
@@ -85,6 +93,15 @@ at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, c
   return at::where(error.eq(0), 0.0, error / (usual + k * yardstick));
 }
 
+GradientErrors::GradientErrors(const GradientEvidence& evidence) {
+  for (const std::string& name : evidence.names) {
+    const at::Tensor& oracle = evidence.oracle.at(name);
+    const at::Tensor error = evidence.gradients.at(name) - oracle;
+    tensors[name] = {l2(error), error.abs().max().item<double>()};
+    along_oracle += inner_product(error, oracle);
+  }
+}
+
 GradientTolerances::GradientTolerances(const Evidence& evidence)
     : GradientTolerances(evidence.oracle.gradients, {&evidence.baseline.gradients}, rounding_of(evidence)) {}
 
@@ -118,7 +135,7 @@ GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<
   for (auto& [name, entry] : tensors) {
     const at::Tensor& gradient = oracle.at(name);
     // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
-    if (gradient.numel() < 16 || is_zero(entry)) {
+    if (gradient.numel() < 16 || (rounding.zeros_cancel && is_zero(entry))) {
       entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(gradient.numel())));
       entry.element = std::max(entry.element, largest_rms);
     }
@@ -128,21 +145,19 @@ GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<
   }
 }
 
-double GradientTolerances::Entry::used_by(const at::Tensor& error) const {
+double GradientTolerances::Entry::used_by(const GradientErrors::Entry& error) const {
   // A NaN makes the first share NaN, and std::max then keeps it.
-  return std::max(share(judge::l2(error), l2), share(error.abs().max().item<double>(), element));
+  return std::max(share(error.l2, l2), share(error.element, element));
 }
 
-double GradientTolerances::used_by(const Evidence& evidence) const {
-  double worst = 0;
-  double along_oracle = 0;
-  for (const auto& [name, gradient] : evidence.gradients) {
-    const at::Tensor& oracle = evidence.oracle.gradients.at(name);
-    const at::Tensor error = gradient - oracle;
-    worst = std::max(worst, tensors.at(name).used_by(error));
-    along_oracle += inner_product(error, oracle);
-  }
-  return std::max(share(std::abs(along_oracle), norm * norm) / scale, worst);
+double GradientTolerances::scale_used_by(const GradientErrors& errors) const {
+  return share(std::abs(errors.along_oracle), norm * norm) / scale;
+}
+
+double GradientTolerances::used_by(const GradientErrors& errors) const {
+  double worst = scale_used_by(errors);
+  for (const auto& [name, error] : errors.tensors) worst = std::max(worst, tensors.at(name).used_by(error));
+  return worst;
 }
 
 GradientTolerances GradientTolerances::redrawn(const Evidence& evidence) const {
@@ -154,6 +169,7 @@ GradientTolerances GradientTolerances::redrawn(const Evidence& evidence) const {
     const Outcome baseline = evidence.rerun.baseline(nudged, evidence.step);
     const GradientTolerances again(evidence.rerun.oracle(nudged, evidence.step, {}).gradients, {&baseline.gradients},
                                    rounding_of(evidence));
+    if (std::isnan(again.baseline_error) || again.baseline_error > baseline_limit(evidence, again.baseline_error)) continue;
     for (auto& [name, entry] : farthest.tensors) {
       entry.l2 = std::max(entry.l2, again.tensors.at(name).l2);
       entry.element = std::max(entry.element, again.tensors.at(name).element);

@@ -41,9 +41,8 @@ inline double gradient_floor(double working_eps, double pieces) {
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
 
-/// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
-/// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
-double rounding_sensitivity(const Evidence& evidence);
+/// The most that a baseline which is `error` from the oracle may be, to serve as a yardstick.
+double baseline_limit(const Evidence& evidence, double error);
 
 /// What PyTorch's own norm() may add to the relative error of the norm of these gradients. On a CPU it sums a tensor
 /// in one run, and loses 81 eps at a million elements.
@@ -58,6 +57,19 @@ at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, do
 at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
                          const std::vector<at::Tensor>& nudged, double eps);
 
+/// How far the subject's gradients are from the oracle's.
+struct GradientErrors {
+  struct Entry {
+    double l2;
+    double element;  ///< The largest.
+  };
+
+  explicit GradientErrors(const GradientEvidence& evidence);
+
+  std::map<std::string, Entry> tensors;
+  double along_oracle = 0;  ///< ⟨subject - oracle, oracle⟩.
+};
+
 struct GradientTolerances {
   struct Entry {
     double norm;     ///< Of the oracle's gradient.
@@ -67,13 +79,15 @@ struct GradientTolerances {
     /// A wider tolerance could not tell the gradient from half of it.
     bool judged() const { return l2 <= norm / 2; }
     /// NaN if the error has one.
-    double used_by(const at::Tensor& error) const;
+    double used_by(const GradientErrors::Entry& error) const;
   };
 
   struct Rounding {
     double to_yardstick;  ///< From a rerun's distance.
     double floor;         ///< No relative tolerance is smaller: a rerun can be exact by luck.
     double master_eps;
+    /// A gradient that is zero is a sum of terms that cancel. A script's can be that of a parameter that is not used.
+    bool zeros_cancel = false;
   };
 
   /// Each of `reruns` differs from the oracle by rounding alone. The farthest gives the yardstick.
@@ -82,9 +96,10 @@ struct GradientTolerances {
 
   /// But for the oracle's own rounding, as a key bias's gradient is.
   bool is_zero(const Entry& entry) const { return entry.norm < 1e-10 * norm; }
+  double scale_used_by(const GradientErrors& errors) const;
   /// The largest share, of a tensor or of the scale. NaN if a gradient has one.
-  double used_by(const Evidence& evidence) const;
-  /// With the farthest of this baseline and some further ones as the yardstick.
+  double used_by(const GradientErrors& errors) const;
+  /// With the farthest of this baseline and some further ones as the yardstick. Those past their limit do not count.
   GradientTolerances redrawn(const Evidence& evidence) const;
 
   std::map<std::string, Entry> tensors;

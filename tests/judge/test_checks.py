@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from driver import BIN, run_cases
+from driver import BIN, check, run_cases
 from safetensors.numpy import load_file, save_file
 
 MATRIX = "layers.1.mlp.up.weight"
@@ -64,7 +64,7 @@ class Trace:
     def judge(self):
         done = subprocess.run([BIN / "isograd-judge", self.folder], capture_output=True, text=True)
         verdict = json.loads(done.stdout)
-        assert done.returncode == {"pass": 0, "fail": 1, "error": 3}[verdict["status"]]
+        assert done.returncode == {"pass": 0, "fail": 1, "error": 3, "unsupported": 3}[verdict["status"]]
         return verdict
 
 
@@ -217,7 +217,7 @@ ALTERATIONS = {
 
 
 def failures(verdict):
-    return [check["name"] for check in verdict["checks"] if check["status"] == "fail"]
+    return [c["name"] for c in verdict["checks"] if c["status"] == "fail"]
 
 
 @pytest.mark.parametrize("name", ALTERATIONS)
@@ -238,7 +238,7 @@ def test_baseline_rejects_a_trace_that_is_judged_on_a_coarse_device(trace, monke
 def test_every_check_has_an_alteration_and_passes_without_one(trace):
     trace.values(1, "gradient/", times(1))
     verdict = trace.judge()
-    assert {check["name"]: check["status"] for check in verdict["checks"]} == dict.fromkeys(
+    assert {c["name"]: c["status"] for c in verdict["checks"]} == dict.fromkeys(
         {"baseline", *(check for check, _, _ in ALTERATIONS.values())}, "pass"
     )
 
@@ -302,9 +302,25 @@ def test_a_baseline_that_is_exact_by_luck_raises_no_alarm(tmp_path):
 
 def test_further_baselines_do_not_excuse_a_narrow_miss(trace):
     trace.values(0, f"gradient/{MATRIX}", times(1 + 1.2e-5))
-    failed = next(check for check in trace.judge()["checks"] if check["status"] == "fail")
+    failed = next(c for c in trace.judge()["checks"] if c["status"] == "fail")
     assert (failed["name"], failed["tensor"]) == ("gradients", MATRIX)
     assert failed["tolerance_used"] < 4
+
+
+def test_in_bf16_further_baselines_never_turn_a_miss_into_a_pass(tmp_path):
+    narrow = {"layout": "hsdp=2x2", "precision": "bf16", "hidden": 16, "heads": 2, "kv_heads": 1, "steps": 1}
+    result = run_cases(tmp_path, [{**narrow, "timed_steps": 0}], "--keep-traces", "--device", "cpu")
+    assert result.status == 0, result.output
+    trace = Trace(result.folder / result.cases[0]["folder"])
+
+    def gradients_with(value):
+        trace.values(0, f"gradient/{MATRIX}", element(lambda _: value), ranks=[0])
+        return check(trace.judge(), "gradients")
+
+    # The share that is used is a straight line in that element.
+    one, two = (gradients_with(value)["tolerance_used"] for value in (1, 2))
+    assert gradients_with(1 + (0.98 - one) / (two - one))["status"] == "pass"
+    assert gradients_with(1 + (1.02 - one) / (two - one))["status"] != "pass"
 
 
 def test_in_bf16_a_miss_that_a_lucky_baseline_explains_gets_no_verdict(tmp_path):

@@ -85,6 +85,7 @@ def test_models_that_take_turns_pass_though_one_feeds_the_other(tmp_path):
         ("megatron.py --mistake bias-per-rank", "forward-mismatch", 'from the module "1" on'),
         ("loaders.py --mistake no-sampler", "repeated-samples", "the work of one process"),
         ("loaders.py --mistake dp-ignored", "idle-ranks", "rank 1 of 2"),
+        ("unused.py", "gradient-mismatch", "spare"),
         more("wrapped.py --mistake averaged-twice --wrap fsdp", "gradient-scale", "divided by it once too often"),
         more("wrapped.py --mistake mean-of-means --autocast", "loss-weighting", "mean of means"),
         more("wrapped.py --mistake last-microbatch-only --accumulate 2", "partial-batch", "zero_grad()"),

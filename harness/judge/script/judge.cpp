@@ -169,7 +169,7 @@ class Trial {
                          const GradientTolerances& tolerances) {
     // Apart, since a difference is no failure if the runs turn out not to be comparable.
     Ledger trial = ledger_;
-    if (check_gradients(evidence, tolerances, trial)) {
+    if (check_gradients(evidence, GradientErrors(evidence), tolerances, trial)) {
       ledger_ = trial;
       return settle_samples(samples, tolerances);
     }
