@@ -28,7 +28,7 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Change::Trend, {{Change::Trend::Noisy, "noisy"},
                                              {Change::Trend::Better, "better"},
                                              {Change::Trend::Worse, "worse"}})
 
-/// One case in one run, or the baseline's medians.
+/// One case in one run, or the baseline's geometric means.
 struct Figures {
   std::string result;
   std::string workload;

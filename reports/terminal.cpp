@@ -66,11 +66,9 @@ std::vector<std::string> short_ids(const Results& results) {
 
 Table results_grid(const Results& results) {
   Table table({"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy"});
-
   for (const CaseResult* result : results) {
     const Metrics& metrics = result->verdict.metrics;
     const bool marked = result->oversubscribed && metrics.tokens_per_second;
-
     table.add(
         {result->id, cat(result->world_size), outcome_text(*result), headline(result->verdict),
          cell(metrics.gradient_error, [](double error) { return cat(std::scientific, std::setprecision(1), error); }),

@@ -15,6 +15,7 @@
 #include "harness/launch/process.hpp"
 #include "harness/launch/roll.hpp"
 #include "harness/launch/transport.hpp"
+#include "harness/launch/variables.hpp"
 #include "harness/protocol/flight_record.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
@@ -119,7 +120,7 @@ class Keeper {
         launched_(identify(setup_.world_size)) {
     local_rank_ = turn_ = launched_.local_rank.value_or(launched_.rank);
     if (setup_.remote) settle_in();
-    if (setup_.pinned) pin(turn_, parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1));
+    if (setup_.pinned) pin(turn_, threads_of_a_rank());
   }
 
   int run(const std::vector<std::string>& program) {

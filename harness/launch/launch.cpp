@@ -10,6 +10,7 @@
 #include "harness/launch/keeper.hpp"
 #include "harness/launch/variables.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/launchers.hpp"
 #include "harness/telemetry/processes.hpp"
 #include "harness/telemetry/sampler.hpp"
 
@@ -17,8 +18,6 @@ namespace isograd {
 namespace {
 
 constexpr size_t lines_shown = 12;
-
-using Variables = std::map<std::string, std::string>;
 
 /// Without those that the user's own environment has.
 Variables unless_set(Variables defaults) {

@@ -99,7 +99,7 @@ std::vector<int> Machine::spread(int world_size) const {
 }
 
 bool Machine::shares_cores(int world_size) const {
-  const int64_t threads = parse_integer(environment_variable("OMP_NUM_THREADS").value_or("")).value_or(1);
+  const int64_t threads = threads_of_a_rank();
   const std::vector<int> counts = spread(world_size);
   std::map<std::map<std::string, int>, int64_t> taken;
   for (size_t index = 0; index < hosts.size(); ++index) {

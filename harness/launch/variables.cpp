@@ -28,6 +28,11 @@ std::map<std::string, std::string> relevant_variables() {
   return variables;
 }
 
+int64_t threads_of_a_rank() {
+  const std::string levels = environment_variable("OMP_NUM_THREADS").value_or("");
+  return std::max<int64_t>(1, parse_integer(trim(split(levels, ',').front())).value_or(1));
+}
+
 void carry_variables(LaunchSetup& setup) {
   for (const auto& [name, value] : all_variables()) {
     const bool stays = starts_with_any(name, {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "SLURM", "PMI", "PRTE_",
