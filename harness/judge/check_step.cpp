@@ -83,7 +83,8 @@ bool check_loss(const Evidence& evidence, Ledger& ledger) {
   return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
 }
 
-bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances, Ledger& ledger) {
+bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances,
+                        Ledger& ledger) {
   // An fp64 yardstick has room for this already.
   const double used = evidence.precision() == Precision::Fp64 ? 0 : tolerances.used_by(errors);
   if (std::isnan(used) || used <= 1 || used > k) return true;
@@ -102,7 +103,8 @@ bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, 
        .step = evidence.step});
 }
 
-bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors, const GradientTolerances& tolerances, Ledger& ledger) {
+bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors,
+                     const GradientTolerances& tolerances, Ledger& ledger) {
   std::vector<std::string> failing;
   for (const std::string& name : evidence.names) {
     const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);

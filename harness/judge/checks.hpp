@@ -14,8 +14,10 @@ bool check_baseline(const Evidence& evidence, const GradientTolerances& toleranc
 bool check_loss(const Evidence& evidence, Ledger& ledger);
 /// Where one token amplifies rounding, the error is nearly one random number, and one baseline's can be small by luck.
 /// So before a narrow miss counts, one device's error is drawn a few more times.
-bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances, Ledger& ledger);
-bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors, const GradientTolerances& tolerances, Ledger& ledger);
+bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances,
+                        Ledger& ledger);
+bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors,
+                     const GradientTolerances& tolerances, Ledger& ledger);
 bool check_grad_norm(const Evidence& evidence, Ledger& ledger);
 bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger);
 

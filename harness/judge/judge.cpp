@@ -57,8 +57,8 @@ bool judge_step(const Subject& subject, Rerun& rerun, int step, const trace::Pie
   return check_baseline(evidence, tolerances, ledger) && check_loss(evidence, ledger) &&
          replicas.check_gradients(pieces, gradients.kind, gradients.names, ranks_of(subject, step), tolerances, step,
                                   ledger) &&
-         review_narrow_miss(evidence, errors,  tolerances, ledger) && check_gradients(gradients, errors, tolerances, ledger) &&
-         check_grad_norm(evidence, ledger) &&
+         review_narrow_miss(evidence, errors, tolerances, ledger) &&
+         check_gradients(gradients, errors, tolerances, ledger) && check_grad_norm(evidence, ledger) &&
          replicas.check_parameters(next, subject.names(trace::parameter_kind), ranks_of(subject, step + 1), parameters,
                                    step + 1, ledger) &&
          check_update(evidence, next, ledger);

@@ -169,7 +169,8 @@ GradientTolerances GradientTolerances::redrawn(const Evidence& evidence) const {
     const Outcome baseline = evidence.rerun.baseline(nudged, evidence.step);
     const GradientTolerances again(evidence.rerun.oracle(nudged, evidence.step, {}).gradients, {&baseline.gradients},
                                    rounding_of(evidence));
-    if (std::isnan(again.baseline_error) || again.baseline_error > baseline_limit(evidence, again.baseline_error)) continue;
+    if (std::isnan(again.baseline_error) || again.baseline_error > baseline_limit(evidence, again.baseline_error))
+      continue;
     for (auto& [name, entry] : farthest.tensors) {
       entry.l2 = std::max(entry.l2, again.tensors.at(name).l2);
       entry.element = std::max(entry.element, again.tensors.at(name).element);
