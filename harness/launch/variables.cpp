@@ -1,6 +1,7 @@
 #include "harness/launch/variables.hpp"
 
 #include "harness/support/system.hpp"
+#include "harness/support/text.hpp"
 
 namespace isograd {
 namespace {
@@ -9,10 +10,11 @@ bool starts_with_any(const std::string& name, std::initializer_list<const char*>
   return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
 }
 
-/// Reports get published, and a launch folder is on a shared disk.
+/// Reports get published, and a launch folder is on a shared disk. Open MPI's names end in lower case.
 bool is_credential(const std::string& name) {
-  return std::ranges::any_of(std::array{"TOKEN", "SECRET", "PASSW", "KEY", "CREDENTIAL", "JWT"},
-                             [&](const char* word) { return name.find(word) != std::string::npos; });
+  const std::string folded = lower(name);
+  return std::ranges::any_of(std::array{"token", "secret", "passw", "key", "credential", "jwt"},
+                             [&](const char* word) { return folded.find(word) != std::string::npos; });
 }
 
 bool is_relevant(const std::string& name) {

@@ -81,6 +81,13 @@ def test_ranks_piled_on_one_gpu_beside_an_idle_one_fail_but_only_in_an_allocatio
     assert run(tmp_path / "plain", suite, env=env).status == 0
 
 
+def test_a_report_holds_no_credential_in_any_letter_case(tmp_path):
+    env = {"NCCL_PLUGIN_TOKEN": "hidden", "OMPI_MCA_plugin_password": "hidden", "OMPI_MCA_plugin_mode": "shown"}
+    done = run(tmp_path, "--layout", "ddp=2", env=env)
+    assert done.status == 0, done.output
+    assert env.keys() & done.report["environment"]["variables"].keys() == {"OMPI_MCA_plugin_mode"}
+
+
 def test_verify_carries_the_environment_and_reports_a_fall_back_to_sockets(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""
