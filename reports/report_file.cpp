@@ -26,10 +26,6 @@ void lay_out(const Json& json, size_t depth, std::string& out) {
   out += '\n' + std::string(depth, ' ') + (json.is_object() ? '}' : ']');
 }
 
-bool is_disk_full(const std::system_error& error) {
-  return error.code().value() == ENOSPC || error.code().value() == EDQUOT;
-}
-
 }  // namespace
 
 ReportFile::ReportFile(fs::path path, Json head, int selected)
@@ -85,6 +81,8 @@ std::string ReportFile::text() const {
   return out + "\n ]\n}\n";
 }
 
+void ReportFile::stop(const std::exception& error) { stop(is_disk_full(error) ? full_disk : printable(error.what())); }
+
 void ReportFile::save() {
   try {
     const std::string now = text();
@@ -94,7 +92,7 @@ void ReportFile::save() {
     if (!stopped()) File(reserve_, O_WRONLY | O_CREAT).reserve(now.size() + margin);
   } catch (const std::system_error& error) {
     if (!is_disk_full(error)) throw;
-    stop("the disk is full");
+    stop(full_disk);
     drop_reserve();
     write_atomically(path_, text(), Durability::Machine);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <map>
 
 #include "reports/result.hpp"
@@ -10,6 +11,8 @@ namespace isograd {
 /// report.json, which is whole and valid at every moment of a run.
 class ReportFile {
  public:
+  static constexpr const char* full_disk = "the disk is full";
+
   /// `head` holds the keys that do not change, such as the environment.
   ReportFile(fs::path path, Json head, int selected);
   ReportFile(const ReportFile&) = delete;
@@ -19,6 +22,7 @@ class ReportFile {
   /// `position` is the case's place in the suite, which the report keeps whatever the order of finishing.
   void add(size_t position, CaseResult result);
   void stop(const std::string& reason) { stopped_ = stopped_.value_or(reason); }
+  void stop(const std::exception& error);
   void set_backend(const std::string& backend) { head_["environment"]["backend"] = backend; }
   bool stopped() const { return stopped_.has_value(); }
 

@@ -126,7 +126,7 @@ ExitStatus bench_command(const Suite& suite, const RunArguments& arguments, cons
              [&](size_t index, const CaseResult& result) { report.add(index, result); }})
         .run(std::move(entries));
   } catch (const std::runtime_error& error) {
-    report.stop(printable(error.what()));
+    report.stop(error);
   }
   limits.reset();
   report.save();

@@ -130,7 +130,7 @@ ExitStatus verify_command(const VerifyArguments& arguments) {
     report.add(0, result);
     std::cout << '\n' << checks_table(result) << findings_text(report.cases(), out);
   } catch (const std::runtime_error& error) {
-    report.stop(printable(error.what()));
+    report.stop(error);
   }
   std::error_code ignored;
   if (!result.folder) fs::remove_all(out / folder, ignored);

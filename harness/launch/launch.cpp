@@ -90,6 +90,12 @@ ScratchFolder::~ScratchFolder() {
   fs::remove_all(path_, ignored);
 }
 
+bool has_no_room(const fs::path& folder) {
+  std::error_code ignored;
+  constexpr uintmax_t little = 1 << 16;
+  return fs::space(folder, ignored).available < little;
+}
+
 Launch::Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent)
     : scratch_(parent),
       shared_memory_(access("/dev/shm", W_OK) == 0 ? fs::path("/dev/shm") : fs::temp_directory_path()),

@@ -24,6 +24,9 @@ class ScratchFolder {
   fs::path path_;
 };
 
+/// Whether a folder's disk is all but full at this moment.
+bool has_no_room(const fs::path& folder);
+
 /// What each rank runs. The program gets the launch folder, which holds `job`, as its last argument.
 struct RankProgram {
   std::vector<std::string> command;

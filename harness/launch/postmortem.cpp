@@ -208,6 +208,7 @@ std::optional<Finding> find_crash(const RankStates& ranks) {
                                   first->activity == Activity::Starting ? "while starting" : moment(*first), '.',
                                   last != nullptr ? cat(" Its last call was ", describe(*last), '.') : "",
                                   killed ? " If nobody sent that signal, the kernel did, for lack of memory." : "",
+                                  first->disk_full ? " It could not write, since a disk is full." : "",
                                   ranks[rank].output.empty() ? " It printed nothing." : " Its output ends:");
   return Finding{"crash", message, {rank}, {}, step_of(ranks, rank), ranks[rank].output};
 }

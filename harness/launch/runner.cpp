@@ -3,6 +3,7 @@
 #include <ctime>
 #include <iomanip>
 #include <set>
+#include <system_error>
 
 #include "harness/launch/allocation.hpp"
 #include "harness/plan/fault_catalog.hpp"
@@ -14,10 +15,11 @@ namespace {
 
 constexpr double poll_seconds = 0.01;
 
-bool disk_is_full(const fs::path& folder) {
-  std::error_code error;
-  constexpr uintmax_t little = 1 << 16;
-  return fs::space(folder, error).available < little;
+/// Free space alone would not tell: a quota does not show in it, and a trace that passed may have gone since the write
+/// failed. It is for the launcher and the keepers, which have no record to say so in.
+bool ran_out_of_disk(const Launch& ranks, const fs::path& folder) {
+  const auto says_so = [](const RankState& rank) { return rank.record && rank.record->disk_full; };
+  return std::ranges::any_of(ranks.look(false), says_so) || has_no_room(folder);
 }
 
 /// What the shards of one run have in common.
@@ -119,7 +121,7 @@ const ReportFile& Runner::run() {
     scratch_ = scratch.path();
     run_batches();
   } catch (const std::exception& error) {
-    report_.stop(disk_is_full(options_.out) ? "the disk is full" : printable(error.what()));
+    report_.stop(error);
   }
   judges_.clear();
   std::error_code ignored;
@@ -139,8 +141,13 @@ void Runner::run_batches() {
       batches[{c.engine, c.world_size(), has_coarse_matmul(c)}].push_back(index);
     }
   }
-  for (auto& [key, batch] : batches) {
-    while (!batch.empty() && !stopping()) launch(batch);
+  try {
+    for (auto& [key, batch] : batches) {
+      while (!batch.empty() && !stopping()) launch(batch);
+    }
+  } catch (const std::system_error& error) {
+    if (!is_disk_full(error)) throw;
+    report_.stop(error);
   }
   // After a full disk the traces that are already whole can still be judged; after a signal there is no time.
   const auto busy = [](const auto& entry) { return !entry.second.idle(); };
@@ -195,8 +202,8 @@ void Runner::launch(Batch& batch) {
 }
 
 void Runner::give_up(Batch& batch, const Launch& ranks, const Finding& finding) {
-  if (disk_is_full(options_.out)) {
-    report_.stop("the disk is full");
+  if (ran_out_of_disk(ranks, options_.out)) {
+    report_.stop(ReportFile::full_disk);
     for (const size_t index : batch) fs::remove_all(options_.out / folder_of(index));
     return;
   }

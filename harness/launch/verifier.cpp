@@ -3,6 +3,7 @@
 #include "harness/launch/allocation.hpp"
 #include "harness/launch/judge_client.hpp"
 #include "harness/support/error.hpp"
+#include "reports/report_file.hpp"
 
 namespace isograd {
 namespace {
@@ -112,6 +113,8 @@ std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int s
       endings.push_back(std::move(*ending));
     }
     if (std::ssize(endings) < world_size && !trouble) continue;
+    // A script's write may have failed on another disk, and then its traceback is what the user needs.
+    if (std::ssize(endings) < world_size && has_no_room(trace_)) fail(ReportFile::full_disk);
     if (!alone) transports_ = ranks.transports();
     ranks.keep_logs(trace_ / (alone ? "one-process" : "."));
     if (trouble && std::ssize(endings) < world_size) throw explain(*trouble, ranks, world_size, alone);

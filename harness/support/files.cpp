@@ -53,6 +53,11 @@ void File::sync() {
   if (fsync(descriptor_) != 0) raise("write", errno);
 }
 
+bool is_disk_full(const std::exception& error) {
+  const auto* failure = dynamic_cast<const std::system_error*>(&error);
+  return failure != nullptr && (failure->code().value() == ENOSPC || failure->code().value() == EDQUOT);
+}
+
 std::string read_file(const fs::path& path, size_t enough) {
   const File file(path, O_RDONLY);
   std::string text;

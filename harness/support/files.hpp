@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -33,6 +34,9 @@ class File {
   fs::path path_;
   int descriptor_;
 };
+
+/// Whether this is a write that found no room: on the disk, in its table of files, or in a quota.
+bool is_disk_full(const std::exception& error);
 
 /// Stops once it has `enough` bytes, and may have more by then.
 std::string read_file(const fs::path& path, size_t enough = SIZE_MAX);

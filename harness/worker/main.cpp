@@ -1,10 +1,11 @@
 // isograd-worker FOLDER    one rank of the job in that launch folder; isograd starts it through MPI's launcher.
 // isograd-worker --probe   prints the libraries' versions and the GPUs as JSON.
-// isograd-worker --export  answers each line of input, a case and a folder, with a line once its inputs are there.
+// isograd-worker --export  answers each line of input, a case and a folder, with "done" or "disk-full".
 
 #include <torch/version.h>
 
 #include <iostream>
+#include <system_error>
 
 #include "harness/comm/gpu.hpp"
 #include "harness/measure/memory.hpp"
@@ -32,8 +33,13 @@ Probe probe() {
 void serve_exports() {
   for (std::string line; std::getline(std::cin, line);) {
     const auto request = decode<JobCase>(Json::parse(line));
-    export_inputs(resolve_case(request.config), request.trace);
-    std::cout << "done\n" << std::flush;
+    try {
+      export_inputs(resolve_case(request.config), request.trace);
+      std::cout << "done\n" << std::flush;
+    } catch (const std::system_error& error) {
+      if (!is_disk_full(error)) throw;
+      std::cout << "disk-full\n" << std::flush;
+    }
   }
 }
 
@@ -51,7 +57,12 @@ void work(const LaunchFolder& launch) {
          " of ", session.world()->size(), "; the launcher probably belongs to another MPI than ",
          MpiSession::library_version());
   }
-  Rank(job, session, record.get()).run(launch);
+  try {
+    Rank(job, session, record.get()).run(launch);
+  } catch (const std::system_error& error) {
+    record.get().disk_full = is_disk_full(error);
+    throw;
+  }
 }
 
 }  // namespace

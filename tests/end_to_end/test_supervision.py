@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from driver import BIN, read_report, run_cases, write_suite
+from driver import BIN, ROOT, read_report, run, run_cases, write_suite
 
 CASES = [
     {"layout": "ddp=2", "name": "before"},
@@ -149,17 +149,43 @@ def test_a_broken_or_foreign_launcher_is_an_error(tmp_path, script, words):
     assert [words in case["findings"][0]["details"] for case in result.cases] == [True, True]
 
 
-def test_a_full_disk_loses_no_finished_result(tmp_path):
+def on_small_disk(folder, mounted, size, *arguments):
+    """Runs isograd with `out` as its output folder, and a disk of that size at `mounted`. Gives the report."""
     private = ["unshare", "--map-root-user", "--mount"]
-    if subprocess.run([*private, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True).returncode != 0:
+    if subprocess.run([*private, "mount", "-t", "tmpfs", "none", folder], capture_output=True).returncode != 0:
         pytest.skip("a small disk needs a mount namespace, which this machine does not allow")
-    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]])
-    (tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=20m none disk && "$0" run "$1" --out disk; s=$?; cp disk/report.json .; exit $s'
-    done = subprocess.run(
-        [*private, "sh", "-c", script, BIN / "isograd", suite], cwd=tmp_path, capture_output=True, text=True
-    )
-    report = read_report(tmp_path)
+    (folder / mounted).mkdir(parents=True)
+    script = f'mount -t tmpfs -o size={size} none {mounted} && "$@"; s=$?; cp out/report.json .; exit $s'
+    command = [BIN / "isograd", arguments[0], "--out", "out", *arguments[1:]]
+    done = subprocess.run([*private, "sh", "-c", script, "sh", *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 3, done.stderr
+    return read_report(folder)
+
+
+# With the disk at out/cases, the output folder has room, as it has under a quota or once a passed trace is removed.
+@pytest.mark.parametrize(("engine", "mounted"), [("native", "out"), ("native", "out/cases"), ("pytorch", "out/cases")])
+def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine, mounted):
+    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]], defaults={"engine": engine})
+    report = on_small_disk(tmp_path, mounted, "20m", "run", suite)
     assert [case["status"] for case in report["cases"]] == ["pass"]
     assert report["summary"]["stopped"] == "the disk is full"
+
+
+def test_no_room_for_the_pytorch_engines_inputs_is_no_crash(tmp_path):
+    suite = write_suite(tmp_path, [CASES[0] | {"engine": "pytorch"}])
+    report = on_small_disk(tmp_path, "out/cases", "128k", "run", suite)
+    assert (report["cases"], report["summary"]["stopped"]) == ([], "the disk is full")
+
+
+def test_verify_does_not_blame_the_script_for_a_full_output_disk(tmp_path):
+    report = on_small_disk(tmp_path, "out/cases", "128k", "verify", "-n", "2", ROOT / "examples/ddp.py")
+    assert (report["cases"], report["summary"]["stopped"]) == ([], "the disk is full")
+
+
+def test_a_script_that_fills_another_disk_keeps_its_traceback(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("open('/dev/full', 'wb', buffering=0).write(b'weights')\n")
+    [finding] = run(tmp_path / "out", "-n", "2", script, command="verify").cases[0]["findings"]
+    assert finding["code"] == "crash"
+    assert "a disk is full" in finding["message"]
+    assert "train.py" in finding["details"]

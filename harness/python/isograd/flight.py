@@ -2,11 +2,14 @@
 
 import ctypes
 import enum
+import errno
 import hashlib
 import mmap
+import os
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -46,6 +49,7 @@ class _Record(ctypes.Structure):
         ("timed", ctypes.c_bool),
         ("connecting_to", ctypes.c_char * 32),
         ("place", ctypes.c_char * 200),
+        ("disk_full", ctypes.c_bool),
         ("call_count", ctypes.c_int64),
         ("awaited", ctypes.c_int64),
         ("groups", _GroupCount * 32),
@@ -111,6 +115,11 @@ class Flight:
         record.call_count += 1
         if record.activity == Activity.WAITING:
             record.activity = Activity.COMPUTING
+
+    def note_failure(self, error: BaseException) -> None:
+        """By its text, since PyTorch wraps an OSError in errors of its own. Call this first: printing may fail too."""
+        text = "".join(traceback.format_exception(error))
+        self._record.disk_full = any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT))
 
     def watch(self) -> None:
         """PyTorch waits inside C++, where no hook runs. So a thread notes where the main thread stands still."""

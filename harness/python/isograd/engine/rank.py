@@ -1,5 +1,6 @@
 """One rank of a launch. Like the native worker, it runs each case twice: traced, then timed."""
 
+import errno
 import fcntl
 import gc
 import json
@@ -83,7 +84,10 @@ class Rank:
     def export(self, folder: Path, config: Json) -> Inputs:
         if self.exporter is not None and self.exporter.stdin is not None and self.exporter.stdout is not None:
             print(json.dumps({"trace": str(folder), "config": config}), file=self.exporter.stdin, flush=True)
-            if not self.exporter.stdout.readline():
+            answer = self.exporter.stdout.readline()
+            if answer == "disk-full\n":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+            if not answer:
                 raise RuntimeError("isograd-worker could not export the case's inputs")
         self.barrier()
         return Inputs(folder)
@@ -208,15 +212,19 @@ class Rank:
 
 
 def main(folder: str) -> None:
-    status = 0
+    launch = Launch(folder)
+    status = 1
     try:
-        rank = Rank(Launch(folder))
+        rank = Rank(launch)
         # What is imported by now lives for good, and a collection need not look at it.
         gc.freeze()
         rank.run()
         rank.barrier()
-    except Exception:
+        status = 0
+    # A checkpoint that fails raises no Exception.
+    except BaseException as error:
+        launch.flight.note_failure(error)
         traceback.print_exc()
-        status = 1
-    # PyTorch's destructors could wait for ranks that are stuck or gone.
-    os._exit(status)
+    finally:
+        # PyTorch's destructors could wait for ranks that are stuck or gone.
+        os._exit(status)

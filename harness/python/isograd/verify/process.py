@@ -100,6 +100,7 @@ def _run_script(
             print("" if isinstance(ending.code, int) else f"{ending.code}\n", end="", file=sys.stderr)
             _leave(ending.code if isinstance(ending.code, int) else 1)
     except BaseException as error:
+        launch.flight.note_failure(error)
         frames = error.__traceback__
         while (
             frames is not None
