@@ -63,7 +63,7 @@ struct FlightRecord {
   int32_t step = -1;
   bool timed = false;
   ShortText connecting_to;
-  FixedText<200> place;  ///< Where a Python rank is in its code, while it makes no call.
+  FixedText<200> place;    ///< Where a Python rank is in its code, while it makes no call.
   bool disk_full = false;  ///< Why it is about to exit, which it may have no room to print.
   int64_t call_count = 0;
   int64_t awaited = 0;  ///< A call's number, while Waiting.
