@@ -76,7 +76,7 @@ ExitStatus check_command(const std::vector<std::string>& traces, const OutputArg
       report.add(index, results[index]);
     }
   } catch (const std::runtime_error& error) {
-    report.stop(printable(error.what()));
+    report.stop(error);
   }
   report.save();
   const Results judged = report.cases();
