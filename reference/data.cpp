@@ -2,7 +2,8 @@
 
 #include <fcntl.h>
 
-#include "reference/random.hpp"
+#include "harness/plan/token_file.hpp"
+#include "harness/support/hash.hpp"
 
 namespace isograd::reference {
 
@@ -32,10 +33,14 @@ std::vector<int64_t> Dataset::synthetic_row(int64_t sample) const {
   return tokens;
 }
 
-std::vector<int64_t> Dataset::text_row(const File& file, int64_t sample) const {
+std::vector<int64_t> Dataset::row(int64_t sample) const {
+  const auto start = [&](int64_t size) {
+    return RandomStream(workload_.seed, "data/start").below(sample, size - workload_.seq_len);
+  };
+  if (const auto& file = workload_.token_file) return file->read(start(file->size()), workload_.seq_len + 1);
+  if (!text_) return synthetic_row(sample);
   std::vector<unsigned char> bytes(workload_.seq_len + 1);
-  const int64_t start = RandomStream(workload_.seed, "data/start").below(sample, text_size_ - workload_.seq_len);
-  file.read_at(bytes.data(), bytes.size(), static_cast<size_t>(start));
+  text_->read_at(bytes.data(), bytes.size(), static_cast<size_t>(start(text_size_)));
   return {bytes.begin(), bytes.end()};
 }
 
@@ -45,7 +50,7 @@ Batch Dataset::rows(int step, Range rows) const {
               at::full({rows.size(), seq_len}, ignored_target, at::kLong)};
   for (int64_t row = 0; row < rows.size(); ++row) {
     const int64_t sample = step * workload_.batch + rows.begin + row;
-    const std::vector<int64_t> tokens = text_ ? text_row(*text_, sample) : synthetic_row(sample);
+    const std::vector<int64_t> tokens = this->row(sample);
     std::copy_n(tokens.begin(), seq_len, batch.inputs.data_ptr<int64_t>() + row * seq_len);
     std::copy_n(tokens.begin() + 1, row_length(sample), batch.targets.data_ptr<int64_t>() + row * seq_len);
   }

@@ -28,8 +28,8 @@ class Dataset {
 
  private:
   int64_t row_length(int64_t sample) const;
+  std::vector<int64_t> row(int64_t sample) const;
   std::vector<int64_t> synthetic_row(int64_t sample) const;
-  std::vector<int64_t> text_row(const File& file, int64_t sample) const;
 
   Workload workload_;
   std::optional<File> text_;

@@ -21,16 +21,15 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
 }
 
 at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len) {
-  const int64_t half = dims.head_dim() / 2;
-  const at::Tensor frequencies = at::pow(rope_theta, at::arange(half, at::kDouble) / -half);
+  const at::Tensor frequencies = at::tensor(dims.rope.frequencies(dims.head_dim(), seq_len), at::kDouble);
   return at::outer(at::arange(seq_len, at::kDouble), frequencies).unsqueeze(1);
 }
 
 Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims), seq_len_(seq_len) {
   if (!dims.is_llama()) return;
   const at::Tensor angles = rope_angles(dims, seq_len);
-  cos_ = at::cat({angles.cos(), angles.cos()}, -1).to(master);
-  sin_ = at::cat({-angles.sin(), angles.sin()}, -1).to(master);
+  cos_ = at::cat({angles.cos(), angles.cos()}, -1).mul_(dims.rope.gain).to(master);
+  sin_ = at::cat({-angles.sin(), angles.sin()}, -1).mul_(dims.rope.gain).to(master);
 }
 
 at::Tensor Core::operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const {

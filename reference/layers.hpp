@@ -10,16 +10,13 @@
 
 namespace isograd::reference {
 
-constexpr double norm_epsilon = 1e-5;
-constexpr double rope_theta = 10000;
-
 /// a · b, in their dtype.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
 
 /// x · weightᵀ + bias, in x's dtype. The bias may be undefined.
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
 
-/// [seq_len, 1, head_dim / 2], in fp64.
+/// [seq_len, 1, head_dim / 2], in fp64. Their cos and sin are multiplied by `dims.rope.gain`.
 at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len);
 
 /// What a segment computes between its input projections and its output projection: causal attention, SwiGLU or
@@ -30,14 +27,14 @@ class Core {
 
   at::Tensor operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const;
 
-  /// The same, for queries and keys that RoPE has turned already.
+  /// Attention in its two halves: RoPE, if the model has it, and the rest.
+  at::Tensor rotate(const at::Tensor& x) const;
   at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const;
 
  private:
   at::Tensor heads_of(const at::Tensor& x) const {
     return x.view({x.size(0) / seq_len_, seq_len_, -1, dims_.head_dim()});
   }
-  at::Tensor rotate(const at::Tensor& x) const;
 
   ModelDims dims_;
   int64_t seq_len_;

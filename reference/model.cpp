@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "reference/random.hpp"
+#include "reference/weights.hpp"
 
 namespace isograd::reference {
 namespace {
@@ -20,7 +21,7 @@ Tensors initial_parameters(const Workload& workload) {
   Tensors parameters;
   for (const ParameterSpec& spec : architecture.parameters) {
     parameters[spec.name] =
-        initial_values(spec, workload.seed, Box::whole(spec.shape), {0, elements(spec.shape)}).view(spec.shape);
+        initial_values(workload, spec, Box::whole(spec.shape), {0, elements(spec.shape)}).view(spec.shape);
   }
   return parameters;
 }
@@ -37,8 +38,9 @@ at::Tensor Model::norm(const Tensors& parameters, const std::string& prefix, con
   const at::Tensor& weight = parameters.at(prefix + ".norm.weight");
   const at::Tensor normed =
       workload_.model.is_llama()
-          ? x * at::rsqrt(x.square().mean(-1, /*keepdim=*/true) + norm_epsilon) * weight
-          : at::layer_norm(x, weight.sizes(), weight, parameters.at(prefix + ".norm.bias"), norm_epsilon);
+          ? x * at::rsqrt(x.square().mean(-1, /*keepdim=*/true) + workload_.model.norm_epsilon) * weight
+          : at::layer_norm(x, weight.sizes(), weight, parameters.at(prefix + ".norm.bias"),
+                           workload_.model.norm_epsilon);
   return normed.to(dtypes_.working);
 }
 

@@ -161,6 +161,7 @@ struct RankResult {
   std::optional<double> throttled_share;
   std::optional<int64_t> peak_memory_bytes;
   std::optional<int64_t> resting_memory_bytes;
+  std::optional<int64_t> reserved_memory_bytes;
   std::optional<int64_t> parameter_bytes;
   std::optional<int64_t> gradient_bytes;
   std::optional<int64_t> optimizer_bytes;
@@ -191,6 +192,7 @@ struct RankResult {
     field("throttled_share", self.throttled_share);
     field("peak_memory_bytes", self.peak_memory_bytes);
     field("resting_memory_bytes", self.resting_memory_bytes);
+    field("reserved_memory_bytes", self.reserved_memory_bytes);
     field("parameter_bytes", self.parameter_bytes);
     field("gradient_bytes", self.gradient_bytes);
     field("optimizer_bytes", self.optimizer_bytes);

@@ -7,7 +7,7 @@ namespace {
 
 bool trains_alike(const CaseResult& a, const CaseResult& b) {
   std::vector<std::string> keys = workload_keys();
-  keys.insert(keys.end(), {"engine", "compile", "compiled_autograd"});
+  keys.insert(keys.end(), {"engine", "compile", "compiled_autograd", "kernels"});
   return std::ranges::all_of(keys, [&](const std::string& key) {
     return key == "batch" || a.config.value(key, Json()) == b.config.value(key, Json());
   });

@@ -14,7 +14,7 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   };
   std::vector<std::string> models;
   for (const ModelPreset& preset : model_presets()) models.push_back(preset.dims.name);
-  key("model", "NAME", join(models));
+  key("model", "NAME", "A Hugging Face folder, config.json or cached hub name; or " + join(models));
   key("layout", "KEYS", "Such as ddp=4, hsdp=2x2,tp=2 or pp=2,ddp=2,zero=1");
   key("world", "N", "The world size, for a layout with a degree of -1");
   key("engine", "NAMES", "native or pytorch, or both as native,pytorch");

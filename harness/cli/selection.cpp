@@ -24,7 +24,7 @@ Json overrides_of(const Selection& selection) {
     const std::string key = lower(trim(setting.substr(0, equals)));
     const std::string value = setting.substr(equals + 1);
     if (overrides.contains(key)) refuse(quote(key), " is given twice on the command line; keep one");
-    const bool structured = key == "expect" || (key == "freeze" && is_list(value));
+    const bool structured = key == "expect" || ((key == "freeze" || key == "whole") && is_list(value));
     try {
       overrides[key] = structured ? parse_document(value).root : Json(value);
     } catch (const UsageError& error) {

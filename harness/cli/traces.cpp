@@ -12,8 +12,9 @@ namespace isograd {
 namespace {
 
 CaseResult describe_header(const fs::path& trace, const Json& header) {
-  if (header.value("format", "") != "isograd-trace" || header.value("version", 0) != 1)
-    refuse(R"(it must have "format": "isograd-trace" and "version": 1)");
+  if (header.value("format", "") != "isograd-trace" ||
+      (header.value("version", 0) != 1 && header.value("version", 0) != 2))
+    refuse(R"(it must have "format": "isograd-trace", and a "version" of 1 or 2)");
   CaseResult result;
   if (header.contains("script") && !header["script"].is_null()) {
     result.config = header["script"];
@@ -100,8 +101,8 @@ ExitStatus export_command(const Suite& suite, const std::string& out) {
       run_briefly({Programs::locate().worker, "--export"}, dump(encode(JobCase{folder, c.config})) + "\n");
   if (answer.status != 0) fail("the export ", describe_ending(answer.status), ": ", printable(trim(answer.errors)));
   Json config = subject_config(c);
-  for (const char* key : {"engine", "compile", "compiled_autograd", "timed_steps"}) config.erase(key);
-  write_json(folder / "trace.json", {{"format", "isograd-trace"}, {"version", 1}, {"case", config}});
+  for (const char* key : {"engine", "compile", "compiled_autograd", "kernels", "timed_steps"}) config.erase(key);
+  write_json(folder / "trace.json", {{"format", "isograd-trace"}, {"version", c.trace_version()}, {"case", config}});
   std::cout << "Train from " << printable((fs::path(out) / "inputs.json").string())
             << ", write the steps beside it, and then run: isograd check " << printable(shell_word(out)) << '\n';
   return ExitStatus::AsExpected;

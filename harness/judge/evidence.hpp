@@ -43,7 +43,7 @@ struct Evidence {
   Outcome baseline;
   Tensors gradients = {};
 
-  Spread spread() const { return {subject.model, layout()}; }
+  Spread spread() const { return {subject.c.workload, layout()}; }
   const Layout& layout() const { return subject.c.layout_at(step); }
   Precision precision() const { return subject.c.workload.precision; }
 };

@@ -26,7 +26,7 @@ Tensors with_foreign_shards_stale(const Evidence& evidence, Tensors stale, int r
       const auto is_own = [&](const trace::Part::Holder& holder) {
         return mesh.dp_index(holder.rank) == mesh.dp_index(rank);
       };
-      if (std::ranges::any_of(part.holders, is_own)) evidence.pieces.paint(tensor, key, part);
+      if (std::ranges::any_of(part.holders, is_own)) evidence.pieces.paint(tensor, 0, key, part);
     }
   }
   return stale;

@@ -42,7 +42,8 @@ bool compare_overlaps(const trace::PieceReader& pieces, const std::string& key, 
   const at::Tensor whole = pieces.assemble(key);
   bool agree = true;
   for (const trace::Part& part : entry.parts) {
-    if (trace::digest(trace::extract(whole, part.region)) == trace::digest(pieces.values(key, part))) continue;
+    if (trace::digest(trace::extract(whole, part.region)) == trace::digest(pieces.values(key, part, part.region)))
+      continue;
     agree = false;
     for (const trace::Part::Holder& holder : part.holders) found.ranks.insert(holder.rank);
   }

@@ -4,7 +4,7 @@
 
 namespace isograd::judge {
 
-Spread::Spread(const Architecture& model, const Layout& layout)
+Spread::Spread(const Workload& workload, const Layout& layout)
     : degrees({{layout.replicate, "the dp_replicate degree"},
                {layout.shard, "the dp_shard degree"},
                {layout.dp(), "the data-parallel degree"},
@@ -17,8 +17,10 @@ Spread::Spread(const Architecture& model, const Layout& layout)
       microbatches(layout.microbatches),
       parts(layout.pp * layout.chunks),
       part_noun(layout.chunks > 1 ? "chunk" : "stage") {
+  const Architecture model(workload.model);
+  const std::vector<Range> chunks = chunk_segments(workload, layout);
   for (int part = 0; part < parts; ++part) {
-    const Range segments = chunk_segments(model, part, parts);
+    const Range segments = chunks[part];
     for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
       for (const int index : model.segments[segment].parameters) {
         const std::string& name = model.parameters[index].name;

@@ -14,7 +14,7 @@ namespace isograd::judge {
 /// How a subject is spread over its ranks, as far as the diagnosis needs it in order to name a cause.
 struct Spread {
   Spread() = default;
-  Spread(const Architecture& model, const Layout& layout);
+  Spread(const Workload& workload, const Layout& layout);
 
   /// "the dp_replicate degree", if `value` is within 2% of such a number.
   std::optional<std::string> degree_named(double value) const;

@@ -24,14 +24,6 @@ std::string cpu_name() {
   return "unknown CPU";
 }
 
-int64_t usable_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return std::min(bytes, parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(bytes));
-}
-
 void ask_nvml(Host& host) {
   const Nvml nvml;
   if (host.gpu_uuids.empty()) {

@@ -25,11 +25,11 @@ LayerOps::LayerOps(const Context& context, ParameterStore& parameters, GradientS
 LayerOps::Normed LayerOps::norm(const std::string& prefix, const at::Tensor& x) const {
   const at::Tensor weight = parameters.weight(prefix + ".norm.weight");
   if (context.model.dims.is_llama()) {
-    const auto [output, inverse_std] = llama::rms_norm(x, weight);
+    const auto [output, inverse_std] = llama::rms_norm(x, weight, context.model.dims.norm_epsilon);
     return {output.to(context.dtypes.working), x, {}, inverse_std};
   }
   const auto [output, mean, inverse_std] = at::native_layer_norm(
-      x, weight.sizes(), weight, parameters.weight(prefix + ".norm.bias"), reference::norm_epsilon);
+      x, weight.sizes(), weight, parameters.weight(prefix + ".norm.bias"), context.model.dims.norm_epsilon);
   return {output.to(context.dtypes.working), x, mean, inverse_std};
 }
 

@@ -18,14 +18,14 @@ float* data(const at::Tensor& tensor) { return tensor.defined() ? tensor.data_pt
 
 }  // namespace
 
-std::pair<at::Tensor, at::Tensor> rms_norm(const at::Tensor& x, const at::Tensor& weight) {
+std::pair<at::Tensor, at::Tensor> rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon) {
   if (!fuses(x, weight)) {
-    const at::Tensor inverse_std = (x * x).mean(-1, /*keepdim=*/true).add_(reference::norm_epsilon).rsqrt_();
+    const at::Tensor inverse_std = (x * x).mean(-1, /*keepdim=*/true).add_(epsilon).rsqrt_();
     return {(x * inverse_std).mul_(weight), inverse_std};
   }
   const at::Tensor output = at::empty_like(x);
   const at::Tensor inverse_std = at::empty({x.size(0), 1}, x.options());
-  cpu::rms_norm(data(x), data(weight), static_cast<float>(reference::norm_epsilon), x.size(0), x.size(1), data(output),
+  cpu::rms_norm(data(x), data(weight), static_cast<float>(epsilon), x.size(0), x.size(1), data(output),
                 data(inverse_std));
   return {output, inverse_std};
 }
@@ -66,8 +66,8 @@ at::Tensor swiglu_backward(const at::Tensor& gate, const at::Tensor& up, const a
 Rope::Rope(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) {
   if (!dims.is_llama()) return;
   const at::Tensor angles = reference::rope_angles(dims, seq_len);
-  cos_ = angles.cos().to(master);
-  sin_ = angles.sin().to(master);
+  cos_ = angles.cos().mul_(dims.rope.gain).to(master);
+  sin_ = angles.sin().mul_(dims.rope.gain).to(master);
 }
 
 void Rope::rotate(const at::Tensor& x, int direction) const {

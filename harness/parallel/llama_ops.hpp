@@ -9,7 +9,7 @@
 namespace isograd::llama {
 
 /// The output and each row's inverse standard deviation, in x's dtype.
-std::pair<at::Tensor, at::Tensor> rms_norm(const at::Tensor& x, const at::Tensor& weight);
+std::pair<at::Tensor, at::Tensor> rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon);
 /// May overwrite `gradient`. Adds to `of_weight` if that is defined.
 at::Tensor rms_norm_backward(const at::Tensor& gradient, const at::Tensor& x, const at::Tensor& weight,
                              const at::Tensor& inverse_std, const at::Tensor& of_weight);

@@ -1,6 +1,7 @@
 #include "harness/parallel/parameter_store.hpp"
 
 #include "harness/support/error.hpp"
+#include "reference/weights.hpp"
 
 namespace isograd {
 
@@ -14,7 +15,7 @@ ParameterStore::ParameterStore(const Context& context)
     masters_[i].zero_();
     for_each_owned(bucket, [&](const Slot& slot, Range of_slot, Range of_shard) {
       const ParameterSpec& spec = context.model.parameters[slot.parameter];
-      cut(masters_[i], of_shard).copy_(reference::initial_values(spec, context.workload.seed, slot.box, of_slot));
+      cut(masters_[i], of_shard).copy_(reference::initial_values(context.workload, spec, slot.box, of_slot));
     });
   }
   publish_all();

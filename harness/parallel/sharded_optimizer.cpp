@@ -10,7 +10,7 @@ ShardedOptimizer::ShardedOptimizer(const Context& context, ParameterStore& param
       second_(first_.size()) {
   for (int i = 0; i < std::ssize(first_); ++i) {
     if (!context.buckets[i]->trainable) continue;
-    first_[i] = at::zeros_like(parameters.master(i));
+    if (context.workload.optimizer.state_tensors() > 0) first_[i] = at::zeros_like(parameters.master(i));
     if (context.workload.optimizer.kind == OptimizerKind::AdamW) second_[i] = at::zeros_like(parameters.master(i));
   }
 }

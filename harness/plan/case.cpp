@@ -2,8 +2,10 @@
 
 #include <iomanip>
 
+#include "harness/plan/checkpoint.hpp"
 #include "harness/plan/fault_catalog.hpp"
 #include "harness/plan/key_reader.hpp"
+#include "harness/plan/token_file.hpp"
 #include "harness/plan/workload_keys.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
@@ -39,6 +41,9 @@ void read_engine(KeyReader& keys, Case& c) {
       refuse(key, " is given, but only the pytorch engine has it; add --engine pytorch, or remove ", key);
     }
   }
+  if (!keys.has("kernels")) return;
+  if (!c.is_native()) refuse("kernels is given, but only the native engine has its own; remove kernels");
+  c.plain_kernels = keys.choice("kernels", {"fused", "plain"}) == 1;
 }
 
 void read_layouts(KeyReader& keys, Case& c) {
@@ -64,6 +69,18 @@ int64_t rows_wanted(const Layout& layout) {
   return int64_t{layout.dp()} * layout.accumulate * (layout.microbatches > 0 ? layout.microbatches : open);
 }
 
+void read_sketching(KeyReader& keys, Case& c) {
+  // Whole gradients show more, so they are written for as long as that is cheap.
+  constexpr int64_t most_whole_parameters = 250'000'000;
+  if (keys.has("sketch") && keys.raw("sketch") != "auto") {
+    c.sketch = keys.boolean("sketch", false);
+    keys.record("sketch", c.sketch, false);
+  } else {
+    c.sketch = Architecture(c.workload.model).parameter_count() > most_whole_parameters;
+  }
+  if (keys.has("whole")) c.whole = keys.texts("whole");
+}
+
 void read_procedure(KeyReader& keys, Case& c) {
   c.steps = static_cast<int>(keys.integer("steps", std::max(3, c.resume_step + 2), 1, 100000));
   if (c.resume_from && c.resume_step >= c.steps) {
@@ -72,6 +89,7 @@ void read_procedure(KeyReader& keys, Case& c) {
   }
   c.warmup_steps = static_cast<int>(keys.integer("warmup_steps", 1, 0, 100000));
   c.timed_steps = static_cast<int>(keys.integer("timed_steps", 3, 0, 100000));
+  read_sketching(keys, c);
   c.gate_balance = keys.boolean("gate_balance", false);
   // Compiling is one long wait with nothing to show for it.
   c.timeout = keys.real("timeout", c.compile || c.compiled_autograd ? 900 : 120, 0.1, 1e6);
@@ -99,7 +117,7 @@ std::string id_part(const std::string& key, const Json& value) {
   if (key == "inject") return "inject-" + value.get<std::string>();
   if (value.is_boolean()) return value.get<bool>() ? key : "un" + key;
   std::string text = value.is_array() ? join(value.get<Words>(), "+") : dump(value);
-  if (key == "data") text = fs::path(value.get<std::string>()).filename().string();
+  if (key == "data" || key == "tokens") text = fs::path(value.get<std::string>()).filename().string();
   std::erase_if(text, [](char c) { return c == '"' || c == '*'; });
   std::ranges::replace_if(text, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '+'; }, '_');
   return cat(key, value.is_number() ? "" : "-", text);
@@ -110,8 +128,8 @@ std::string make_id(const Case& c) {
   if (c.resume_from) parts.push_back("from-" + c.resume_from->slug());
   const auto name = c.config["name"].get<std::string>();
   // How long a case runs and how it is supervised do not make it another case.
-  const Words silent = {"engine", "model",        "precision",   "layout",       "resume_from", "name",
-                        "steps",  "warmup_steps", "timed_steps", "gate_balance", "timeout",     "expect"};
+  const Words silent = {"engine",       "model",       "precision",    "layout",  "resume_from", "name", "steps",
+                        "warmup_steps", "timed_steps", "gate_balance", "timeout", "expect",      "whole"};
   for (const std::string& key : case_keys()) {
     if (name.empty() && among(key, c.chosen) && !among(key, silent)) parts.push_back(id_part(key, c.config[key]));
   }
@@ -121,12 +139,19 @@ std::string make_id(const Case& c) {
 
 }  // namespace
 
+bool Case::sketches(const ParameterSpec& parameter) const {
+  // A sketch has 4096 values. Copies that tp ranks each compute may differ by rounding, which no digest could tell.
+  return sketch && workload.trains(parameter) && parameter.shape.size() == 2 && elements(parameter.shape) > 4096 &&
+         parameter.split_dim >= 0 &&
+         std::ranges::none_of(whole, [&](const std::string& glob) { return glob_matches(glob, parameter.name); });
+}
+
 const std::vector<std::string>& case_keys() {
   static const Words keys = [] {
-    Words all = {"layout", "world", "engine", "compile", "compiled_autograd", "name"};
+    Words all = {"layout", "world", "engine", "compile", "compiled_autograd", "kernels", "name"};
     all.insert(all.end(), workload_keys().begin(), workload_keys().end());
-    all.insert(all.end(), {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "gate_balance",
-                           "timeout", "inject", "expect"});
+    all.insert(all.end(), {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "sketch", "whole",
+                           "gate_balance", "timeout", "inject", "expect"});
     return all;
   }();
   return keys;
@@ -143,7 +168,7 @@ std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
     Json& result = results.emplace_back(keys);
     if (overrides.contains("engine") && keys.contains("engine") &&
         lower(trim(keys["engine"].is_string() ? keys["engine"].get<std::string>() : "")) != lower(trim(engine))) {
-      for (const char* key : {"compile", "compiled_autograd", "expect"}) result.erase(key);
+      for (const char* key : {"compile", "compiled_autograd", "kernels", "expect"}) result.erase(key);
     }
     result.update(overrides);
     if (overrides.contains("engine")) result["engine"] = engine;
@@ -193,12 +218,38 @@ Json subject_config(const Case& c) {
 std::string workload_hash(const Case& c) {
   Json identity;
   for (const std::string& key : workload_keys()) identity[key] = c.config.value(key, Json());
-  if (!c.workload.text_file.empty()) identity["data"] = hash_text(read_file(c.workload.text_file));
+  // Newer keys count only where they are used, so that older hashes hold.
+  for (const char* key : {"comm_precision", "tokens"}) {
+    if (!among(key, c.chosen)) identity.erase(key);
+  }
+  // Files count by what they hold, not by where they lie.
+  const Workload& workload = c.workload;
+  if (!workload.text_file.empty()) identity["data"] = hash_text(read_file(workload.text_file));
+  if (workload.token_file) identity["tokens"] = workload.token_file->identity();
+  if (const ModelDims& dims = workload.model; !dims.is_preset) {
+    const RopeSettings& rope = dims.rope;
+    identity["model"] = {dims.is_llama(),
+                         dims.positions,
+                         dims.head_dim(),
+                         dims.norm_epsilon,
+                         dims.qkv_bias,
+                         dims.out_bias,
+                         dims.mlp_bias,
+                         rope.theta,
+                         rope.scaling,
+                         rope.factor,
+                         rope.scaling == "default" ? 0 : rope.trained_positions,
+                         rope.slow_turns,
+                         rope.fast_turns,
+                         rope.whole_pairs,
+                         rope.gain,
+                         workload.checkpoint ? workload.checkpoint->identity() : 0};
+  }
   return hash_name(hash_text(dump(identity)));
 }
 
 std::vector<std::string> reproduce_arguments(const Case& c) {
-  Words arguments = {"--model", c.workload.model.name, "--layout", c.layout.text()};
+  Words arguments = {"--model", c.config["model"].get<std::string>(), "--layout", c.layout.text()};
   for (const std::string& key : c.chosen) {
     if (among(key, {"model", "layout", "expect"})) continue;
     const Json& value = c.config[key];

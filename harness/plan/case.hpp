@@ -22,6 +22,7 @@ struct Case {
   std::string engine;
   bool compile = false;  ///< torch.compile. This and the next are the pytorch engine's.
   bool compiled_autograd = false;
+  bool plain_kernels = false;  ///< The native engine goes without its fused kernels.
   Workload workload;
   Layout layout;
   /// A resume case trains `resume_step` steps under this layout, saves, and goes on under `layout`.
@@ -30,6 +31,8 @@ struct Case {
   int steps = 0;  ///< Traced and judged.
   int warmup_steps = 0;
   int timed_steps = 0;
+  bool sketch = false;             ///< Large gradients are traced as sketches, in a trace of version 2.
+  std::vector<std::string> whole;  ///< Globs over the parameters whose gradients are traced whole all the same.
   bool gate_balance = false;
   double timeout = 0;
   std::string inject;
@@ -41,6 +44,8 @@ struct Case {
   std::vector<std::string> chosen;
 
   bool is_native() const { return engine == "native"; }
+  bool sketches(const ParameterSpec& parameter) const;
+  int trace_version() const { return sketch ? 2 : 1; }
   const Layout& layout_at(int step) const { return resume_from && step < resume_step ? *resume_from : layout; }
   int world_size() const { return std::max(layout.world_size(), resume_from ? resume_from->world_size() : 1); }
 };

@@ -63,7 +63,7 @@ class MemoryModel {
     if (kind == SegmentKind::Head) return stream * (master_ + working_) + split(dims.vocab) * working_;
     if (recompute) return stream * master_;
     // Queries, keys, values and the result; or the gate and its input, or GELU's input and output.
-    const int64_t attention = split(2 * dims.hidden + 2 * dims.kv_heads * dims.head_dim());
+    const int64_t attention = split(2 * dims.attention_width() + 2 * dims.kv_heads * dims.head_dim());
     const int64_t feed_forward = 2 * split(dims.ffn);
     return stream * (master_ + working_) + (kind == SegmentKind::Attention ? attention : feed_forward) * working_;
   }

@@ -11,10 +11,10 @@ struct ChunkCost {
 
 std::vector<ChunkCost> chunk_costs(const Workload& workload, const Layout& layout) {
   const Architecture model(workload.model);
-  const int chunks = layout.pp * layout.chunks;
-  std::vector<ChunkCost> costs(chunks);
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const Range segments = chunk_segments(model, chunk, chunks);
+  const std::vector<Range> chunks = chunk_segments(workload, layout);
+  std::vector<ChunkCost> costs(chunks.size());
+  for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+    const Range segments = chunks[chunk];
     for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
       const double forward = model.flops_per_token(segment, workload.seq_len) / 3;
       costs[chunk].forward += forward;

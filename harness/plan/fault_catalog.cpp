@@ -57,8 +57,10 @@ constexpr Need peers{"two ranks or more", "--layout ddp=2", [](const Case& c) { 
 constexpr Need swaps{"stages that send to each other at once", "--layout pp=2,schedule=1f1b,microbatches=4",
                      stages_swap_tensors};
 constexpr Need dropout{"dropout", "--set dropout=0.1", [](const Case& c) { return c.workload.dropout > 0; }};
-constexpr Need biases{"a model with biases", "--model gpt2-tiny",
-                      [](const Case& c) { return !c.workload.model.is_llama(); }};
+constexpr Need biases{"a model with biases", "--model gpt2-tiny", [](const Case& c) {
+                        const ModelDims& dims = c.workload.model;
+                        return !dims.is_llama() || dims.out_bias || dims.mlp_bias;
+                      }};
 constexpr Need tied{"tied embeddings that are trained", "--model gpt2-tiny", [](const Case& c) {
                       return c.workload.model.tied &&
                              trains_any(c, [](const ParameterSpec& p) { return p.name == "embed.weight"; });

@@ -26,8 +26,9 @@ struct Layout {
   int64_t wrap_size = 0;
   bool sp = false;
   ScheduleKind schedule = ScheduleKind::OneFOneB;
-  int chunks = 1;        ///< Runs of layers on each stage.
-  int microbatches = 0;  ///< 0 until the case chooses it from the batch.
+  int chunks = 1;         ///< Runs of layers on each stage.
+  bool balanced = false;  ///< Chunks have equal FLOPs, not equal numbers of layers.
+  int microbatches = 0;   ///< 0 until the case chooses it from the batch.
   int accumulate = 1;
   bool recompute = false;
   std::array<OrderAxis, 3> order = {OrderAxis::Pp, OrderAxis::Dp, OrderAxis::Tp};

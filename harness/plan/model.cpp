@@ -31,13 +31,13 @@ class Builder {
   void input(const std::string& leaf, int64_t outputs) {
     model_.segments.back().inputs.push_back(name(leaf));
     add({name(leaf + ".weight"), {outputs, dims_.hidden}, Role::Matrix, 0, inverse_root(dims_.hidden)});
-    if (!dims_.is_llama()) add({name(leaf + ".bias"), {outputs}, Role::Bias, 0, bias_std});
+    if (has_bias(dims_.qkv_bias)) add({name(leaf + ".bias"), {outputs}, Role::Bias, 0, bias_std});
   }
 
   /// Row-parallel: each rank computes a partial sum of all outputs.
   void output(int64_t inputs) {
     add({name("out.weight"), {dims_.hidden, inputs}, Role::Matrix, 1, inverse_root(inputs * 2 * dims_.layers)});
-    if (!dims_.is_llama()) add({name("out.bias"), {dims_.hidden}, Role::Bias, -1, bias_std});
+    if (has_bias(dims_.out_bias)) add({name("out.bias"), {dims_.hidden}, Role::Bias, -1, bias_std});
   }
 
  private:
@@ -45,6 +45,10 @@ class Builder {
   static constexpr double bias_std = 0.02;
 
   std::string name(const std::string& leaf) const { return cat(model_.segments.back().prefix, '.', leaf); }
+
+  bool has_bias(bool in_attention) const {
+    return !dims_.is_llama() || (model_.segments.back().kind == SegmentKind::Attention ? in_attention : dims_.mlp_bias);
+  }
 
   void add(ParameterSpec spec) {
     model_.segments.back().parameters.push_back(static_cast<int>(model_.parameters.size()));
@@ -91,10 +95,10 @@ Architecture::Architecture(const ModelDims& dims) : dims(dims) {
     if (dims.has_attention()) {
       add.segment(SegmentKind::Attention, layer, cat("layers.", layer, ".attn"));
       add.norm();
-      add.input("q", dims.hidden);
+      add.input("q", dims.attention_width());
       add.input("k", dims.kv_heads * dims.head_dim());
       add.input("v", dims.kv_heads * dims.head_dim());
-      add.output(dims.hidden);
+      add.output(dims.attention_width());
     }
     add.segment(SegmentKind::FeedForward, layer, cat("layers.", layer, ".mlp"));
     add.norm();
@@ -120,7 +124,7 @@ int64_t Architecture::parameter_count() const {
 double Architecture::flops_per_token(int segment, int64_t seq_len) const {
   const SegmentSpec& spec = segments[segment];
   if (spec.kind == SegmentKind::Embedding) return 0;
-  int64_t flops = spec.kind == SegmentKind::Attention ? 12 * dims.hidden * seq_len : 0;
+  int64_t flops = spec.kind == SegmentKind::Attention ? 12 * dims.attention_width() * seq_len : 0;
   for (const int index : spec.parameters) flops += 6 * elements(parameters[index].shape);
   return static_cast<double>(flops);
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/plan/rope.hpp"
 #include "harness/support/range.hpp"
 
 namespace isograd {
@@ -22,10 +23,21 @@ struct ModelDims {
   int64_t positions = 0;  ///< Rows of the learned position table; 0 if there is none.
   bool tied = false;      ///< The output head is the input embedding.
 
+  // What only a Hugging Face config sets.
+  bool is_preset = true;
+  int64_t head_size = 0;  ///< 0 for hidden / heads.
+  double norm_epsilon = 1e-5;
+  RopeSettings rope = {};
+  bool qkv_bias = false;  ///< This and the next two are a Llama's. The other families have all biases.
+  bool out_bias = false;  ///< Of attention's output projection.
+  bool mlp_bias = false;
+
   bool has_attention() const { return family != Family::Mlp; }
-  /// Llama has RMSNorm, RoPE, SwiGLU and no biases; the others LayerNorm, GELU and biases.
+  /// Llama has RMSNorm, RoPE and SwiGLU; the others LayerNorm and GELU.
   bool is_llama() const { return family == Family::Llama; }
-  int64_t head_dim() const { return hidden / heads; }
+  int64_t head_dim() const { return head_size > 0 ? head_size : hidden / heads; }
+  /// Of the queries, and of attention's result.
+  int64_t attention_width() const { return heads * head_dim(); }
 };
 
 /// A named model, with the defaults that suit its size.

@@ -28,17 +28,17 @@ void append_task(Program& program, const Task& task, const Range& segments, int 
 }
 
 /// The stage's schedule, segment by segment, once for each round of accumulation.
-Program compute_and_exchange(const RankPlan& plan, const Architecture& model, const Schedule& schedule) {
+Program compute_and_exchange(const RankPlan& plan, const Schedule& schedule) {
   Program program;
   for (int first = 0; first < plan.layout.passes(); first += plan.layout.microbatches) {
     for (const ScheduleItem& item : schedule.stages[plan.stage]) {
       if (const auto* task = std::get_if<Task>(&item)) {
-        append_task(program, *task, chunk_segments(model, task->chunk, schedule.chunks), first + task->microbatch);
+        append_task(program, *task, plan.chunks[task->chunk], first + task->microbatch);
         continue;
       }
       Instruction exchange{Op::Exchange};
       for (const auto& [send, peer, producer] : std::get<Exchange>(item)) {
-        const Range segments = chunk_segments(model, producer.chunk, schedule.chunks);
+        const Range segments = plan.chunks[producer.chunk];
         const bool gradient = producer.phase == Phase::Backward;
         const auto segment = static_cast<int>(gradient ? segments.begin : segments.end);
         exchange.messages.push_back({send, peer, {gradient, segment, first + producer.microbatch}});
@@ -105,7 +105,7 @@ Program with_gathers(const Program& program, const RankPlan& plan, const Archite
 }  // namespace
 
 void write_program(RankPlan& plan, const Architecture& model, const Schedule& schedule) {
-  plan.program = with_reductions(compute_and_exchange(plan, model, schedule), plan, model);
+  plan.program = with_reductions(compute_and_exchange(plan, schedule), plan, model);
   if (plan.layout.zero == 3) plan.program = with_gathers(plan.program, plan, model);
 }
 

@@ -101,12 +101,17 @@ void fill_buckets(RankPlan& plan, int unit, const Workload& workload, const Arch
 
 }  // namespace
 
-Range chunk_segments(const Architecture& model, int chunk, int chunks) {
-  const Range layers = Range{0, model.dims.layers}.part(chunk, chunks);
+std::vector<Range> chunk_segments(const Workload& workload, const Layout& layout) {
+  const Architecture model(workload.model);
   const auto first_of = [&](int64_t layer) {
     return std::ranges::lower_bound(model.segments, layer, {}, &SegmentSpec::layer) - model.segments.begin();
   };
-  return {first_of(layers.begin), first_of(layers.end)};
+  std::vector<Range> chunks(static_cast<size_t>(layout.pp) * layout.chunks);
+  for (int chunk = 0; chunk < std::ssize(chunks); ++chunk) {
+    const Range layers = Range{0, model.dims.layers}.part(chunk, std::ssize(chunks));
+    chunks[chunk] = {first_of(layers.begin), first_of(layers.end)};
+  }
+  return chunks;
 }
 
 RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedule& schedule, int rank) {
@@ -126,8 +131,9 @@ RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedul
   const Range rows = Range{0, workload.batch}.part(mesh.dp_index(rank), layout.dp());
   for (int pass = 0; pass < layout.passes(); ++pass) plan.rows.push_back(rows.part(pass, layout.passes()));
 
+  plan.chunks = chunk_segments(workload, layout);
   for (int chunk = plan.stage; chunk < schedule.chunks; chunk += layout.pp) {
-    const Range segments = chunk_segments(model, chunk, schedule.chunks);
+    const Range segments = plan.chunks[chunk];
     for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment)
       plan.segments.push_back(segment);
   }

@@ -72,8 +72,9 @@ struct RankPlan {
   Group pp;
   Group shard;
   Group tp;
-  Group norm;               ///< Holds every gradient once.
-  std::vector<Range> rows;  ///< Of the global batch, for each pass.
+  Group norm;                 ///< Holds every gradient once.
+  std::vector<Range> rows;    ///< Of the global batch, for each pass.
+  std::vector<Range> chunks;  ///< The segments of each, on all stages.
   std::vector<int> segments;
   std::vector<Unit> units;
   std::vector<int> unit_of;  ///< For each parameter; -1 if it lives on another stage.
@@ -86,8 +87,8 @@ struct RankPlan {
   }
 };
 
-/// The segments of a chunk. Layers that do not divide go to the earlier chunks, since the last also has the head.
-Range chunk_segments(const Architecture& model, int chunk, int chunks);
+/// The segments of each chunk. Layers that do not divide go to the earlier chunks, since the last also has the head.
+std::vector<Range> chunk_segments(const Workload& workload, const Layout& layout);
 
 RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedule& schedule, int rank);
 

@@ -6,6 +6,7 @@
 
 #include "harness/plan/key_reader.hpp"
 #include "harness/plan/matrix.hpp"
+#include "harness/plan/model_source.hpp"
 #include "harness/plan/workload_keys.hpp"
 #include "harness/support/error.hpp"
 
@@ -74,6 +75,10 @@ class SuiteReader {
     keys.update(written.keys);
     if (keys.contains("data") && keys["data"].is_string() && !is_synthetic(keys["data"].get<std::string>()))
       keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
+    if (keys.contains("tokens") && keys["tokens"].is_string())
+      keys["tokens"] = (folder_ / expand_home(keys["tokens"].get<std::string>())).string();
+    if (keys.contains("model") && keys["model"].is_string())
+      keys["model"] = model_from(folder_, keys["model"].get<std::string>());
     try {
       for (const Json& overridden : with_overrides(keys, overrides_)) add_case(keys, resolve_case(overridden));
     } catch (const UsageError& error) {

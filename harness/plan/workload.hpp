@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "harness/support/text.hpp"
 
 namespace isograd {
+
+class Checkpoint;
+class TokenFile;
 
 /// Bf16 multiplies in bf16. Its master weights, norms, embeddings, residual stream, loss and sums are fp32.
 enum class Precision { Fp64, Fp32, Bf16 };
@@ -31,18 +35,22 @@ struct OptimizerSettings {
 
   /// Rises for four steps, then falls with the inverse square root: no two steps in a row share a rate.
   double lr_at(int step) const { return lr * (step < 4 ? (step + 5) / 8.0 : std::sqrt(4.0 / (step + 1))); }
-  int state_tensors() const { return kind == OptimizerKind::AdamW ? 2 : 1; }
+  int state_tensors() const { return kind == OptimizerKind::AdamW ? 2 : static_cast<int>(momentum > 0); }
 };
 
 /// What is trained, apart from how it is spread over ranks. Equal workloads give equal numbers, up to rounding.
 struct Workload {
   ModelDims model;
+  std::shared_ptr<const Checkpoint> checkpoint;  ///< Null for seeded weights.
   Precision precision = Precision::Fp32;
+  /// All weights are gathered in bf16, and activations and their gradients travel in it.
+  bool bf16_messages = false;
   OptimizerSettings optimizer;
   int64_t batch = 0;  ///< Rows in the global batch.
   int64_t seq_len = 0;
   uint64_t seed = 0;
-  std::string text_file;  ///< Empty for synthetic tokens.
+  std::string text_file;  ///< Read as bytes. With neither this nor the next, tokens are synthetic.
+  std::shared_ptr<const TokenFile> token_file;
   double dropout = 0;
   std::vector<std::string> freeze;  ///< Globs over parameter names.
 

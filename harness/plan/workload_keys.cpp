@@ -4,15 +4,61 @@
 
 #include <limits>
 
+#include "harness/plan/model_source.hpp"
+#include "harness/plan/token_file.hpp"
 #include "harness/support/error.hpp"
 
 namespace isograd {
 namespace {
 
-const ModelPreset& read_preset(KeyReader& keys) {
-  std::vector<std::string> names;
-  for (const ModelPreset& preset : model_presets()) names.push_back(preset.dims.name);
-  return model_presets()[keys.choice("model", names)];
+const ModelSource& read_source(KeyReader& keys) {
+  const std::string& usual = model_presets().front().dims.name;
+  const bool is_text = keys.has("model") && keys.raw("model").is_string();
+  const ModelSource& source = find_model(is_text ? keys.raw("model").get<std::string>() : keys.text("model", usual));
+  keys.record("model", source.key, source.key == usual);
+  return source;
+}
+
+/// What a config or a checkpoint rules out, though a preset would allow it.
+void check_source(const KeyReader& keys, const ModelSource& source, const Workload& workload) {
+  const ModelDims& own = source.preset.dims;
+  if (source.window > 0 && workload.seq_len > source.window) {
+    refuse("seq_len is ", workload.seq_len, ", but ", own.name, " has a sliding_window of ", source.window,
+           ", which isograd does not compute; use seq_len=", source.window, " or less");
+  }
+  if (!source.checkpoint) return;
+  if (workload.model.positions > own.positions)
+    refuse("seq_len is ", workload.seq_len, ", but ", own.name, " has ", own.positions, " positions; use no more");
+  if (workload.model.layers > own.layers)
+    refuse("layers is ", workload.model.layers, ", but ", own.name, " has weights for ", own.layers, "; use no more");
+  for (const char* key : {"hidden", "heads", "kv_heads", "ffn", "vocab", "tied"}) {
+    if (std::ranges::count(keys.chosen(), key) == 0) continue;
+    refuse(key, " is ", dump(keys.resolved()[key]), ", which the weights of ", own.name, " do not fit; remove ", key,
+           ", or give its config.json as the model, for seeded weights");
+  }
+}
+
+bool read_comm_precision(KeyReader& keys, Precision precision) {
+  if (!keys.has("comm_precision") || keys.choice("comm_precision", {"fp32", "bf16"}) == 0) return false;
+  if (precision != Precision::Bf16)
+    refuse("comm_precision is bf16, which only a bf16 case can use; add precision=bf16");
+  return true;
+}
+
+std::shared_ptr<const TokenFile> read_tokens(KeyReader& keys, const Workload& workload) {
+  if (!keys.has("tokens")) return nullptr;
+  const std::string given = keys.text("tokens", "");
+  if (!workload.text_file.empty()) refuse("tokens and data are both given; keep one");
+  try {
+    const fs::path path = fs::absolute(expand_home(given)).lexically_normal();
+    if (!fs::is_regular_file(path)) refuse("there is no such file");
+    std::shared_ptr<const TokenFile> file = TokenFile::open(path);
+    file->require_fits(workload.model.vocab, workload.seq_len);
+    keys.record("tokens", path.string(), false);
+    return file;
+  } catch (const std::runtime_error& error) {
+    refuse("tokens ", quote(given), ": ", error.what());
+  }
 }
 
 void read_attention(KeyReader& keys, ModelDims& dims) {
@@ -23,7 +69,7 @@ void read_attention(KeyReader& keys, ModelDims& dims) {
   }
   dims.heads = keys.integer("heads", dims.heads, 1, 4096);
   dims.kv_heads = keys.integer("kv_heads", dims.is_llama() ? dims.kv_heads : dims.heads, 1, 4096);
-  if (dims.hidden % dims.heads != 0) {
+  if (dims.head_size == 0 && dims.hidden % dims.heads != 0) {
     refuse("hidden is ", dims.hidden, ", which ", dims.heads, " heads do not divide; use a multiple of ", dims.heads);
   }
   if (dims.heads % dims.kv_heads != 0) {
@@ -103,10 +149,10 @@ void check_freeze(const Workload& workload) {
 }  // namespace
 
 const std::vector<std::string>& workload_keys() {
-  static const std::vector<std::string> keys = {"model",   "layers",       "hidden",   "heads",     "kv_heads",
-                                                "ffn",     "vocab",        "tied",     "precision", "optimizer",
-                                                "lr",      "weight_decay", "momentum", "clip_norm", "batch",
-                                                "seq_len", "seed",         "data",     "dropout",   "freeze"};
+  static const std::vector<std::string> keys = {
+      "model",     "layers",    "hidden",  "heads",        "kv_heads",       "ffn",       "vocab", "tied",
+      "precision", "optimizer", "lr",      "weight_decay", "momentum",       "clip_norm", "batch", "seq_len",
+      "seed",      "data",      "dropout", "freeze",       "comm_precision", "tokens"};
   return keys;
 }
 
@@ -114,15 +160,20 @@ bool is_synthetic(const std::string& data) { return lower(trim(data)) == "synthe
 
 Workload read_workload(KeyReader& keys, int64_t least_rows) {
   Workload workload;
-  const ModelPreset& preset = read_preset(keys);
+  const ModelSource& source = read_source(keys);
+  const ModelPreset& preset = source.preset;
+  workload.checkpoint = source.checkpoint;
   workload.precision = static_cast<Precision>(keys.choice("precision", {"fp64", "fp32", "bf16"}, 1));
+  workload.bf16_messages = read_comm_precision(keys, workload.precision);
   constexpr int64_t largest_batch = 1 << 24;
   workload.batch = keys.integer("batch", std::clamp(least_rows, preset.batch, largest_batch), 1, largest_batch);
   workload.seq_len = keys.integer("seq_len", preset.seq_len, 2, 1 << 20);
   workload.model = read_dims(keys, preset.dims, workload.seq_len);
+  check_source(keys, source, workload);
   workload.optimizer = read_optimizer(keys, preset.adamw_lr);
   workload.seed = static_cast<uint64_t>(keys.integer("seed", 0, 0, std::numeric_limits<int64_t>::max()));
   workload.text_file = read_data(keys, workload);
+  workload.token_file = read_tokens(keys, workload);
   workload.dropout = keys.real("dropout", 0, 0, 0.9);
   workload.freeze = keys.texts("freeze");
   check_freeze(workload);

@@ -153,12 +153,14 @@ struct Probe {
   std::map<std::string, std::string> versions;
   std::vector<ProbedGpu> gpus;
   std::string why_no_gpu;
+  std::string accelerator = "cuda";  ///< The type of `gpus`, as at::Device parses it.
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
     field("versions", self.versions);
     field("gpus", self.gpus);
     field("why_no_gpu", self.why_no_gpu);
+    field("accelerator", self.accelerator, may_be_absent);
   }
 };
 

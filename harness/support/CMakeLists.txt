@@ -1,1 +1,1 @@
-isograd_target(support SOURCES files.cpp json.cpp statistics.cpp system.cpp table.cpp text.cpp)
+isograd_target(support SOURCES files.cpp json.cpp safetensors.cpp statistics.cpp system.cpp table.cpp text.cpp USES ZLIB::ZLIB)

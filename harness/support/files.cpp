@@ -3,12 +3,14 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
 
+#include "harness/support/system.hpp"
 #include "harness/support/text.hpp"
 
 namespace isograd {
@@ -32,6 +34,11 @@ void File::write(const void* data, size_t bytes) {
     if (count < 0 && errno != EINTR) raise("write", errno);
     done += static_cast<size_t>(std::max<ssize_t>(count, 0));
   }
+}
+
+void File::write_at(const void* data, size_t bytes, size_t offset) {
+  if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) raise("write", errno);
+  write(data, bytes);
 }
 
 void File::read_at(void* data, size_t bytes, size_t offset) const {
@@ -84,6 +91,22 @@ std::string read_tail(const fs::path& path, size_t lines) {
   std::vector<std::string> all = split(trim(text), '\n');
   all.erase(all.begin(), all.end() - static_cast<std::ptrdiff_t>(std::min(lines, all.size())));
   return join(all, "\n");
+}
+
+uint32_t file_crc32(const fs::path& path, int64_t offset, int64_t bytes) {
+  const File file(path, O_RDONLY);
+  std::vector<Bytef> buffer(std::min<int64_t>(bytes, 1 << 20));
+  uLong crc = 0;
+  for (int64_t done = 0; done < bytes; done += std::ssize(buffer)) {
+    const auto count = static_cast<size_t>(std::min(std::ssize(buffer), bytes - done));
+    file.read_at(buffer.data(), count, static_cast<size_t>(offset + done));
+    crc = crc32_z(crc, buffer.data(), count);
+  }
+  return static_cast<uint32_t>(crc);
+}
+
+fs::path expand_home(const std::string& path) {
+  return path.starts_with("~/") ? environment_variable("HOME").value_or("~") + path.substr(1) : path;
 }
 
 void write_atomically(const fs::path& path, std::string_view text, Durability durability) {

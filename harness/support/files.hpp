@@ -23,6 +23,7 @@ class File {
 
   int descriptor() const { return descriptor_; }
   void write(const void* data, size_t bytes);
+  void write_at(const void* data, size_t bytes, size_t offset);
   void read_at(void* data, size_t bytes, size_t offset) const;
   /// Takes disk space now, so that a full disk cannot fail a later write.
   void reserve(size_t bytes);
@@ -42,6 +43,11 @@ bool is_disk_full(const std::exception& error);
 std::string read_file(const fs::path& path, size_t enough = SIZE_MAX);
 /// The last lines of a file, from its last 16 kB; empty if there is no such file.
 std::string read_tail(const fs::path& path, size_t lines);
+
+/// zlib's CRC-32 of a stretch of a file.
+uint32_t file_crc32(const fs::path& path, int64_t offset, int64_t bytes);
+/// With a leading "~/" replaced, as a shell would not do after KEY= or in a file.
+fs::path expand_home(const std::string& path);
 
 enum class Durability { Process, Machine };
 /// Readers see the old file or the whole new one, even if this process, or with `Machine` the machine, dies.

@@ -27,4 +27,22 @@ constexpr uint64_t hash_text(std::string_view text) {
   return hash;
 }
 
+/// Random numbers that are a function of (seed, name, index), made with integer arithmetic.
+class RandomStream {
+ public:
+  RandomStream(uint64_t seed, std::string_view name) : key_(scramble(scramble(seed) ^ hash_text(name))) {}
+
+  constexpr uint64_t bits(int64_t index) const {
+    return scramble(key_ + (static_cast<uint64_t>(index) + 1) * 0x9e3779b97f4a7c15ULL);
+  }
+  constexpr int64_t below(int64_t index, int64_t bound) const {
+    return static_cast<int64_t>(bits(index) % static_cast<uint64_t>(bound));
+  }
+  /// In [0, 1), with 24 bits.
+  constexpr float uniform(int64_t index) const { return static_cast<float>(bits(index) >> 40U) * 0x1p-24F; }
+
+ private:
+  uint64_t key_;
+};
+
 }  // namespace isograd

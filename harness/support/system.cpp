@@ -10,6 +10,8 @@
 #include <ctime>
 #include <fstream>
 
+#include "harness/support/text.hpp"
+
 namespace isograd {
 
 double seconds_now() {
@@ -54,6 +56,14 @@ int usable_cores() {
   }
   if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
   return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int64_t usable_memory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return std::min(bytes, parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(bytes));
 }
 
 void keep_freed_memory() {

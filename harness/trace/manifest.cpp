@@ -42,9 +42,9 @@ fs::path rank_file(const fs::path& folder, int rank, const char* extension) {
 
 Header read_header(const fs::path& trace) {
   auto header = read<Header>(header_path(trace));
-  if (header.format != Header().format || header.version != format_version) {
+  if (header.format != Header().format || header.version < 1 || header.version > newest_version) {
     throw Damaged(cat("trace.json has format ", quote(header.format), " version ", header.version,
-                      ", but this isograd reads \"", Header().format, "\" version ", format_version));
+                      ", but this isograd reads \"", Header().format, "\" up to version ", newest_version));
   }
   if (header.config.is_null() == !header.script) throw Damaged(R"(trace.json must have either "case" or "script")");
   return header;

@@ -11,7 +11,8 @@
 
 namespace isograd::trace {
 
-constexpr int format_version = 1;
+/// Version 2 may have sketches, and digests for the first parameters. A trace with neither is written as version 1.
+constexpr int newest_version = 2;
 
 /// A trace that is incomplete or malformed.
 class Damaged : public std::runtime_error {
@@ -22,7 +23,7 @@ class Damaged : public std::runtime_error {
 /// trace.json.
 struct Header {
   std::string format = "isograd-trace";
-  int version = format_version;
+  int version = 1;
   Json config;                      ///< The case, for a reference model.
   std::optional<Json> script = {};  ///< For any other model.
   std::string device = "cpu";
@@ -55,12 +56,25 @@ struct Region {
   bool operator==(const Region&) const = default;
 };
 
+/// What a rank measures on a piece that it sketches.
+struct Sketched {
+  double squares = 0;  ///< Summed in fp64.
+  double norm = 0;     ///< What PyTorch's norm() makes of it in fp32.
+
+  template <class Self, class Field>
+  static void fields(Self& self, Field& field) {
+    field("squares", self.squares);
+    field("norm", self.norm);
+  }
+};
+
 struct Piece {
   std::string kind;
   std::string name;
   Shape shape;  ///< Of the whole tensor.
   Region region;
-  std::optional<uint32_t> crc32;  ///< A copy may give this in place of its values.
+  std::optional<uint32_t> crc32;          ///< A copy may give this in place of its values.
+  std::optional<Sketched> sketched = {};  ///< With this, a sketch and a sample stand beside the digest.
 
   std::string key() const { return kind + "/" + name; }
 
@@ -73,6 +87,7 @@ struct Piece {
     field("extent", self.region.extent);
     field("range", self.region.range);
     field("crc32", self.crc32);
+    field("sketched", self.sketched);
   }
 };
 
@@ -83,6 +98,7 @@ struct Timing {
 
   std::optional<double> bubble_seconds = {};  ///< The part of the wait that is a pipeline's.
   std::optional<double> started_at = {};      ///< On the host's monotonic clock.
+  std::optional<double> queued_seconds = {};  ///< How long a GPU ran on after the host had queued the whole step.
 
   double compute_seconds() const { return step_seconds - wait_seconds; }
   /// Where ranks share cores, the clock also counts the others' turns, and only CPU time will do.
@@ -95,6 +111,7 @@ struct Timing {
     field("cpu_seconds", self.cpu_seconds);
     field("bubble_seconds", self.bubble_seconds);
     field("started_at", self.started_at);
+    field("queued_seconds", self.queued_seconds);
   }
 };
 
@@ -104,6 +121,7 @@ struct Memory {
   int64_t parameter_bytes = 0;
   int64_t gradient_bytes = 0;
   int64_t optimizer_bytes = 0;
+  std::optional<int64_t> reserved_bytes = {};  ///< The most that a caching allocator held.
 
   template <class Self, class Field>
   static void fields(Self& self, Field& field) {
@@ -112,6 +130,7 @@ struct Memory {
     field("parameter_bytes", self.parameter_bytes);
     field("gradient_bytes", self.gradient_bytes);
     field("optimizer_bytes", self.optimizer_bytes);
+    field("reserved_bytes", self.reserved_bytes);
   }
 };
 

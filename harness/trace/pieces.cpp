@@ -3,8 +3,11 @@
 #include <zlib.h>
 
 #include <cstring>
+#include <ranges>
 
+#include "harness/support/slices.hpp"
 #include "harness/support/text.hpp"
+#include "harness/trace/sketch.hpp"
 
 namespace isograd::trace {
 namespace {
@@ -18,20 +21,31 @@ const Part::Holder* first_with_values(const Part& part) {
   return found == part.holders.end() ? nullptr : &*found;
 }
 
+/// Where a position among a region's own values lies in the flattened tensor. Later positions lie later.
+int64_t place_of(int64_t position, const Region& region, const Shape& shape) {
+  int64_t place = 0;
+  int64_t stride = 1;
+  for (size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
+    place += (region.offset[dim] + position % region.extent[dim]) * stride;
+    position /= region.extent[dim];
+  }
+  return place;
+}
+
+/// "sketch/NAME" for "gradient/NAME".
+std::string beside(const char* kind, const std::string& key) { return kind + key.substr(key.find('/')); }
+
 }  // namespace
 
 std::vector<Range> runs_of(const Region& region, const Shape& shape) {
-  if (shape.empty()) return {region.range};
+  if (region.range.size() == 0) return {};
+  const int64_t first = place_of(region.range.begin, region, shape);
+  if (place_of(region.range.end - 1, region, shape) - first < region.range.size())
+    return {{first, first + region.range.size()}};
   std::vector<Range> runs;
   const int64_t width = region.extent.back();
   for (int64_t position = region.range.begin; position < region.range.end;) {
-    int64_t start = 0;
-    int64_t stride = 1;
-    int64_t rest = position;
-    for (size_t dim = shape.size(); dim-- > 0; stride *= shape[dim]) {
-      start += (region.offset[dim] + rest % region.extent[dim]) * stride;
-      rest /= region.extent[dim];
-    }
+    const int64_t start = place_of(position, region, shape);
     const int64_t length = std::min(width - position % width, region.range.end - position);
     if (!runs.empty() && runs.back().end == start) {
       runs.back().end += length;
@@ -43,31 +57,62 @@ std::vector<Range> runs_of(const Region& region, const Shape& shape) {
   return runs;
 }
 
+Region clip(const Region& region, const Shape& shape, Range span) {
+  const auto positions = std::views::iota(region.range.begin, region.range.end);
+  const auto first_from = [&](int64_t place) {
+    const auto is_before = [&](int64_t position) { return place_of(position, region, shape) < place; };
+    return region.range.begin +
+           static_cast<int64_t>(std::ranges::partition_point(positions, is_before) - positions.begin());
+  };
+  return {region.offset, region.extent, {first_from(span.begin), first_from(span.end)}};
+}
+
 at::Tensor extract(const at::Tensor& whole, const Region& region) {
-  at::Tensor values = at::empty({region.range.size()}, whole.options());
+  return extract(whole, region, whole.sizes().vec(), 0);
+}
+
+at::Tensor extract(const at::Tensor& values, const Region& region, const Shape& shape, int64_t first) {
+  at::Tensor own = at::empty({region.range.size()}, values.options());
   int64_t position = 0;
-  for (const Range& run : runs_of(region, whole.sizes().vec())) {
-    std::memcpy(element(values, position), element(whole, run.begin), run.size() * whole.element_size());
+  for (const Range& run : runs_of(region, shape)) {
+    std::memcpy(element(own, position), element(values, run.begin - first), run.size() * values.element_size());
     position += run.size();
   }
-  return values;
+  return own;
 }
 
-uint32_t digest(const at::Tensor& values) {
-  const at::Tensor host = values.cpu().contiguous();
-  return static_cast<uint32_t>(crc32_z(0, static_cast<const Bytef*>(host.data_ptr()), host.nbytes()));
+uint32_t digest(const at::Tensor& values, uint32_t earlier) {
+  uLong crc = earlier;
+  for (const Range& slice : parts_of({0, values.numel()}, 1 << 24)) {
+    const at::Tensor host = values.reshape({-1}).narrow(0, slice.begin, slice.size()).cpu().contiguous();
+    crc = crc32_z(crc, static_cast<const Bytef*>(host.data_ptr()), host.nbytes());
+  }
+  return static_cast<uint32_t>(crc);
 }
 
-std::vector<Piece> write_pieces(const fs::path& folder, int rank, const std::vector<PieceValues>& pieces) {
+const Part::Holder& Part::sketcher() const {
+  const auto found = std::ranges::find_if(holders, [](const Holder& holder) { return holder.sketched.has_value(); });
+  if (found == holders.end()) throw Damaged("a sketched gradient has a part of which no rank wrote a sketch");
+  return *found;
+}
+
+std::vector<Piece> write_pieces(const fs::path& folder, int rank, const std::vector<PieceValues>& pieces,
+                                uint64_t seed) {
   std::vector<Piece> listed;
   NamedTensors tensors;
-  for (const auto& [piece, values, digest_only] : pieces) {
+  for (const auto& [piece, values, form] : pieces) {
     listed.push_back(piece);
-    if (digest_only) {
-      listed.back().crc32 = digest(values);
-    } else {
+    if (form == Form::Values) {
       tensors.emplace_back(piece.key(), values);
+      continue;
     }
+    listed.back().crc32 = digest(values);
+    if (form == Form::Digest) continue;
+    const Sketcher sketcher(seed, piece.name, piece.shape);
+    listed.back().sketched = {sum_of_squares(values), at::linalg_vector_norm(values.to(at::kFloat)).item<double>()};
+    tensors.emplace_back("sketch/" + piece.name, sketcher.sketch(values, piece.region).cpu());
+    tensors.emplace_back("sample/" + piece.name,
+                         values.index_select(0, sketcher.sample(piece.region).offsets.to(values.device())).cpu());
   }
   fs::create_directories(folder);
   if (!tensors.empty()) write_safetensors(rank_file(folder, rank, ".safetensors"), tensors);
@@ -82,7 +127,7 @@ PieceReader::PieceReader(const fs::path& folder, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
     const Manifest& manifest = manifests_.emplace_back(read_manifest(folder, rank));
     for (const Piece& piece : manifest.pieces) {
-      if (!piece.crc32) files_.try_emplace(rank, rank_file(folder, rank, ".safetensors"));
+      if (!piece.crc32 || piece.sketched) files_.try_emplace(rank, rank_file(folder, rank, ".safetensors"));
       index(manifest, piece);
     }
   }
@@ -94,6 +139,8 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
   };
   Entry& entry = entries_.try_emplace(piece.key(), Entry{piece.shape, {}}).first->second;
   if (entry.shape != piece.shape) throw ShapesDiffer(damaged(" has another shape than an earlier rank's").what());
+  if (piece.sketched && (!piece.crc32 || piece.kind != gradient_kind || piece.shape.size() != 2))
+    throw damaged(" is sketched, which only a matrix's gradient with a crc32 can be");
   if (!piece.crc32) {
     const SafetensorsFile::Entry* stored = files_.at(manifest.rank).find(piece.key());
     if (stored == nullptr) throw damaged(" is in its manifest, but not in its safetensors file");
@@ -103,10 +150,28 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
   }
   auto part = std::ranges::find(entry.parts, piece.region, &Part::region);
   if (part == entry.parts.end()) part = entry.parts.insert(part, {piece.region, {}});
-  part->holders.push_back({manifest.rank, piece.crc32});
+  part->holders.push_back({manifest.rank, piece.crc32, piece.sketched});
 }
 
-void PieceReader::require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype) const {
+void PieceReader::require_form(const std::string& key, const Part& part, at::ScalarType dtype, Form form) const {
+  if (form == Form::Values && first_with_values(part) == nullptr)
+    throw Damaged(cat("a part of ", key, " has digests, but no rank wrote its values"));
+  for (const Part::Holder& holder : part.holders) {
+    const at::ScalarType stored = holder.crc32 ? dtype : files_.at(holder.rank).find(key)->dtype;
+    if (stored != dtype) throw Damaged(cat("rank ", holder.rank, "'s ", key, " is ", stored, ", not ", dtype));
+  }
+  if (form != Form::Sketch) return;
+  const SafetensorsFile& file = files_.at(part.sketcher().rank);
+  const SafetensorsFile::Entry* sketch = file.find(beside("sketch", key));
+  const SafetensorsFile::Entry* sample = file.find(beside("sample", key));
+  if (sketch == nullptr || sketch->dtype != at::kDouble || sketch->shape != Shape{sketch_size, sketch_size} ||
+      sample == nullptr || sample->dtype != dtype) {
+    throw Damaged(cat("rank ", part.sketcher().rank, "'s ", key, " needs a sketch in F64 of [", sketch_size, ", ",
+                      sketch_size, "], and a sample in ", dtype));
+  }
+}
+
+void PieceReader::require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype, Form form) const {
   const auto entry = entries_.find(key);
   if (entry == entries_.end()) throw Damaged(cat("no rank has ", key));
   if (entry->second.shape != shape) {
@@ -114,18 +179,15 @@ void PieceReader::require_whole(const std::string& key, const Shape& shape, at::
   }
   std::vector<Range> runs;
   for (const Part& part : entry->second.parts) {
-    if (first_with_values(part) == nullptr)
-      throw Damaged(cat("a part of ", key, " has digests, but no rank wrote its values"));
-    for (const Part::Holder& holder : part.holders) {
-      const at::ScalarType stored = holder.crc32 ? dtype : files_.at(holder.rank).find(key)->dtype;
-      if (stored != dtype) throw Damaged(cat("rank ", holder.rank, "'s ", key, " is ", stored, ", not ", dtype));
-    }
+    require_form(key, part, dtype, form);
     std::ranges::copy(runs_of(part.region, shape), std::back_inserter(runs));
   }
   std::ranges::sort(runs, {}, &Range::begin);
   int64_t covered = 0;
   int64_t reached = 0;
   for (const Range& run : runs) {
+    if (form == Form::Sketch && run.begin < reached)
+      throw Damaged(cat("the pieces of ", key, " overlap, so their sketches do not add up"));
     covered += run.overlap({reached, elements(shape)}).size();
     reached = std::max(reached, run.end);
   }
@@ -133,7 +195,7 @@ void PieceReader::require_whole(const std::string& key, const Shape& shape, at::
     throw Damaged(cat("the pieces of ", key, " cover ", covered, " of its ", elements(shape), " elements"));
 }
 
-at::Tensor PieceReader::values(const std::string& key, const Part& part) const {
+at::Tensor PieceReader::values(const std::string& key, const Part& part, const Region& clipped) const {
   const Part::Holder* holder = first_with_values(part);
   if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
   const Part::Holder& first = part.holders.front();
@@ -141,7 +203,8 @@ at::Tensor PieceReader::values(const std::string& key, const Part& part) const {
   for (const Part::Holder& other : part.holders) {
     if (first.crc32 && !other.crc32 && &other != holder && digest_of(key, other) == *first.crc32) holder = &other;
   }
-  return values(key, *holder);
+  const int64_t start = clipped.range.begin - part.region.range.begin;
+  return files_.at(holder->rank).read(key, {start, start + clipped.range.size()});
 }
 
 at::Tensor PieceReader::values(const std::string& key, const Part::Holder& holder) const {
@@ -149,7 +212,7 @@ at::Tensor PieceReader::values(const std::string& key, const Part::Holder& holde
 }
 
 uint32_t PieceReader::digest_of(const std::string& key, const Part::Holder& holder) const {
-  return holder.crc32 ? *holder.crc32 : digest(files_.at(holder.rank).read(key));
+  return holder.crc32 ? *holder.crc32 : files_.at(holder.rank).digest(key);
 }
 
 at::ScalarType PieceReader::dtype(const std::string& key) const {
@@ -158,20 +221,63 @@ at::ScalarType PieceReader::dtype(const std::string& key) const {
   return files_.at(holder->rank).find(key)->dtype;
 }
 
-at::Tensor PieceReader::assemble(const std::string& key) const {
-  const Entry& entry = entries_.at(key);
-  at::Tensor whole = at::zeros(entry.shape, dtype(key));
-  for (const Part& part : entry.parts) paint(whole, key, part);
-  return whole;
+at::Tensor PieceReader::read(const std::string& key, Range span) const {
+  const auto& [shape, parts] = entries_.at(key);
+  // Of parts that overlap, the last counts.
+  const Region inside = clip(parts.back().region, shape, span);
+  if (inside.range.size() == span.size()) return values(key, parts.back(), inside).to(dtype(key));
+  at::Tensor all = at::zeros({span.size()}, dtype(key));
+  for (const Part& part : parts) paint(all, span.begin, key, part);
+  return all;
 }
 
-void PieceReader::paint(const at::Tensor& whole, const std::string& key, const Part& part) const {
-  const at::Tensor source = values(key, part).to(whole.scalar_type());
+at::Tensor PieceReader::assemble(const std::string& key) const {
+  const Shape& shape = entries_.at(key).shape;
+  return read(key, {0, elements(shape)}).view(shape);
+}
+
+void PieceReader::paint(const at::Tensor& elements, int64_t first, const std::string& key, const Part& part) const {
+  const Shape& shape = entries_.at(key).shape;
+  const Region inside = clip(part.region, shape, {first, first + elements.numel()});
+  if (inside.range.size() == 0) return;
+  const at::Tensor source = values(key, part, inside).to(elements.scalar_type());
   int64_t position = 0;
-  for (const Range& run : runs_of(part.region, whole.sizes().vec())) {
-    std::memcpy(element(whole, run.begin), element(source, position), run.size() * whole.element_size());
+  for (const Range& run : runs_of(inside, shape)) {
+    std::memcpy(element(elements, run.begin - first), element(source, position), run.size() * elements.element_size());
     position += run.size();
   }
+}
+
+double PieceReader::squares(const std::string& key, const Part& part) const {
+  if (is_sketched(key)) return part.sketched().squares;
+  double sum = 0;
+  for (const Range& slice : slices_of(part.region.range))
+    sum += sum_of_squares(values(key, part, {part.region.offset, part.region.extent, slice}));
+  return sum;
+}
+
+bool PieceReader::is_sketched(const std::string& key) const {
+  const auto has_sketch = [](const Part::Holder& holder) { return holder.sketched.has_value(); };
+  return entries_.contains(key) && std::ranges::any_of(entries_.at(key).parts.front().holders, has_sketch);
+}
+
+at::Tensor PieceReader::sketch(const std::string& key, const Part& part) const {
+  return files_.at(part.sketcher().rank).read(beside("sketch", key));
+}
+
+at::Tensor PieceReader::sample(const std::string& key, const Sketcher& sketcher) const {
+  const auto& [shape, parts] = entries_.at(key);
+  at::Tensor all = at::empty({round_up(elements(shape), sample_stride) / sample_stride}, at::kDouble);
+  for (const Part& part : parts) {
+    const at::Tensor stretches = sketcher.sample(part.region).stretches;
+    const at::Tensor own = files_.at(part.sketcher().rank).read(beside("sample", key)).flatten();
+    if (own.numel() != stretches.numel()) {
+      throw Damaged(cat("rank ", part.sketcher().rank, "'s sample of ", key, " has ", own.numel(), " values, not ",
+                        stretches.numel()));
+    }
+    all.index_copy_(0, stretches, own.to(at::kDouble));
+  }
+  return all;
 }
 
 }  // namespace isograd::trace

@@ -14,16 +14,27 @@ namespace isograd::trace {
 std::vector<Range> runs_of(const Region& region, const Shape& shape);
 /// The values of `whole`, which is contiguous, in that region.
 at::Tensor extract(const at::Tensor& whole, const Region& region);
-uint32_t digest(const at::Tensor& values);
+/// The same, where `values` are only the flattened tensor's from element `first` on, and hold the region.
+at::Tensor extract(const at::Tensor& values, const Region& region, const Shape& shape, int64_t first);
+/// The part of a region that lies in a span of the flattened tensor.
+Region clip(const Region& region, const Shape& shape, Range span);
+/// zlib's CRC-32 of their bytes. It goes on from `earlier`.
+uint32_t digest(const at::Tensor& values, uint32_t earlier = 0);
+
+class Sketcher;
+
+/// How much of a piece is written.
+enum class Form { Values, Digest, Sketch };
 
 struct PieceValues {
   Piece piece;
   at::Tensor values;
-  bool digest_only;
+  Form form;
 };
 
-/// Writes the values, and returns the list for the rank's manifest.
-std::vector<Piece> write_pieces(const fs::path& folder, int rank, const std::vector<PieceValues>& pieces);
+/// Writes the values, and returns the list for the rank's manifest. `seed` is the sketches'.
+std::vector<Piece> write_pieces(const fs::path& folder, int rank, const std::vector<PieceValues>& pieces,
+                                uint64_t seed = 0);
 void write_manifest(const fs::path& folder, const Manifest& manifest);
 
 /// One region of one tensor, with every rank that holds it.
@@ -31,7 +42,12 @@ struct Part {
   struct Holder {
     int rank;
     std::optional<uint32_t> crc32;  ///< Empty if the rank wrote the values.
+    std::optional<Sketched> sketched;
   };
+
+  /// Of its first holder that has a sketch. Throws Damaged if none has.
+  const Holder& sketcher() const;
+  Sketched sketched() const { return sketcher().sketched.value_or(Sketched{}); }
 
   Region region;
   std::vector<Holder> holders;
@@ -57,21 +73,31 @@ class PieceReader {
   /// By Piece::key().
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  /// Throws unless the pieces with values cover the tensor, and have this shape and dtype.
-  void require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype) const;
+  /// Throws unless the pieces cover the tensor, have this shape and dtype, and are written at least in this form.
+  void require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype, Form form = Form::Values) const;
   at::ScalarType dtype(const std::string& key) const;
-  /// The first holder's.
-  at::Tensor values(const std::string& key, const Part& part) const;
+  /// Of the part's first holder, or of those of its values that a clipped region has.
+  at::Tensor values(const std::string& key, const Part& part, const Region& clipped) const;
   /// Of a holder that wrote them.
   at::Tensor values(const std::string& key, const Part::Holder& holder) const;
   uint32_t digest_of(const std::string& key, const Part::Holder& holder) const;
-  /// Zero where no piece is.
+  /// A span of the flattened tensor. Zero where no piece is.
+  at::Tensor read(const std::string& key, Range span) const;
   at::Tensor assemble(const std::string& key) const;
-  /// Writes one part into the whole tensor.
-  void paint(const at::Tensor& whole, const std::string& key, const Part& part) const;
+  /// Writes what a part has of them into the flattened tensor's elements from `first` on.
+  void paint(const at::Tensor& elements, int64_t first, const std::string& key, const Part& part) const;
+  /// In fp64, whether the part is whole or sketched.
+  double squares(const std::string& key, const Part& part) const;
+
+  /// False also if there is no such tensor.
+  bool is_sketched(const std::string& key) const;
+  at::Tensor sketch(const std::string& key, const Part& part) const;
+  /// The whole matrix's, in fp64.
+  at::Tensor sample(const std::string& key, const Sketcher& sketcher) const;
 
  private:
   void index(const Manifest& manifest, const Piece& piece);
+  void require_form(const std::string& key, const Part& part, at::ScalarType dtype, Form form) const;
 
   std::vector<Manifest> manifests_;
   std::map<int, SafetensorsFile> files_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <functional>
 #include <map>
 
 #include "harness/support/files.hpp"
@@ -13,6 +14,8 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// Tensors may be on any device. One at a time is copied to the host.
 void write_safetensors(const fs::path& path, const NamedTensors& tensors);
+/// The same for tensors that are made one at a time. `blanks` give their names, dtypes and shapes.
+void write_safetensors(const fs::path& path, const NamedTensors& blanks, const std::function<at::Tensor(size_t)>& make);
 
 /// Reads the header at once and each tensor on demand, with no file left open. Throws Damaged.
 class SafetensorsFile {
@@ -28,9 +31,13 @@ class SafetensorsFile {
   /// Null if there is no such tensor.
   const Entry* find(const std::string& name) const;
   at::Tensor read(const std::string& name) const;
+  /// That part of the flattened tensor.
+  at::Tensor read(const std::string& name, Range part) const;
+  /// zlib's CRC-32 of its bytes.
+  uint32_t digest(const std::string& name) const;
 
  private:
-  void parse();
+  const Entry& require(const std::string& name) const;
 
   fs::path path_;
   std::map<std::string, Entry> entries_;

@@ -11,12 +11,16 @@
 namespace isograd {
 namespace {
 
-Json describe_model(const Workload& workload, const Architecture& model) {
+Json describe_model(const Case& c, const Architecture& model) {
+  const Workload& workload = c.workload;
   const ModelDims& dims = model.dims;
   Json parameters = Json::array();
   for (const ParameterSpec& spec : model.parameters) {
-    parameters.push_back(
-        {{"name", spec.name}, {"shape", spec.shape}, {"trains", workload.trains(spec)}, {"decays", spec.decays()}});
+    parameters.push_back({{"name", spec.name},
+                          {"shape", spec.shape},
+                          {"trains", workload.trains(spec)},
+                          {"decays", spec.decays()},
+                          {"sketched", c.sketches(spec)}});
   }
   constexpr std::array families = {"llama", "gpt2", "mlp"};
   return {{"family", families.at(static_cast<size_t>(dims.family))},
@@ -28,8 +32,12 @@ Json describe_model(const Workload& workload, const Architecture& model) {
           {"vocab", dims.vocab},
           {"positions", dims.positions},
           {"tied", dims.tied},
-          {"norm_epsilon", reference::norm_epsilon},
-          {"rope_theta", reference::rope_theta},
+          {"norm_epsilon", dims.norm_epsilon},
+          {"rope_theta", dims.rope.theta},
+          {"head_dim", dims.head_dim()},
+          {"rope_frequencies",
+           dims.is_llama() ? dims.rope.frequencies(dims.head_dim(), workload.seq_len) : std::vector<double>{}},
+          {"rope_gain", dims.rope.gain},
           {"parameters", parameters}};
 }
 
@@ -62,10 +70,8 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
   };
   const Schedule schedule = make_schedule(layout);
   Json chunks = Json::array();
-  for (int chunk = 0; chunk < schedule.chunks; ++chunk) {
-    const Range segments = chunk_segments(model, chunk, schedule.chunks);
+  for (const Range& segments : chunk_segments(workload, layout))
     chunks.push_back(prefixes(std::views::iota(segments.begin, segments.end)));
-  }
   Json units = Json::array();
   for (int stage = 0; stage < layout.pp; ++stage) {
     for (const Unit& unit : plan_rank(workload, layout, schedule, mesh.moved(0, Axis::Pp, stage)).units)
@@ -106,7 +112,8 @@ void export_batch(const Workload& workload, const Architecture& model, int step,
       add_mask(segment.prefix, model.dims.hidden);
       continue;
     }
-    add_mask(segment.prefix + ".hidden", segment.kind == SegmentKind::Attention ? model.dims.hidden : model.dims.ffn);
+    add_mask(segment.prefix + ".hidden",
+             segment.kind == SegmentKind::Attention ? model.dims.attention_width() : model.dims.ffn);
     add_mask(segment.prefix + ".residual", model.dims.hidden);
   }
   trace::write_safetensors(path, tensors);
@@ -128,7 +135,8 @@ void export_inputs(const Case& c, const fs::path& folder) {
   write_json(folder / "inputs.json",
              {{"case", subject_config(c)},
               {"batches", batches},
-              {"model", describe_model(c.workload, model)},
+              {"trace_version", c.trace_version()},
+              {"model", describe_model(c, model)},
               {"optimizer", describe_optimizer(c.workload.optimizer, std::max(c.steps, timed))},
               {"layout", describe_layout(c.workload, model, c.layout)},
               {"resume_from", c.resume_from ? describe_layout(c.workload, model, *c.resume_from) : Json()}});

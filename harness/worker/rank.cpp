@@ -110,7 +110,8 @@ void Rank::traced_pass(const Case& c, const fs::path& trace) {
   fs::create_directories(trace);
   if (rank_ == 0) {
     const Placement& placement = job_.placement;
-    write_json(trace::header_path(trace), encode(trace::Header{.config = subject_config(c),
+    write_json(trace::header_path(trace), encode(trace::Header{.version = c.trace_version(),
+                                                               .config = subject_config(c),
                                                                .device = placement.device,
                                                                .shares_devices = placement.shares_devices,
                                                                .shares_cores = placement.shares_cores}));
@@ -118,7 +119,7 @@ void Rank::traced_pass(const Case& c, const fs::path& trace) {
   const fs::path checkpoint = trace / "checkpoint";
   if (c.resume_from) {
     if (const std::unique_ptr<Engine> engine = make_engine(c, *c.resume_from, "")) {
-      trace_steps(*engine, {0, c.resume_step}, trace);
+      trace_steps(*engine, c, {0, c.resume_step}, trace);
       save_checkpoint(*engine, checkpoint, rank_, c.resume_step);
     }
     barrier();
@@ -126,19 +127,19 @@ void Rank::traced_pass(const Case& c, const fs::path& trace) {
   const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject);
   if (!engine) return;
   if (c.resume_from) load_checkpoint(*engine, checkpoint, c.resume_from->world_size());
-  trace_steps(*engine, {c.resume_step, c.steps}, trace);
+  trace_steps(*engine, c, {c.resume_step, c.steps}, trace);
   trace::Manifest last = blank_manifest(c.steps);
-  last.pieces = write_state(*engine, {StateKind::Parameter}, trace::step_folder(trace, c.steps), rank_);
+  last.pieces = write_step(*engine, c, c.steps, trace::step_folder(trace, c.steps), rank_);
   trace::write_manifest(trace::step_folder(trace, c.steps), last);
 }
 
-void Rank::trace_steps(Engine& engine, Range steps, const fs::path& trace) {
+void Rank::trace_steps(Engine& engine, const Case& c, Range steps, const fs::path& trace) {
   for (auto step = static_cast<int>(steps.begin); step < steps.end; ++step) {
     const fs::path folder = trace::step_folder(trace, step);
     meter_.begin_step(step, /*timed=*/false);
     engine.compute_gradients(step);
     meter_.pause();
-    std::vector<trace::Piece> pieces = write_state(engine, {StateKind::Parameter, StateKind::Gradient}, folder, rank_);
+    std::vector<trace::Piece> pieces = write_step(engine, c, step, folder, rank_);
     meter_.resume();
     engine.update(step);
     trace::Manifest manifest = end_step(engine, step);

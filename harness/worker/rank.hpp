@@ -17,7 +17,7 @@ class Rank {
 
  private:
   void traced_pass(const Case& c, const fs::path& trace);
-  void trace_steps(Engine& engine, Range steps, const fs::path& trace);
+  void trace_steps(Engine& engine, const Case& c, Range steps, const fs::path& trace);
   CaseEnding perform(const Case& c, const JobCase& item);
   void timed_pass(const Case& c, const fs::path& trace, Duty duty);
 

@@ -22,27 +22,39 @@ Range span_of(const trace::Region& region, const Shape& shape) {
   return runs.empty() ? Range{} : Range{runs.front().begin, runs.back().end};
 }
 
+/// Small copies keep their values, for whoever opens a failed trace.
+trace::Form plain_form(const Shard& shard) {
+  constexpr int64_t largest_written_copy = 1024;
+  return shard.primary || shard.range.size() <= largest_written_copy ? trace::Form::Values : trace::Form::Digest;
+}
+
 }  // namespace
 
-std::vector<trace::Piece> write_state(Engine& engine, const std::vector<StateKind>& kinds, const fs::path& folder,
-                                      int rank) {
-  // Small copies keep their values, for whoever opens a failed trace.
-  constexpr int64_t largest_written_copy = 1024;
+std::vector<trace::Piece> write_step(Engine& engine, const Case& c, int step, const fs::path& folder, int rank) {
   std::vector<trace::PieceValues> pieces;
-  for (const StateKind kind : kinds) {
-    for (const Shard& shard : engine.shards(kind)) {
-      pieces.push_back(
-          {piece_of(kind, shard), shard.values, !shard.primary && shard.range.size() > largest_written_copy});
-    }
+  // The judge has the first parameters from the seed or the checkpoint.
+  const bool known = c.sketch && step == 0;
+  for (const Shard& shard : engine.shards(StateKind::Parameter))
+    pieces.push_back(
+        {piece_of(StateKind::Parameter, shard), shard.values, known ? trace::Form::Digest : plain_form(shard)});
+  for (const Shard& shard : step < c.steps ? engine.shards(StateKind::Gradient) : std::vector<Shard>{}) {
+    const trace::Form brief = shard.primary ? trace::Form::Sketch : trace::Form::Digest;
+    pieces.push_back(
+        {piece_of(StateKind::Gradient, shard), shard.values, c.sketches(*shard.parameter) ? brief : plain_form(shard)});
   }
-  return trace::write_pieces(folder, rank, pieces);
+  return trace::write_pieces(folder, rank, pieces, c.workload.seed);
 }
 
 void save_checkpoint(Engine& engine, const fs::path& folder, int rank, int updates) {
+  std::vector<trace::PieceValues> pieces;
+  for (const StateKind kind : saved_kinds) {
+    for (const Shard& shard : engine.shards(kind))
+      pieces.push_back({piece_of(kind, shard), shard.values, plain_form(shard)});
+  }
   trace::Manifest manifest;
   manifest.rank = rank;
   manifest.step = updates;
-  manifest.pieces = write_state(engine, {saved_kinds.begin(), saved_kinds.end()}, folder, rank);
+  manifest.pieces = trace::write_pieces(folder, rank, pieces);
   trace::write_manifest(folder, manifest);
 }
 
@@ -55,7 +67,7 @@ void load_checkpoint(Engine& engine, const fs::path& folder, int saved_ranks) {
       const Range span = span_of(wanted.region, wanted.shape);
       const at::Tensor whole = at::empty(wanted.shape, shard.values.scalar_type());
       for (const trace::Part& part : saved.entries().at(wanted.key()).parts) {
-        if (span_of(part.region, wanted.shape).overlap(span).size() > 0) saved.paint(whole, wanted.key(), part);
+        if (span_of(part.region, wanted.shape).overlap(span).size() > 0) saved.paint(whole, 0, wanted.key(), part);
       }
       shard.values.copy_(trace::extract(whole, wanted.region));
     }

@@ -1,15 +1,15 @@
 #pragma once
 
 #include "harness/parallel/engine.hpp"
+#include "harness/plan/case.hpp"
 #include "harness/trace/pieces.hpp"
 
 // An engine's shards as pieces in a folder: for traces, and for checkpoints.
 
 namespace isograd {
 
-/// Returns the list for the rank's manifest.
-std::vector<trace::Piece> write_state(Engine& engine, const std::vector<StateKind>& kinds, const fs::path& folder,
-                                      int rank);
+/// The parameters before a step and, unless the case has ended, its gradients. Returns the list for the manifest.
+std::vector<trace::Piece> write_step(Engine& engine, const Case& c, int step, const fs::path& folder, int rank);
 
 /// Each rank writes its own shards.
 void save_checkpoint(Engine& engine, const fs::path& folder, int rank, int updates);

@@ -5,6 +5,7 @@
 #include "harness/plan/case.hpp"
 #include "reference/optimizer.hpp"
 #include "reference/random.hpp"
+#include "reference/weights.hpp"
 
 namespace isograd::reference {
 namespace {
@@ -16,8 +17,7 @@ TEST(Random, ABlockOfWeightsIsThatBlockOfTheWhole) {
     const Box box = spec.tensor_parallel_box(1, 3);
     const int dim = std::max(spec.split_dim, 0);
     const at::Tensor block = whole.at(spec.name).narrow(dim, box.offset[dim], box.extent[dim]).flatten();
-    EXPECT_TRUE(initial_values(spec, workload.seed, box, {3, block.numel() - 2}).equal(block.slice(0, 3, -2)))
-        << spec.name;
+    EXPECT_TRUE(initial_values(workload, spec, box, {3, block.numel() - 2}).equal(block.slice(0, 3, -2))) << spec.name;
     EXPECT_GT(whole.at(spec.name).std().item<double>(), spec.init_std / 2) << spec.name;
   }
 }
