@@ -58,8 +58,14 @@ RankResult summarise_rank(const Measured& measured, const Steps& steps, int inde
     rank.optimizer_bytes = last.memory->optimizer_bytes;
   }
   for (const Manifests* manifests : steps) {
-    if (const auto& memory = (*manifests)[index].memory)
-      rank.peak_memory_bytes = std::max(rank.peak_memory_bytes.value_or(0), memory->peak_bytes);
+    const std::optional<trace::Memory>& memory = (*manifests)[index].memory;
+    if (!memory) continue;
+    rank.peak_memory_bytes = std::max(rank.peak_memory_bytes.value_or(0), memory->peak_bytes);
+    rank.reserved_memory_bytes = std::max(rank.reserved_memory_bytes, memory->reserved_bytes);
+  }
+  if (!rank.reserved_memory_bytes) {
+    rank.unmeasured["reserved_memory_bytes"] =
+        measured.on_cpu ? "a CPU rank has no caching allocator" : "the trace does not have it";
   }
   // An engine may leave its timed steps uncounted, where counting would slow them.
   if (!last.traffic && !measured.traced.empty()) {
