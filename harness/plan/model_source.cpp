@@ -82,7 +82,7 @@ ModelSource read_model(const std::string& key) {
 
 }  // namespace
 
-const ModelSource& find_model(const std::string& given) {
+ModelSource find_model(const std::string& given) {
   static std::mutex mutex;
   static std::map<std::string, ModelSource> known;
   const std::scoped_lock lock(mutex);

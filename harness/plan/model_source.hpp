@@ -18,7 +18,7 @@ struct ModelSource {
 };
 
 /// Each is read once in a process. Throws UsageError.
-const ModelSource& find_model(const std::string& given);
+ModelSource find_model(const std::string& given);
 
 /// `given` as a path from a suite's folder, if that is what it is.
 std::string model_from(const fs::path& folder, const std::string& given);

@@ -11,10 +11,10 @@
 namespace isograd {
 namespace {
 
-const ModelSource& read_source(KeyReader& keys) {
+ModelSource read_source(KeyReader& keys) {
   const std::string& usual = model_presets().front().dims.name;
   const bool is_text = keys.has("model") && keys.raw("model").is_string();
-  const ModelSource& source = find_model(is_text ? keys.raw("model").get<std::string>() : keys.text("model", usual));
+  ModelSource source = find_model(is_text ? keys.raw("model").get<std::string>() : keys.text("model", usual));
   keys.record("model", source.key, source.key == usual);
   return source;
 }
@@ -160,7 +160,7 @@ bool is_synthetic(const std::string& data) { return lower(trim(data)) == "synthe
 
 Workload read_workload(KeyReader& keys, int64_t least_rows) {
   Workload workload;
-  const ModelSource& source = read_source(keys);
+  const ModelSource source = read_source(keys);
   const ModelPreset& preset = source.preset;
   workload.checkpoint = source.checkpoint;
   workload.precision = static_cast<Precision>(keys.choice("precision", {"fp64", "fp32", "bf16"}, 1));
