@@ -1,5 +1,5 @@
 # Finds LibTorch, either on CMAKE_PREFIX_PATH or inside the PyTorch of a Python interpreter. PyTorch's own
-# TorchConfig.cmake is not used, since in CUDA builds it needs nvcc, and isograd has no CUDA source.
+# TorchConfig.cmake is not used, since in CUDA builds it always needs nvcc and the whole toolkit.
 #
 # Defines LibTorch::cpu, LibTorch_VERSION and, for a CUDA build of it, LibTorch::cuda.
 

@@ -1,28 +1,72 @@
 #include "reference/layers.hpp"
 
+#include <ATen/SDPBackend.h>
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 namespace isograd::reference {
 namespace {
 
-/// bf16 hardware multiplies exactly, sums in fp32 and rounds once. Most CPUs lack it, and LibTorch's fallback is up
-/// to 60 times slower than doing the same through fp32.
-bool widens(const at::Tensor& tensor) { return tensor.is_cpu() && tensor.scalar_type() == at::kBFloat16; }
+bool cpu_has_bf16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#elif defined(HWCAP2_BF16)
+  return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#else
+  return false;
+#endif
+}
+
+/// On CUDA, the only fused kernel for fp32 does not take grouped queries. The math kernel keeps all the scores.
+bool falls_to_math(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+  return (q.is_cuda() || q.is_cpu()) &&
+         at::_fused_sdp_choice(q, k, v, /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{},
+                               /*enable_gqa=*/true) == static_cast<int64_t>(at::SDPBackend::math);
+}
 
 }  // namespace
 
+bool multiplies_through_fp32(const at::Tensor& factor) {
+  // LibTorch reaches the instructions through oneDNN.
+  static const bool native = cpu_has_bf16() && at::hasMKLDNN();
+  return !native && factor.is_cpu() && factor.scalar_type() == at::kBFloat16;
+}
+
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
-  return widens(a) ? at::mm(a.to(at::kFloat), b.to(at::kFloat)).to(at::kBFloat16) : at::mm(a, b);
+  return multiplies_through_fp32(a) ? at::mm(a.to(at::kFloat), b.to(at::kFloat)).to(at::kBFloat16) : at::mm(a, b);
 }
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
   const at::ScalarType dtype = x.scalar_type();
   if (!bias.defined()) return reference::matmul(x, weight.to(dtype).t());
-  const at::ScalarType sum = widens(x) ? at::kFloat : dtype;
+  const at::ScalarType sum = multiplies_through_fp32(x) ? at::kFloat : dtype;
   return at::addmm(bias.to(dtype).to(sum), x.to(sum), weight.to(dtype).to(sum).t()).to(dtype);
 }
 
 at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len) {
   const at::Tensor frequencies = at::tensor(dims.rope.frequencies(dims.head_dim(), seq_len), at::kDouble);
   return at::outer(at::arange(seq_len, at::kDouble), frequencies).unsqueeze(1);
+}
+
+at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
+                            int64_t head_dim) {
+  const auto heads_of = [&](const at::Tensor& x) { return x.view({x.size(0) / seq_len, seq_len, -1, head_dim}); };
+  const at::Tensor queries = heads_of(q).transpose(1, 2);
+  at::Tensor keys = heads_of(k).transpose(1, 2);
+  at::Tensor values = heads_of(v).transpose(1, 2);
+  if (const int64_t readers = q.size(1) / k.size(1); readers > 1 && falls_to_math(queries, keys, values)) {
+    const auto repeated = [&](const at::Tensor& x) {
+      return heads_of(x).unsqueeze(3).expand({-1, -1, -1, readers, -1}).contiguous().flatten(2, 3).transpose(1, 2);
+    };
+    keys = repeated(k);
+    values = repeated(v);
+  }
+  const at::Tensor mixed =
+      at::scaled_dot_product_attention(queries, keys, values, /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true,
+                                       /*scale=*/{}, /*enable_gqa=*/keys.size(1) != queries.size(1));
+  return mixed.transpose(1, 2).reshape(q.sizes());
 }
 
 Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims), seq_len_(seq_len) {
@@ -45,10 +89,7 @@ at::Tensor Core::rotate(const at::Tensor& x) const {
 }
 
 at::Tensor Core::attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
-  const at::Tensor mixed = at::scaled_dot_product_attention(
-      heads_of(q).transpose(1, 2), heads_of(k).transpose(1, 2), heads_of(v).transpose(1, 2), /*attn_mask=*/{},
-      /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/k.size(1) != q.size(1));
-  return mixed.transpose(1, 2).reshape(q.sizes());
+  return causal_attention(q, k, v, seq_len_, dims_.head_dim());
 }
 
 }  // namespace isograd::reference

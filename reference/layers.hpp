@@ -10,6 +10,10 @@
 
 namespace isograd::reference {
 
+/// bf16 hardware multiplies exactly, sums in fp32 and rounds once. On a CPU that lacks it, LibTorch's fallback is up
+/// to 60 times slower than doing the same through fp32.
+bool multiplies_through_fp32(const at::Tensor& factor);
+
 /// a · b, in their dtype.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
 
@@ -18,6 +22,10 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
 
 /// [seq_len, 1, head_dim / 2], in fp64. Their cos and sin are multiplied by `dims.rope.gain`.
 at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len);
+
+/// Over whole sequences, with as many key-value heads as `k` has.
+at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
+                            int64_t head_dim);
 
 /// What a segment computes between its input projections and its output projection: causal attention, SwiGLU or
 /// GELU. It has no parameters, and works on any number of whole heads or of features.

@@ -21,6 +21,9 @@ struct MaskBlock {
   int64_t width;
 };
 
+/// An element's draw is at its index in the whole mask.
+RandomStream dropout_stream(uint64_t seed, const MaskBlock& block);
+
 /// True where a value is kept. On the CPU.
 at::Tensor dropout_mask(uint64_t seed, double rate, const MaskBlock& block);
 

@@ -2,7 +2,7 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
   SOURCES bench/bench_test.cpp launch/cluster_test.cpp launch/postmortem_test.cpp plan/input_test.cpp plan/layout_test.cpp
-          plan/rank_plan_test.cpp plan/schedule_test.cpp plan/suite_test.cpp reports/noise_test.cpp support/text_test.cpp
+          plan/rank_plan_test.cpp plan/schedule_test.cpp plan/stages_test.cpp plan/suite_test.cpp reports/noise_test.cpp support/text_test.cpp
   USES launch GTest::gmock_main)
 add_test(NAME plan COMMAND test-plan)
 
@@ -14,6 +14,8 @@ isograd_target(test-tensors TORCH PROGRAM
   SOURCES measure/measure_test.cpp reference/data_test.cpp trace/pieces_test.cpp
   USES measure reference trace GTest::gmock_main)
 add_test(NAME tensors COMMAND test-tensors)
+
+add_subdirectory(kernels)
 
 # scripts/fuzz links the same targets against libFuzzer.
 isograd_target(fuzz_targets TORCH SOURCES fuzz/targets.cpp USES plan trace)

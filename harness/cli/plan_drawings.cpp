@@ -78,6 +78,16 @@ std::string draw_rank_grid(const Layout& layout) {
   return table.render("  ");
 }
 
+std::string draw_cut(const Workload& workload, const Layout& layout) {
+  const int64_t parts_a_layer = workload.model.has_attention() ? 2 : 1;
+  std::vector<std::string> layers;
+  for (const Range& segments : chunk_segments(workload, layout)) {
+    const int64_t parts = segments.overlap({1, 1 + workload.model.layers * parts_a_layer}).size();
+    layers.push_back(cat(parts / parts_a_layer, parts % parts_a_layer > 0 ? ".5" : ""));
+  }
+  return join(layers, "+");
+}
+
 std::string draw_schedule(const Schedule& schedule) {
   const Simulation simulation = simulate(schedule, uniform_cost(schedule), Links::Overlapped);
   const int stages = static_cast<int>(schedule.stages.size());

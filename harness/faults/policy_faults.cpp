@@ -29,11 +29,11 @@ class SharedMask : public Policies {
  public:
   explicit SharedMask(int tp_index) : tp_index_(tp_index) {}
 
-  at::Tensor dropout_mask(uint64_t seed, double rate, const reference::MaskBlock& block) override {
-    reference::MaskBlock first = block;
-    const int64_t shift = block.columns.size() == block.width ? tp_index_ * block.tokens.size() : 0;
-    first.tokens = {block.tokens.begin - shift, block.tokens.end - shift};
-    return Policies::dropout_mask(seed, rate, first);
+  MaskDraw dropout_draw(MaskDraw own) override {
+    Range& tokens = own.block.tokens;
+    const int64_t shift = own.block.columns.size() == own.block.width ? tp_index_ * tokens.size() : 0;
+    tokens = {tokens.begin - shift, tokens.end - shift};
+    return own;
   }
 
  private:
@@ -43,9 +43,9 @@ class SharedMask : public Policies {
 /// A block that is asked for again gets another mask, as when a generator's state is not restored.
 class FreshMask : public Policies {
  public:
-  at::Tensor dropout_mask(uint64_t seed, double rate, const reference::MaskBlock& block) override {
-    const bool again = !drawn_.emplace(block.site, block.step, block.tokens.begin).second;
-    return Policies::dropout_mask(again ? seed + 1 : seed, rate, block);
+  MaskDraw dropout_draw(MaskDraw own) override {
+    if (!drawn_.emplace(own.block.site, own.block.step, own.block.tokens.begin).second) ++own.seed;
+    return own;
   }
 
  private:

@@ -5,7 +5,11 @@
 namespace isograd {
 
 Context::Context(EngineSetup setup)
-    : EngineSetup(std::move(setup)), model(workload.model), dtypes(reference::dtypes_of(workload.precision)) {
+    : EngineSetup(std::move(setup)),
+      model(workload.model),
+      dtypes(reference::dtypes_of(workload.precision)),
+      stream(workload.bf16_messages ? dtypes.working : dtypes.master),
+      kernels(kernels::kernels_for(device, workload.precision, plain_kernels)) {
   // By name, which gives all ranks one order in which to connect.
   std::map<std::string, const Group*> wanted;
   for (const Group* group : {&plan.pp, &plan.shard, &plan.tp, &plan.norm}) wanted[group->name] = group;
@@ -20,6 +24,22 @@ Context::Context(EngineSetup setup)
     }
   }
   for (const auto& [name, group] : wanted) groups_[name] = world->subgroup(name, group->ranks);
+  for (const int segment : plan.segments) {
+    for (const char* suffix : {".weight", ".bias"}) join_inputs(model.segments[segment], suffix);
+  }
+}
+
+void Context::join_inputs(const SegmentSpec& segment, const char* suffix) {
+  if (segment.inputs.empty() || !holds(segment.inputs.front() + suffix)) return;
+  const Location first = locate(segment.inputs.front() + suffix);
+  Slot whole = *first.slot;
+  for (size_t i = 1; i < segment.inputs.size(); ++i) {
+    const auto& [bucket, slot] = locate(segment.inputs[i] + suffix);
+    if (bucket != first.bucket || slot->place.begin != whole.place.end) return;
+    whole.place.end = slot->place.end;
+    whole.box.extent[0] += slot->box.extent[0];
+  }
+  locations_[joint(segment, suffix)] = {first.bucket, &joints_.emplace_back(std::move(whole))};
 }
 
 at::Tensor Context::view(const at::Tensor& bucket, const Slot& slot) {

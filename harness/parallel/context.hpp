@@ -1,8 +1,10 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <unordered_map>
 
+#include "harness/kernels/kernels.hpp"
 #include "harness/parallel/engine.hpp"
 #include "reference/precision.hpp"
 
@@ -22,6 +24,10 @@ class Context : public EngineSetup {
   Communicator& group(const Group& group) const { return *groups_.at(group.name); }
   bool holds(const std::string& parameter) const { return locations_.contains(parameter); }
   const Location& locate(const std::string& parameter) const { return locations_.at(parameter); }
+  /// The name of a segment's input weights, or biases, as one tensor. It is held if they lie end to end in a bucket.
+  static std::string joint(const SegmentSpec& segment, const char* suffix) {
+    return segment.prefix + ".inputs" + suffix;
+  }
   /// A slot's block within a whole bucket.
   static at::Tensor view(const at::Tensor& bucket, const Slot& slot);
 
@@ -29,10 +35,15 @@ class Context : public EngineSetup {
 
   Architecture model;
   reference::Dtypes dtypes;
+  at::ScalarType stream;  ///< Of the tensors between segments and their gradients, and so of tp's and pp's messages.
+  const kernels::Kernels& kernels;
   std::vector<const Bucket*> buckets;  ///< Of all units, in order.
   std::vector<Range> unit_buckets;     ///< Each unit's indices into `buckets`.
 
  private:
+  void join_inputs(const SegmentSpec& segment, const char* suffix);
+
+  std::deque<Slot> joints_;
   std::map<std::string, CommunicatorPtr> groups_;
   std::unordered_map<std::string, Location> locations_;
 };

@@ -58,6 +58,7 @@ struct EngineSetup {
   RankPlan plan;
   CommunicatorPtr world;
   at::Device device = at::kCPU;
+  bool plain_kernels = false;
   std::shared_ptr<Policies> policies = std::make_shared<Policies>();
   /// Called before each instruction, for a timeline. It may be empty.
   std::function<void(const Instruction&)> on_instruction = {};

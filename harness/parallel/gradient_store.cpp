@@ -15,23 +15,48 @@ GradientStore::GradientStore(const Context& context)
 }
 
 const at::Tensor& GradientStore::whole(int bucket) {
-  if (!wholes_[bucket].defined()) wholes_[bucket] = at::zeros({context_.buckets[bucket]->size}, context_.master());
+  if (!wholes_[bucket].defined()) wholes_[bucket] = at::empty({context_.buckets[bucket]->size}, context_.master());
   return wholes_[bucket];
 }
 
-void GradientStore::begin_step() {
-  for (const at::Tensor& whole : wholes_) {
-    if (whole.defined()) whole.zero_();
-  }
-}
+void GradientStore::begin_step() { written_.clear(); }
 
 bool GradientStore::trains(const std::string& name) const {
   return context_.holds(name) && context_.buckets[context_.locate(name).bucket]->trainable;
 }
 
+bool GradientStore::claim(const Context::Location& location) {
+  bool fresh = false;
+  for (const Slot& slot : context_.buckets[location.bucket]->slots) {
+    if (slot.place.overlap(location.slot->place).size() > 0) fresh = written_.insert(&slot).second;
+  }
+  return fresh;
+}
+
 at::Tensor GradientStore::accumulator(const std::string& name) {
-  const auto& [bucket, slot] = context_.locate(name);
-  return Context::view(whole(bucket), *slot);
+  const Context::Location& location = context_.locate(name);
+  const at::Tensor sum = Context::view(whole(location.bucket), *location.slot);
+  return claim(location) ? sum.zero_() : sum;
+}
+
+void GradientStore::add_product(const std::string& name, const at::Tensor& a, const at::Tensor& b) {
+  using Into = kernels::Kernels::Into;
+  const Context::Location& location = context_.locate(name);
+  const at::Tensor sum = Context::view(whole(location.bucket), *location.slot);
+  context_.kernels.multiply(sum, claim(location) ? Into::Set : Into::Add, a, b);
+}
+
+void GradientStore::complete(int bucket) {
+  int64_t done = 0;
+  const auto zero_until = [&](int64_t end) {
+    if (end > done) cut(whole(bucket), {done, end}).zero_();
+  };
+  for (const Slot& slot : context_.buckets[bucket]->slots) {
+    if (!written_.contains(&slot)) continue;
+    zero_until(slot.place.begin);
+    done = slot.place.end;
+  }
+  zero_until(context_.buckets[bucket]->size);
 }
 
 void GradientStore::reduce(int unit) {
@@ -40,7 +65,9 @@ void GradientStore::reduce(int unit) {
   Communicator& group = context_.group(context_.plan.shard);
   const Range buckets = context_.unit_buckets[unit];
   for (auto i = static_cast<int>(buckets.begin); i < buckets.end; ++i) {
-    if (context_.buckets[i]->trainable) scattering_.emplace_back(i, group.reduce_scatter(shards_[i], whole(i)));
+    if (!context_.buckets[i]->trainable) continue;
+    complete(i);
+    scattering_.emplace_back(i, group.reduce_scatter(shards_[i], whole(i)));
   }
   if (group.size() == 1) end_scatters();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "harness/parallel/context.hpp"
 
 namespace isograd {
@@ -7,6 +9,7 @@ namespace isograd {
 /// Accumulates gradients in flat buckets, and reduces each unit while backward goes on: a reduce-scatter over the
 /// shard axis (ZeRO, FSDP), then an all-reduce over the shard's copies (DDP, HSDP, tied weights, norms under sp).
 /// From ZeRO-2 on, a whole bucket exists only from its first gradient to the end of its reduce-scatter.
+/// Buckets are not cleared between steps: a step's first product overwrites its slot.
 class GradientStore {
  public:
   explicit GradientStore(const Context& context);
@@ -15,6 +18,8 @@ class GradientStore {
   bool trains(const std::string& name) const;
   /// Where to add the gradient of this rank's block of a trained parameter.
   at::Tensor accumulator(const std::string& name);
+  /// Adds a · b there.
+  void add_product(const std::string& name, const at::Tensor& a, const at::Tensor& b);
 
   void reduce(int unit);
   void finish();
@@ -25,6 +30,10 @@ class GradientStore {
 
  private:
   const at::Tensor& whole(int bucket);
+  /// Marks the location's slots as written in this step, and says whether they were not yet.
+  bool claim(const Context::Location& location);
+  /// Zeroes the padding, and the slots that got no gradient.
+  void complete(int bucket);
   void end_scatters();
   void sum_copies(int bucket);
 
@@ -34,6 +43,7 @@ class GradientStore {
   std::vector<at::Tensor> shards_;
   std::vector<std::pair<int, Handle>> scattering_;
   std::vector<Handle> summing_;
+  std::unordered_set<const Slot*> written_;
 };
 
 }  // namespace isograd

@@ -3,7 +3,6 @@
 #include <functional>
 
 #include "harness/parallel/gradient_store.hpp"
-#include "harness/parallel/llama_ops.hpp"
 #include "harness/parallel/parameter_store.hpp"
 #include "harness/parallel/tensor_parallel.hpp"
 #include "reference/layers.hpp"
@@ -37,11 +36,22 @@ class LayerOps {
   };
 
   Normed norm(const std::string& prefix, const at::Tensor& x) const;
-  /// May overwrite `gradient`.
-  at::Tensor norm_backward(const std::string& prefix, const Normed& saved, const at::Tensor& gradient) const;
+  /// The input's gradient, plus `skip` if that is defined. May overwrite `gradient`.
+  at::Tensor norm_backward(const std::string& prefix, const Normed& saved, const at::Tensor& gradient,
+                           const at::Tensor& skip) const;
 
-  /// The gradient of the input that these weights' projections share, in the master dtype and not yet summed over tp.
-  at::Tensor input_gradient(const std::vector<std::string>& weights, const std::vector<at::Tensor>& gradients) const;
+  /// All of a segment's input projections in one product, side by side.
+  at::Tensor project(const SegmentSpec& segment, const at::Tensor& x) const;
+  /// Each projection's columns of such a tensor.
+  std::vector<at::Tensor> split(const SegmentSpec& segment, const at::Tensor& projected) const;
+  /// The gradient of `x`, not yet summed over tp.
+  at::Tensor project_backward(const SegmentSpec& segment, const at::Tensor& gradient) const;
+  void add_projection_gradients(const SegmentSpec& segment, const at::Tensor& gradient, const at::Tensor& x,
+                                Deferred* deferred) const;
+
+  /// Copies whole heads, and turns them if the model has RoPE. The direction -1 is its backward. `to` may be `from`.
+  void rotate(const at::Tensor& to, const at::Tensor& from, int direction) const;
+
   /// Now, or into `deferred` if that is not null.
   void add_weight_gradient(const std::string& weight, const at::Tensor& gradient, const at::Tensor& input,
                            Deferred* deferred) const;
@@ -59,10 +69,14 @@ class LayerOps {
   GradientStore& gradients;
   TensorParallel tp;
   reference::Core core;
-  llama::Rope rope;
 
  private:
   at::Tensor mask(const reference::MaskBlock& block) const;
+  /// A segment's input weights or biases as one tensor: a copy, unless they lie so already. Undefined if it has none.
+  at::Tensor joined(const SegmentSpec& segment, const char* suffix) const;
+
+  at::Tensor cos_;  ///< [seq_len, head_dim / 2]
+  at::Tensor sin_;
 };
 
 }  // namespace isograd

@@ -20,7 +20,8 @@ void Pipeline::exchange(const std::vector<Message>& messages) {
   for (const auto& [send, stage, boundary] : messages) {
     const int64_t tokens = context_.plan.rows[boundary.pass].size() * context_.workload.seq_len;
     const Shape shape = {context_.plan.local_tokens(tokens).size(), context_.model.dims.hidden};
-    transfers.push_back({send, stage, send ? take(boundary) : at::empty(shape, context_.master())});
+    transfers.push_back(
+        {send, stage, send ? take(boundary) : at::empty(shape, context_.master().dtype(context_.stream))});
   }
   latest_ = context_.group(context_.plan.pp).exchange(transfers);
   for (size_t i = 0; i < messages.size(); ++i) {

@@ -12,6 +12,11 @@ struct PassTokens {
   int64_t global;  ///< The same of the whole global batch.
 };
 
+struct MaskDraw {
+  uint64_t seed;
+  reference::MaskBlock block;
+};
+
 /// The engine's small decisions that are neither in the plan nor in the communicator. These are the right ones.
 class Policies {
  public:
@@ -20,9 +25,8 @@ class Policies {
   /// What a token's loss weighs. Every token weighs the same, and gradients are then summed, never averaged.
   virtual double loss_weight(const PassTokens& tokens) { return 1 / static_cast<double>(tokens.global); }
 
-  virtual at::Tensor dropout_mask(uint64_t seed, double rate, const reference::MaskBlock& block) {
-    return reference::dropout_mask(seed, rate, block);
-  }
+  /// Which mask a block of values gets.
+  virtual MaskDraw dropout_draw(MaskDraw own) { return own; }
 
   /// Ends a row-parallel projection. Every rank holds the whole bias, so it is added after the sum.
   virtual at::Tensor sum_and_bias(const at::Tensor& partial, const at::Tensor& bias,

@@ -21,10 +21,13 @@ class EmbeddingRun : public SegmentRun {
 
   at::Tensor backward(const at::Tensor& gradient, Deferred* /*deferred*/) override {
     const at::Tensor local = ops_.dropout(gradient, mask_);
-    if (ops_.gradients.trains(positions)) ops_.gradients.accumulator(positions).index_add_(0, own_positions(), local);
+    const at::ScalarType master = ops_.context.dtypes.master;
+    if (ops_.gradients.trains(positions))
+      ops_.gradients.accumulator(positions).index_add_(0, own_positions(), local.to(master));
     const at::Tensor all = ops_.tp.enter(local, pass_.tokens.size()).get();
     const VocabularySlice slice = own_tokens();
-    if (ops_.gradients.trains(tokens)) ops_.gradients.accumulator(tokens).index_add_(0, slice.rows, all * slice.owned);
+    if (ops_.gradients.trains(tokens))
+      ops_.gradients.accumulator(tokens).index_add_(0, slice.rows, all.to(master) * slice.owned);
     return {};
   }
 
@@ -52,6 +55,7 @@ class ResidualRun : public SegmentRun {
  public:
   ResidualRun(const LayerOps& ops, const SegmentSpec& spec, const Pass& pass)
       : ops_(ops),
+        kernels_(ops.context.kernels),
         spec_(spec),
         pass_(pass),
         out_weight_(spec.prefix + ".out.weight"),
@@ -60,7 +64,7 @@ class ResidualRun : public SegmentRun {
   at::Tensor forward(const at::Tensor& input) override {
     Saved saved = compute_hidden(input);
     const at::Tensor partial =
-        reference::linear(saved.hidden, ops_.parameters.weight(out_weight_), {}).to(input.scalar_type());
+        kernels_.product(saved.hidden, ops_.parameters.weight(out_weight_).t(), ops_.context.stream);
     const auto sum = [&](const at::Tensor& tensor) { return ops_.tp.leave(tensor).get(); };
     const at::Tensor bias = ops_.parameters.weight(out_bias_);
     const at::Tensor update = bias.defined() ? ops_.context.policies->sum_and_bias(partial, bias, sum) : sum(partial);
@@ -84,25 +88,20 @@ class ResidualRun : public SegmentRun {
     const Arriving entered =
         saved.entered.defined() ? Arriving{saved.entered, finished_work()} : ops_.tp.enter(saved.normed.output, tokens);
     ops_.add_bias_gradient(out_bias_, of_update);
-    const std::vector<at::Tensor> of_projected = backward_core(saved, of_partial.get(), deferred);
-    std::vector<std::string> weights(spec_.inputs.size());
-    std::ranges::transform(spec_.inputs, weights.begin(), [](const std::string& name) { return name + ".weight"; });
+    const at::Tensor of_projected = backward_core(saved, of_partial.get(), deferred);
     // The sum over tp runs while the weight gradients are computed.
-    const Arriving of_normed = ops_.tp.leave(ops_.input_gradient(weights, of_projected));
-    for (size_t i = 0; i < weights.size(); ++i) {
-      ops_.add_weight_gradient(weights[i], of_projected[i], entered.get(), deferred);
-      ops_.add_bias_gradient(spec_.inputs[i] + ".bias", of_projected[i]);
-    }
-    entered.work->wait();
-    return ops_.norm_backward(spec_.prefix, saved.normed, of_normed.get()).add_(gradient);
+    const Arriving of_normed = ops_.tp.leave(ops_.project_backward(spec_, of_projected));
+    ops_.add_projection_gradients(spec_, of_projected, entered.get(), deferred);
+    return ops_.norm_backward(spec_.prefix, saved.normed, of_normed.get(), gradient);
   }
 
  private:
   struct Saved {
     LayerOps::Normed normed;
     at::Tensor entered;
-    std::vector<at::Tensor> projected;  ///< The core's inputs.
-    at::Tensor core;
+    at::Tensor projected;  ///< The core's inputs, side by side.
+    /// From the gradient of the core's output to those of its inputs. SwiGLU has none.
+    std::function<std::vector<at::Tensor>(const at::Tensor&)> core_backward;
     at::Tensor hidden;
     at::Tensor hidden_mask;
     at::Tensor residual_mask;
@@ -112,10 +111,7 @@ class ResidualRun : public SegmentRun {
     Saved saved;
     saved.normed = ops_.norm(spec_.prefix, input);
     saved.entered = ops_.tp.enter(saved.normed.output, pass_.tokens.size()).get();
-    for (const std::string& name : spec_.inputs) {
-      saved.projected.push_back(reference::linear(saved.entered, ops_.parameters.weight(name + ".weight"),
-                                                  ops_.parameters.weight(name + ".bias")));
-    }
+    saved.projected = ops_.project(spec_, saved.entered);
     saved.hidden_mask = ops_.hidden_mask(spec_.prefix + ".hidden", pass_, out_weight_);
     saved.residual_mask = ops_.stream_mask(spec_.prefix + ".residual", pass_);
     saved.hidden = ops_.dropout(forward_core(saved), saved.hidden_mask);
@@ -125,32 +121,49 @@ class ResidualRun : public SegmentRun {
   bool is_swiglu() const { return spec_.kind == SegmentKind::FeedForward && ops_.context.model.dims.is_llama(); }
 
   at::Tensor forward_core(Saved& saved) const {
-    const std::vector<at::Tensor>& inputs = saved.projected;
-    if (is_swiglu()) return llama::swiglu(inputs[0], inputs[1]);
-    const bool attends = spec_.kind == SegmentKind::Attention;
-    for (size_t i = 0; i < 2 && attends; ++i) ops_.rope.rotate(inputs[i], 1);
-    // What is left has no weights and no collectives, so autograd can have it.
-    for (const at::Tensor& input : inputs) input.requires_grad_();
-    saved.core = attends ? ops_.core.attention(inputs[0], inputs[1], inputs[2]) : ops_.core(spec_.kind, inputs);
-    return saved.core.detach();
+    std::vector<at::Tensor> inputs = ops_.split(spec_, saved.projected);
+    if (is_swiglu()) return kernels_.swiglu(inputs[0], inputs[1]);
+    if (spec_.kind == SegmentKind::Attention) {
+      const at::Tensor turned = saved.projected.narrow(1, 0, inputs[0].size(1) + inputs[1].size(1));
+      ops_.rotate(turned, turned, 1);
+      auto [output, backward] = kernels_.attention(inputs[0], inputs[1], inputs[2], ops_.context.workload.seq_len,
+                                                   ops_.context.model.dims.head_dim());
+      saved.core_backward = std::move(backward);
+      return output;
+    }
+    // Any other core has no weights and no collectives, so autograd can have it.
+    for (at::Tensor& input : inputs) input = input.detach().requires_grad_();
+    const at::Tensor output = ops_.core(spec_.kind, inputs);
+    saved.core_backward = [=](const at::Tensor& gradient) {
+      return torch::autograd::grad({output}, inputs, {gradient});
+    };
+    return output.detach();
   }
 
-  /// Back through the output projection and the core, to the gradients of the core's inputs.
-  std::vector<at::Tensor> backward_core(Saved& saved, const at::Tensor& of_partial, Deferred* deferred) const {
-    const at::Tensor of_core =
-        ops_.dropout(reference::matmul(of_partial, ops_.parameters.weight(out_weight_)), saved.hidden_mask);
-    std::vector<at::Tensor> tensors = std::exchange(saved.projected, {});
+  /// Back through the output projection and the core. The gradients of the core's inputs take those inputs' place.
+  at::Tensor backward_core(Saved& saved, const at::Tensor& of_partial, Deferred* deferred) const {
+    const at::Tensor of_core = ops_.dropout(
+        kernels_.product(of_partial, ops_.parameters.weight(out_weight_), of_partial.scalar_type()), saved.hidden_mask);
+    at::Tensor projected = std::exchange(saved.projected, {});
+    const std::vector<at::Tensor> inputs = ops_.split(spec_, projected);
     if (is_swiglu())
-      saved.hidden = ops_.dropout(llama::swiglu_backward(tensors[0], tensors[1], of_core), saved.hidden_mask);
+      saved.hidden = ops_.dropout(kernels_.swiglu_backward(inputs[0], inputs[1], of_core), saved.hidden_mask);
     ops_.add_weight_gradient(out_weight_, of_partial, std::exchange(saved.hidden, {}), deferred);
-    if (is_swiglu()) return tensors;
-    tensors = torch::autograd::grad({std::exchange(saved.core, {})}, tensors, {of_core});
-    for (size_t i = 0; i < 2 && spec_.kind == SegmentKind::Attention; ++i)
-      ops_.rope.rotate(tensors[i] = tensors[i].contiguous(), -1);
-    return tensors;
+    if (is_swiglu()) return projected;
+    const std::vector<at::Tensor> gradients = std::exchange(saved.core_backward, {})(of_core);
+    if (gradients.size() == 1) return gradients.front();
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (spec_.kind == SegmentKind::Attention && i < 2) {
+        ops_.rotate(inputs[i], gradients[i], -1);
+      } else {
+        inputs[i].copy_(gradients[i]);
+      }
+    }
+    return projected;
   }
 
   const LayerOps& ops_;
+  const kernels::Kernels& kernels_;
   const SegmentSpec& spec_;
   const Pass& pass_;
   std::string out_weight_;
@@ -167,18 +180,18 @@ class HeadRun : public SegmentRun {
   at::Tensor forward(const at::Tensor& input) override {
     normed_ = ops_.norm("head", input);
     const at::Tensor entered = ops_.tp.enter(normed_.output, pass_.tokens.size()).get();
-    const at::Tensor logits = reference::linear(entered, ops_.parameters.weight(weight_), {}).to(input.scalar_type());
     const int64_t first = ops_.context.locate(weight_).slot->box.offset[0];
-    const TensorParallel::CrossEntropy result = ops_.tp.cross_entropy(logits, first, pass_.targets, pass_.loss_weight);
-    of_logits_ = result.logit_gradients.to(ops_.context.dtypes.working);
-    return result.losses;
+    // The logits, until the loss replaces them.
+    of_logits_ = ops_.context.kernels.product(entered, ops_.parameters.weight(weight_).t(), entered.scalar_type());
+    return ops_.tp.cross_entropy(of_logits_, first, pass_.targets, pass_.loss_weight);
   }
 
   at::Tensor backward(const at::Tensor& /*gradient*/, Deferred* deferred) override {
     const Arriving entered = ops_.tp.enter(normed_.output, pass_.tokens.size());
-    const Arriving of_normed = ops_.tp.leave(ops_.input_gradient({weight_}, {of_logits_}));
+    const Arriving of_normed =
+        ops_.tp.leave(ops_.context.kernels.product(of_logits_, ops_.parameters.weight(weight_), ops_.context.stream));
     ops_.add_weight_gradient(weight_, of_logits_, entered.get(), deferred);
-    return ops_.norm_backward("head", normed_, of_normed.get());
+    return ops_.norm_backward("head", normed_, of_normed.get(), {});
   }
 
  private:

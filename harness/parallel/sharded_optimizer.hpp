@@ -23,7 +23,7 @@ class ShardedOptimizer {
 
  private:
   at::Tensor global_norm() const;
-  void update(int bucket, bool decays, double lr, const at::Tensor& count);
+  void update(int bucket, bool decays, double lr, const at::Tensor& count, const std::optional<at::Tensor>& divisor);
 
   const Context& context_;
   ParameterStore& parameters_;

@@ -20,22 +20,20 @@ Arriving TensorParallel::leave(const at::Tensor& partial) const {
           group_.reduce_scatter(local, padding > 0 ? at::constant_pad_nd(partial, {0, 0, 0, padding}) : partial)};
 }
 
-TensorParallel::CrossEntropy TensorParallel::cross_entropy(const at::Tensor& logits, int64_t first,
-                                                           const at::Tensor& targets, double weight) const {
+at::Tensor TensorParallel::cross_entropy(const at::Tensor& logits, int64_t first, const at::Tensor& targets,
+                                         double weight) const {
+  const at::ScalarType master = context_.dtypes.master;
   const VocabularySlice slice(targets, first, logits.size(1));
-  const at::Tensor columns = slice.rows.unsqueeze(1);
-  const at::Tensor largest = logits.amax(1, /*keepdim=*/true);
+  const at::Tensor largest = logits.amax(1, /*keepdim=*/true).to(master);
   group_.all_reduce(largest, Reduction::Max)->wait();
-  logits.sub_(largest);
-  const at::Tensor own_target = logits.gather(1, columns) * slice.owned;
-  const at::Tensor sums = at::stack({logits.exp_().sum(1, /*keepdim=*/true), own_target});  // [2, tokens, 1]
+  const at::Tensor own_target = (logits.gather(1, slice.rows.unsqueeze(1)) - largest) * slice.owned;
+  const at::Tensor sums =
+      at::stack({context_.kernels.sum_exponentials(logits, largest), own_target});  // [2, tokens, 1]
   group_.all_reduce(sums)->wait();
 
-  const at::Tensor counted = targets.ne(reference::ignored_target).unsqueeze(1).to(logits.scalar_type());
-  const at::Tensor weights = counted * weight;
-  logits.mul_(weights / sums[0]);
-  logits.scatter_(1, columns, logits.gather(1, columns) - weights * slice.owned);
-  return {((sums[0].log() - sums[1]) * counted).squeeze(1), logits};
+  const at::Tensor counted = targets.ne(reference::ignored_target).unsqueeze(1).to(master);
+  context_.kernels.logit_gradients(logits, largest, sums[0], counted * weight, (targets - first).unsqueeze(1));
+  return ((sums[0].log() - sums[1]) * counted).squeeze(1);
 }
 
 VocabularySlice::VocabularySlice(const at::Tensor& ids, int64_t first, int64_t size) {

@@ -19,22 +19,20 @@ struct Arriving {
 /// all features, and all tokens or, with sp, its own part of them. Each operator is the other's backward.
 class TensorParallel {
  public:
-  explicit TensorParallel(const Context& context) : plan_(context.plan), group_(context.group(context.plan.tp)) {}
+  explicit TensorParallel(const Context& context)
+      : context_(context), plan_(context.plan), group_(context.group(context.plan.tp)) {}
 
   /// Into a segment: from this rank's tokens to all `tokens` of the pass.
   Arriving enter(const at::Tensor& local, int64_t tokens) const;
   /// Out of a segment: from partial sums for all tokens, which it may overwrite, to the sums for this rank's.
   Arriving leave(const at::Tensor& partial) const;
 
-  struct CrossEntropy {
-    at::Tensor losses;           ///< [tokens]; 0 where the target is ignored.
-    at::Tensor logit_gradients;  ///< Of `weight` times their sum.
-  };
-
-  /// `logits`, which it overwrites, are for the vocabulary from `first` on. No rank ever holds all of them.
-  CrossEntropy cross_entropy(const at::Tensor& logits, int64_t first, const at::Tensor& targets, double weight) const;
+  /// Each token's loss, which is 0 where its target is ignored. `logits` are for the vocabulary from `first` on, so no
+  /// rank ever holds all of them. They are replaced by the gradient of `weight` times the losses' sum.
+  at::Tensor cross_entropy(const at::Tensor& logits, int64_t first, const at::Tensor& targets, double weight) const;
 
  private:
+  const Context& context_;
   const RankPlan& plan_;
   Communicator& group_;
 };

@@ -13,7 +13,8 @@ class MemoryModel {
         plan_(plan),
         model_(workload.model),
         master_(master_bytes(workload.precision)),
-        working_(working_bytes(workload.precision)) {}
+        working_(working_bytes(workload.precision)),
+        stream_(workload.bf16_messages ? working_ : master_) {}
 
   PredictedMemory predict() {
     for (const Unit& unit : plan_.units) {
@@ -55,17 +56,17 @@ class MemoryModel {
     const ModelDims& dims = model_.dims;
     const SegmentKind kind = model_.segments[instruction.target].kind;
     const int64_t tokens = plan_.rows[instruction.pass].size() * workload_.seq_len;
-    const int64_t stream = plan_.local_tokens(tokens).size() * dims.hidden;
+    const int64_t values = plan_.local_tokens(tokens).size() * dims.hidden;
     const auto split = [&](int64_t width) {
       return tokens * Range{0, width}.part(plan_.tp_index, plan_.tp.size()).size();
     };
     if (kind == SegmentKind::Embedding) return 0;
-    if (kind == SegmentKind::Head) return stream * (master_ + working_) + split(dims.vocab) * working_;
-    if (recompute) return stream * master_;
+    if (kind == SegmentKind::Head) return values * (stream_ + working_) + split(dims.vocab) * working_;
+    if (recompute) return values * stream_;
     // Queries, keys, values and the result; or the gate and its input, or GELU's input and output.
     const int64_t attention = split(2 * dims.attention_width() + 2 * dims.kv_heads * dims.head_dim());
     const int64_t feed_forward = 2 * split(dims.ffn);
-    return stream * (master_ + working_) + (kind == SegmentKind::Attention ? attention : feed_forward) * working_;
+    return values * (stream_ + working_) + (kind == SegmentKind::Attention ? attention : feed_forward) * working_;
   }
 
   void follow(const Instruction& instruction) {
@@ -95,6 +96,7 @@ class MemoryModel {
   Architecture model_;
   int64_t master_;
   int64_t working_;
+  int64_t stream_;  ///< Of a value between segments.
   PredictedMemory memory_;
   int64_t live_ = 0;
   int64_t in_flight_ = 0;

@@ -10,7 +10,8 @@ class TrafficModel {
         plan_(plan),
         model_(workload.model),
         master_(master_bytes(workload.precision)),
-        working_(working_bytes(workload.precision)) {}
+        working_(working_bytes(workload.precision)),
+        stream_(workload.bf16_messages ? working_ : master_) {}
 
   PredictedTraffic predict() {
     for (const Instruction& instruction : plan_.program) {
@@ -18,7 +19,7 @@ class TrafficModel {
       if (instruction.op == Op::Reduce) reduce(plan_.units[instruction.target]);
       if (instruction.op == Op::Forward || instruction.op == Op::Backward) segment(instruction);
       for (const Message& message : instruction.messages) {
-        const int64_t bytes = plan_.local_tokens(tokens(message.tensor.pass)).size() * model_.dims.hidden * master_;
+        const int64_t bytes = plan_.local_tokens(tokens(message.tensor.pass)).size() * model_.dims.hidden * stream_;
         traffic_.payloads[message.send ? "pp/send" : "pp/receive"] += bytes;
         if (message.send) traffic_.bytes_sent += static_cast<double>(bytes);
       }
@@ -61,14 +62,14 @@ class TrafficModel {
     const bool sp = plan_.layout.sp;
     const int64_t count = tokens(instruction.pass);
     const int64_t values = round_up(count, sp ? plan_.tp.size() : 1) * model_.dims.hidden;
-    const auto sum = [&] { add(plan_.tp, sp ? "reduce_scatter" : "all_reduce", values * master_); };
+    const auto sum = [&] { add(plan_.tp, sp ? "reduce_scatter" : "all_reduce", values * stream_); };
     const auto gather = [&](int64_t width) {
       if (sp) add(plan_.tp, "all_gather", values * width);
     };
     const SegmentKind kind = model_.segments[instruction.target].kind;
     const bool forward = instruction.op == Op::Forward;
     if (kind == SegmentKind::Embedding) {
-      forward ? sum() : gather(master_);
+      forward ? sum() : gather(stream_);
     } else if (kind == SegmentKind::Head) {
       gather(working_);
       // The loss needs each token's largest logit, sum of exponentials and target logit.
@@ -84,6 +85,7 @@ class TrafficModel {
   Architecture model_;
   int64_t master_;
   int64_t working_;
+  int64_t stream_;  ///< Of a value between segments.
   PredictedTraffic traffic_;
 };
 

@@ -29,12 +29,15 @@ void check_tensor_parallel(const Layout& layout, const ModelDims& dims) {
 
 void check_pipeline(const Layout& layout, const ModelDims& dims) {
   const int64_t chunks = int64_t{layout.pp} * layout.chunks;
-  if (chunks <= dims.layers) return;
+  // Each attention part, each feed-forward part and the head can be a balanced chunk.
+  const int64_t parts = dims.layers * (dims.has_attention() ? 2 : 1) + 1;
+  if (chunks <= (layout.balanced ? parts : dims.layers)) return;
   const std::string cut =
       layout.chunks > 1 ? cat(layout.pp, " stages x ", layout.chunks, " chunks") : cat(layout.pp, " stages");
-  const int64_t most = dims.layers / layout.chunks;
-  reject(layout, dims.name, " has ", count_of(dims.layers, "layer"), ", but ", cut, " need one each; use ",
-         most > 0 ? cat("pp=", most, " or less, or ") : "", "--set layers=", chunks);
+  const int64_t most = (layout.balanced ? parts : dims.layers) / layout.chunks;
+  reject(layout, dims.name, " has ",
+         layout.balanced ? cat(parts, " parts, its head included") : count_of(dims.layers, "layer"), ", but ", cut,
+         " need one each; use ", most > 0 ? cat("pp=", most, " or less, or ") : "", "--set layers=", chunks);
 }
 
 }  // namespace

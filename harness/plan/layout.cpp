@@ -13,8 +13,8 @@ using Words = std::vector<std::string>;
 constexpr size_t longest_layout = 1000;
 
 const Words& keys_in_order() {
-  static const Words keys = {"pp", "ddp",      "fsdp",   "hsdp",         "zero",       "wrap",      "tp",
-                             "sp", "schedule", "chunks", "microbatches", "accumulate", "recompute", "order"};
+  static const Words keys = {"pp",       "ddp",    "fsdp",   "hsdp",         "zero",       "wrap",      "tp",   "sp",
+                             "schedule", "chunks", "stages", "microbatches", "accumulate", "recompute", "order"};
   return keys;
 }
 
@@ -165,6 +165,11 @@ class LayoutParser {
     }
     if (layout_.pp == 1) layout_.chunks = 1;
     layout_.microbatches = count("microbatches", 0);
+    if (has("stages") && given_["stages"] != "even" && given_["stages"] != "balanced") {
+      reject("stages is ", quote(given_["stages"]), ", but it says how the layers are cut; use even or balanced",
+             parse_whole(given_["stages"]) ? cat(", and pp=", given_["stages"], " for the number of stages") : "");
+    }
+    layout_.balanced = has("stages") && given_["stages"] == "balanced" && layout_.pp > 1;
   }
 
   /// The axes named change places among themselves, and the others stay where the default has them.
@@ -261,7 +266,7 @@ std::string Layout::slug() const {
   Words items;
   for (auto [key, value] : entries) {
     std::erase_if(value, [](char c) { return c == '-' || c == ':'; });
-    if (key == "schedule" || key == "wrap" || key == "order") {
+    if (key == "schedule" || key == "stages" || key == "wrap" || key == "order") {
       items.push_back(value);
     } else if (value == "on" || value == "off") {
       items.push_back(value == "on" ? key : "no" + key);

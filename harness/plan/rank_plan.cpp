@@ -76,13 +76,17 @@ void fill_buckets(RankPlan& plan, int unit, const Workload& workload, const Arch
   const Layout& layout = plan.layout;
   std::map<Treatment, Bucket> buckets;
   for (const int segment : plan.units[unit].segments) {
-    for (const int index : model.segments[segment].parameters) {
+    // With the biases last, the input projections' weights lie end to end, and one product serves them all.
+    std::vector<int> parameters = model.segments[segment].parameters;
+    std::ranges::stable_partition(parameters, [&](int index) { return model.parameters[index].role != Role::Bias; });
+    for (const int index : parameters) {
       if (plan.unit_of[index] >= 0) continue;
       plan.unit_of[index] = unit;
       const ParameterSpec& spec = model.parameters[index];
-      const Treatment treatment{workload.trains(spec),
-                                workload.precision == Precision::Bf16 && spec.role == Role::Matrix,
-                                layout.tp > 1 && spec.split_dim < 0, layout.pp > 1 && model.dims.tied && index == 0};
+      const Treatment treatment{
+          workload.trains(spec),
+          workload.bf16_messages || (workload.precision == Precision::Bf16 && spec.role == Role::Matrix),
+          layout.tp > 1 && spec.split_dim < 0, layout.pp > 1 && model.dims.tied && index == 0};
       if (!buckets.contains(treatment)) buckets[treatment] = empty_bucket(treatment, mesh, plan);
       Bucket& bucket = buckets[treatment];
       Box box = spec.tensor_parallel_box(plan.tp_index, layout.tp);
@@ -100,19 +104,6 @@ void fill_buckets(RankPlan& plan, int unit, const Workload& workload, const Arch
 }
 
 }  // namespace
-
-std::vector<Range> chunk_segments(const Workload& workload, const Layout& layout) {
-  const Architecture model(workload.model);
-  const auto first_of = [&](int64_t layer) {
-    return std::ranges::lower_bound(model.segments, layer, {}, &SegmentSpec::layer) - model.segments.begin();
-  };
-  std::vector<Range> chunks(static_cast<size_t>(layout.pp) * layout.chunks);
-  for (int chunk = 0; chunk < std::ssize(chunks); ++chunk) {
-    const Range layers = Range{0, model.dims.layers}.part(chunk, std::ssize(chunks));
-    chunks[chunk] = {first_of(layers.begin), first_of(layers.end)};
-  }
-  return chunks;
-}
 
 RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedule& schedule, int rank) {
   const Architecture model(workload.model);

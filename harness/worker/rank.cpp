@@ -96,6 +96,7 @@ void Rank::barrier() {
 std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault, Duty duty) {
   if (rank_ >= layout.world_size()) return nullptr;
   EngineSetup setup{c.workload, plan_rank(c.workload, layout, make_schedule(layout), rank_), world_, device_};
+  setup.plain_kernels = c.plain_kernels;
   if (duty == Duty::Silent) setup.world = logged(std::make_shared<SilentCommunicator>(rank_, world_->size()), meter_);
   if (duty == Duty::Timeline) {
     setup.on_instruction = [this, model = Architecture(c.workload.model)](const Instruction& next) {
