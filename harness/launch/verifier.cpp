@@ -17,6 +17,11 @@ class Stopped : public std::runtime_error {
   std::shared_ptr<Verdict> verdict;
 };
 
+class NoRoom : public std::runtime_error {
+ public:
+  NoRoom() : std::runtime_error(ReportFile::full_disk) {}
+};
+
 bool is_caused_by(const Verdict& verdict, const char* code) {
   return verdict.cause() != nullptr && verdict.cause()->code == code;
 }
@@ -56,6 +61,19 @@ Stopped explain(Finding finding, const Launch& ranks, int world_size, bool alone
         "a module is missing; --python picks the interpreter that has the script's packages. There, " + finding.message;
   }
   return {Status::Error, finding};
+}
+
+/// Ends the verification for a reason that the recorder has given: a finding, or too little room for the trace.
+[[noreturn]] void stop_for(const Json& reason, const VerifyOptions& options) {
+  if (reason.contains("needed_bytes")) {
+    options.on_stage(cat("its trace needs ", format_bytes(reason.at("needed_bytes").get<double>()), ", but only ",
+                         format_bytes(reason.at("free_bytes").get<double>()),
+                         " are free; put --out on a larger disk, or lower --steps"));
+    throw NoRoom();
+  }
+  throw Stopped(reason.at("status") == "fail" ? Status::Fail : Status::Error,
+                {reason.at("code").get<std::string>(), reason.at("message").get<std::string>(),
+                 reason.at("ranks").get<std::vector<int>>()});
 }
 
 /// The steps that all ranks made.
@@ -112,11 +130,14 @@ std::vector<Json> Verifier::launch(const std::vector<std::string>& reruns, int s
       if (!ending) break;
       endings.push_back(std::move(*ending));
     }
-    if (std::ssize(endings) < world_size && !trouble) continue;
+    // Any rank may stop the job, under the number after the last rank's.
+    const std::optional<Json> stop = ranks.done(world_size);
+    if (std::ssize(endings) < world_size && !trouble && !stop) continue;
     // A script's write may have failed on another disk, and then its traceback is what the user needs.
-    if (std::ssize(endings) < world_size && has_no_room(trace_)) fail(ReportFile::full_disk);
+    if (std::ssize(endings) < world_size && !stop && has_no_room(trace_)) throw NoRoom();
     if (!alone) transports_ = ranks.transports();
     ranks.keep_logs(trace_ / (alone ? "one-process" : "."));
+    if (stop) stop_for(*stop, options_);
     if (trouble && std::ssize(endings) < world_size) throw explain(*trouble, ranks, world_size, alone);
     return endings;
   }
@@ -169,12 +190,24 @@ Verdict Verifier::reach_verdict(CaseResult& result) {
   }
   if (is_caused_by(verdict, "gradient-mismatch")) {
     options_.on_stage("running it on parts of the batch, to find the cause");
+    const auto cut_short = [&](const std::runtime_error& why) {
+      verdict.findings.push_back({.code = "diagnosis-cut-short", .message = why.what(), .warning = true});
+    };
     try {
       launch({"last-pass", "first-pass", "first-rank", "last-rank"}, verdict.cause()->step.value_or(0) + 1);
       verdict = judge.await(trace_).verdict;
     } catch (const Stopped& stopped) {
-      verdict.findings.push_back({.code = "diagnosis-cut-short", .message = stopped.what(), .warning = true});
+      cut_short(stopped);
+    } catch (const NoRoom& no_room) {
+      cut_short(no_room);
     }
+  }
+  const auto skips_of = [](const Json& ending) { return ending.at("skipped").get<int>(); };
+  if (const int skipped = skips_of(*std::ranges::max_element(endings, {}, skips_of)); skipped > 0) {
+    verdict.findings.push_back({.code = "steps-skipped",
+                                .message = cat("GradScaler skipped ", count_of(skipped, "optimizer step"),
+                                               ". One process was made to skip the same, and they are not judged."),
+                                .warning = true});
   }
   if (steps < options_.steps) {
     verdict.findings.push_back(

@@ -116,3 +116,15 @@ def test_an_interruption_leaves_a_report_and_no_process(tmp_path):
     assert read_report(tmp_path / "out")["summary"]["stopped"] == "interrupted by SIGINT"
     assert [path for path in tmp_path.glob("*.pid") if Path("/proc", path.stem).exists()] == []
     assert holds_only_reports(tmp_path / "out")
+
+
+def test_a_trace_that_will_not_fit_is_not_begun(tmp_path):
+    arguments = ["-n", 2, "--steps", 10000, "--out", "out", "big.py"]
+    (tmp_path / "big.py").write_text(
+        "import torch\nmodel = torch.nn.Linear(4096, 4096)\noptimizer = torch.optim.SGD(model.parameters())\n"
+        "for _ in range(2):\n    model(torch.ones(2, 4096)).sum().backward()\n    optimizer.step()\n"
+    )
+    done = isograd("verify", *arguments, cwd=tmp_path)
+    assert (done.returncode, read_report(tmp_path / "out")["summary"]["stopped"]) == (3, "the disk is full")
+    # Parameters and gradients, at each step of four runs.
+    assert "its trace needs 5.37 TB" in done.stderr

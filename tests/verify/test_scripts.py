@@ -14,6 +14,10 @@ def more(*values):
     return pytest.param(*values, marks=SKIP)
 
 
+def every_release(*values):
+    return pytest.param(*values, marks=pytest.mark.every_release)
+
+
 def verify(folder, line):
     arguments = shlex.split(line)
     result = run(folder, *([] if "-n" in arguments else ["-n", 2]), *arguments, command="verify", cwd=SCRIPTS)
@@ -31,13 +35,17 @@ def codes(result, warnings):
         ("../../../examples/ddp.py", []),
         ("wrapped.py --model conv --accumulate 2 --frozen --optimizer sgd --evaluate", []),
         ("wrapped.py --wrap zero --autocast --dropout 0.1", ["dropout-off"]),
-        ("-n 4 wrapped.py --wrap fsdp --tp 2 --sp --tied --recompute", []),
+        every_release("-n 4 wrapped.py --wrap fsdp --tp 2 --sp --tied --recompute", []),
         ("wrapped.py --compile module", []),
         ("--accept batchnorm wrapped.py --model batchnorm", ["batchnorm-frozen"]),
         ("pipeline.py --tied", []),
         ("flat_zero.py", []),
         ("megatron.py", []),
         ("--baseline-args '--batch 8' loaders.py --batch 4 --workers 1 --steps 2 --two", ["fewer-steps"]),
+        every_release("scaled.py --lumpy", ["steps-skipped"]),
+        more("scaled.py --lumpy --fused --unclipped", ["steps-skipped"]),
+        more("scaled.py --lumpy --two", ["steps-skipped"]),
+        more("scaled.py --wrap fsdp --fused", ["steps-skipped"]),
         more("-n 3 wrapped.py --model conv --wrap fsdp --autocast", []),
         more("wrapped.py --wrap fsdp --mixed --accumulate 2 --evaluate", []),
         more("-n 4 wrapped.py --wrap hsdp --fp64", []),
@@ -80,12 +88,16 @@ def test_models_that_take_turns_pass_though_one_feeds_the_other(tmp_path):
         ("wrapped.py --mistake sync-every-microbatch --accumulate 2", "excess-traffic", "no_sync"),
         ("wrapped.py --model batchnorm", "batchnorm", "--accept batchnorm"),
         ("wrapped.py --mistake norm-grads-local --wrap none --tp 2 --sp", "replicas-differ", "blocks.0.norm1.weight"),
-        ("pipeline.py --mistake clip-per-stage", "clip-norm", "its own stage's"),
+        every_release("pipeline.py --mistake clip-per-stage", "clip-norm", "its own stage's"),
         ("flat_zero.py --mistake last-microbatch-only", "partial-batch", "last micro-batch alone"),
         ("megatron.py --mistake bias-per-rank", "forward-mismatch", 'from the module "1" on'),
         ("loaders.py --mistake no-sampler", "repeated-samples", "the work of one process"),
         ("loaders.py --mistake dp-ignored", "idle-ranks", "rank 1 of 2"),
         ("unused.py", "gradient-mismatch", "spare"),
+        ("scaled.py --mistake local-overflow", "skips-differ", "rank 1 skipped the optimizer's step and rank 0 took"),
+        # One process overflows at the scale on which these small gradients settle.
+        more("scaled.py --mistake averaged-twice", "gradient-scale", "0.125"),
+        more("scaled.py --mistake nan-on-a-rank --fp32", "non-finite", "uses no fp16"),
         more("wrapped.py --mistake averaged-twice --wrap fsdp", "gradient-scale", "divided by it once too often"),
         more("wrapped.py --mistake mean-of-means --autocast", "loss-weighting", "mean of means"),
         more("wrapped.py --mistake last-microbatch-only --accumulate 2", "partial-batch", "zero_grad()"),
@@ -123,6 +135,8 @@ def test_mistakes_fail_and_are_named(tmp_path, line, code, evidence):
         ("loaders.py --mistake never-steps", "no-step", "no optimizer step"),
         ("--timeout 8 loaders.py --mistake sleeps", "hang", "rank 1: in no call, at step 0 (at loaders.py:"),
         ("loaders.py --mistake needs-two", "crash", "--baseline-script"),
+        ("scaled.py --iterations 2", "no-step", "skipped every one of the optimizer's steps"),
+        more("scaled.py --mistake nan-loss --fused", "no-step", "64 optimizer steps in a row"),
         more("--baseline-args '--batch 8' loaders.py --mistake noise", "not-comparable", "random numbers"),
         more("flat_zero.py --copied --undeclared", "not-comparable", "isograd.flat"),
         more("pipeline.py --unnamed", "not-comparable", "isograd.name"),

@@ -21,10 +21,10 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_json(path: Path, content: Json | list[Json]) -> None:
+def write_json(path: Path, content: Json | list[Any]) -> None:
     """Readers see the whole file or none. A number that is not finite becomes null."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.draft")
     draft.write_text(json.dumps(_finite(content)))
     draft.replace(path)
 

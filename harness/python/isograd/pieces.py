@@ -6,6 +6,8 @@ import math
 import shutil
 import socket
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from isograd import tensor_files
 from isograd.launch import Json, write_json
+from isograd.sketch import sketch_of
 
 
 @dataclass(frozen=True)
@@ -84,15 +87,20 @@ def reduced_gradient(parameter: Tensor) -> Tensor | None:
 
 
 def _digest(values: Tensor) -> int:
-    return zlib.crc32(tensor_files.raw_bytes(values))
+    digest = 0
+    for block in values.reshape(-1).split(1 << 24):
+        digest = zlib.crc32(tensor_files.memory_of(block), digest)
+    return digest
 
 
 class StepWriter:
     """One rank's files of one step."""
 
-    def __init__(self, trace: Path, step: int, rank: int) -> None:
+    def __init__(self, trace: Path, step: int, rank: int, on_progress: Callable[[], None]) -> None:
         self._folder = trace / f"step-{step}"
-        self._step, self._rank = step, rank
+        self._step, self._rank, self._on_progress = step, rank, on_progress
+        self._whole_bytes: dict[str, int] = {}
+        self._drops: Counter[str] = Counter()
         self._pieces: dict[str, Json] = {}
         self._pending: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] = {}
@@ -101,9 +109,7 @@ class StepWriter:
     def has(self, kind: str, name: str) -> bool:
         return f"{kind}/{name}" in self._pieces
 
-    def add(self, kind: str, name: str, region: Region, values: Tensor) -> None:
-        if region.begin == region.end:
-            return
+    def _list(self, kind: str, name: str, region: Region) -> Json:
         piece: Json = {
             "kind": kind,
             "name": name,
@@ -113,16 +119,48 @@ class StepWriter:
             "range": [region.begin, region.end],
         }
         self._pieces[f"{kind}/{name}"] = piece
-        self._pending[f"{kind}/{name}"] = values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return piece
+
+    def add(self, kind: str, name: str, region: Region, values: Tensor) -> None:
+        """`values` may be on any device, and must stay as they are until they have been written."""
+        if region.begin < region.end:
+            self._list(kind, name, region)
+            self._whole_bytes[f"{kind}/{name}"] = math.prod(region.shape) * values.element_size()
+            self._pending[f"{kind}/{name}"] = values
+
+    def add_digest(self, kind: str, name: str, region: Region, values: Tensor) -> None:
+        if region.begin < region.end:
+            self._list(kind, name, region)["crc32"] = _digest(values)
+            self._on_progress()
+
+    def add_sketch(self, name: str, region: Region, gradient: Tensor, seed: int) -> None:
+        """Of a whole block of a matrix. Only one of the ranks that hold equal copies makes the sketch."""
+        self.add_digest("gradient", name, region, gradient)
+        if (piece := self._pieces.get(f"gradient/{name}")) is not None and self._claim(piece):
+            made = sketch_of(gradient, name, region.shape, region.offset, seed)
+            piece["sketched"] = {"squares": made.squares, "norm": made.norm}
+            self._values |= {f"sketch/{name}": made.sketch, f"sample/{name}": made.sample}
+
+    def drop(self, kind: str, name: str) -> None:
+        """Forgets a piece. All ranks that have a copy must do so, since they may have relied on this one."""
+        key = f"{kind}/{name}"
+        self._drops[key] += 1
+        for table in (self._pieces, self._pending, self._values, self._whole_bytes):
+            table.pop(key, None)
+
+    def whole_bytes(self) -> int:
+        """What all ranks together write of the tensors of which this one has pieces."""
+        return sum(self._whole_bytes.values())
 
     def commit(self) -> None:
         """From here on other ranks may rely on this writer's values, so it must not be dropped."""
         for key, values in self._pending.items():
             digest = _digest(values)
-            if self._claim([self._pieces[key], digest]):
+            if self._claim([self._pieces[key], digest, self._drops[key]]):
                 self._values[key] = values
             else:
                 self._pieces[key]["crc32"] = digest
+            self._on_progress()
         self._pending = {}
 
     def _claim(self, identity: object) -> bool:
@@ -136,7 +174,7 @@ class StepWriter:
     def write_values(self) -> None:
         self.commit()
         if self._values:
-            tensor_files.save(self._folder / f"rank-{self._rank}.safetensors", self._values)
+            tensor_files.save(self._folder / f"rank-{self._rank}.safetensors", self._values, self._on_progress)
         self._values = {}
 
     def close(self, manifest: Json) -> None:

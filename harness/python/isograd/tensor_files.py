@@ -3,7 +3,9 @@
 import ctypes
 import json
 import mmap
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,12 +20,21 @@ _DTYPES = {
 }
 
 
-def raw_bytes(tensor: Tensor) -> bytes:
+def memory_of(tensor: Tensor) -> memoryview:
+    """The tensor's own bytes if it is contiguous and on the host, and else a copy's."""
     host = tensor.detach().cpu().contiguous()
-    return bytes((ctypes.c_char * host.nbytes).from_address(host.data_ptr())) if host.nbytes else b""
+    if host.nbytes == 0:
+        return memoryview(b"")
+    memory: Any = (ctypes.c_char * host.nbytes).from_address(host.data_ptr())
+    memory.owner = host
+    return memoryview(memory).cast("B")
 
 
-def save(path: Path, tensors: dict[str, Tensor]) -> None:
+def raw_bytes(tensor: Tensor) -> bytes:
+    return bytes(memory_of(tensor))
+
+
+def save(path: Path, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> None:
     names = {dtype: name for name, dtype in _DTYPES.items()}
     header, offset = {}, 0
     # The widest first, so that every tensor is aligned.
@@ -40,7 +51,8 @@ def save(path: Path, tensors: dict[str, Tensor]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
-            file.write(raw_bytes(tensor))
+            file.write(memory_of(tensor))
+            on_progress()
 
 
 def load(path: Path) -> dict[str, Tensor]:

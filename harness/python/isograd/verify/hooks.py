@@ -19,6 +19,7 @@ from isograd.collectives import untraced
 from isograd.verify.models import is_deepspeed
 from isograd.verify.passes import Pass, tensors_in
 from isograd.verify.recorder import Recorder
+from isograd.verify.scalers import Scalers, is_skipping
 
 Function = Callable[..., Any]
 
@@ -52,6 +53,7 @@ class Hooks:
         self.in_framework_step = False
         self.clipping = False
         self.adapted: set[int] = set()
+        self.scalers = Scalers(recorder)
 
     def install(self) -> None:
         # A data loader's workers inherit the hooks.
@@ -74,6 +76,7 @@ class Hooks:
         _patch(torch, "compile", self._compile)
         _patch(torch.autograd, "backward", self._backward)
         _patch(Optimizer, "__init__", self._optimizer_init)
+        setattr(torch.amp.GradScaler, "__new__", staticmethod(self._scaler_new))  # noqa: B010
         _patch(
             Optimizer,
             "zero_grad",
@@ -164,18 +167,19 @@ class Hooks:
         return compile_function
 
     def _backward(self, real: Function) -> Function:
-        before, after = (
-            untraced(self._before_backward),
-            untraced(self.recorder.after_backward),
-        )
+        before, after = untraced(self._before_backward), untraced(self.recorder.after_backward)
+        with_headroom = untraced(self.scalers.backward)
 
         def backward(*arguments: Any, **options: Any) -> None:
-            outermost = not _in_backward()
-            if outermost:
-                before()
-            real(*arguments, **options)
-            if outermost:
-                after()
+            if _in_backward():
+                real(*arguments, **options)
+                return
+            before()
+            if self.recorder.skips.headroom > 1:
+                with_headroom(real, *arguments, **options)
+            else:
+                real(*arguments, **options)
+            after()
 
         return backward
 
@@ -190,6 +194,14 @@ class Hooks:
             self.recorder.models.optimizers.append(weakref.ref(optimizer))
 
         return init
+
+    def _scaler_new(self, kind: type, *_: Any, **__: Any) -> Any:
+        """Patches a scaler's own class, since a subclass may replace the methods."""
+        if id(kind) not in self.adapted:
+            self.adapted.add(id(kind))
+            _patch(kind, "unscale_", self.scalers.unscale)
+            _patch(kind, "step", self.scalers.step)
+        return object.__new__(kind)
 
     def _zero_grad(self, parameters_of: Function) -> Callable[[Function], Function]:
         def make(real: Function) -> Function:
@@ -226,6 +238,8 @@ class Hooks:
     def before_step(self, optimizer: Optimizer, arguments: Any, options: Any) -> tuple[Any, Any] | None:
         if self.recorder.finished:
             self.on_step_past_end()
+        if is_skipping(optimizer):
+            return None
         # A sharded optimizer hands this rank's part to an inner one.
         if self.in_framework_step or any(
             isinstance(getattr(optimizer, name, None), Optimizer) for name in ("optim", "optimizer")
@@ -251,7 +265,8 @@ class Hooks:
         )
 
     def after_step(self, optimizer: Optimizer, arguments: Any, options: Any) -> None:
-        self.recorder.after_step()
+        if not is_skipping(optimizer):
+            self.recorder.after_step()
 
     def _adapt_frameworks(self) -> None:
         """DeepSpeed and FairScale clip and step in calls of their own."""

@@ -13,6 +13,7 @@ from isograd.collectives import untraced
 from isograd.launch import Json
 from isograd.pieces import local
 from isograd.tensor_files import raw_bytes
+from isograd.verify.host import row_norms, square_sum
 
 
 def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -47,7 +48,7 @@ def sums_of(tensor: Tensor) -> tuple[int, float] | None:
     # Selective checkpointing counts the operations of forward, and must not see these.
     values = plain(tensor) if tensor.is_floating_point() else None
     with torch._C._DisableTorchDispatch():
-        return None if values is None else (values.numel(), float(torch.linalg.vector_norm(values.double())) ** 2)
+        return None if values is None else (values.numel(), square_sum(values))
 
 
 def _digest(data: bytes) -> int:
@@ -119,7 +120,7 @@ class Pass:
         if gradient is None or (values := plain(gradient)) is None:
             return None
         rows = values.reshape(len(self.samples), -1)
-        self.weights = torch.linalg.vector_norm(rows.double(), dim=1).tolist()
+        self.weights = row_norms(rows)
         if self.kept is None or isinstance(gradient, DTensor):
             return None
         keep = torch.tensor([sample in self.kept for sample in self.samples], device=rows.device)

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -25,6 +26,10 @@ from isograd.pieces import drop_claims
 from isograd.verify.hooks import Hooks
 from isograd.verify.recorder import Recorder
 from isograd.verify.roles import Alone, Parallel
+from isograd.verify.skips import ForcedSkips, Skips
+
+# A one-process run that overflows where the parallel run did not is repeated with its loss scale divided by the next.
+HEADROOMS = (1, 8, 512)
 
 
 def _imitate_torchrun(launch: Launch, run: str) -> None:
@@ -80,12 +85,12 @@ def _leave(status: int) -> NoReturn:
 
 
 def _run_script(
-    launch: Launch, role: Parallel, on_end: Callable[[Json], None], on_step_past_end: Callable[[], None]
+    launch: Launch, role: Parallel, skips: Skips, on_end: Callable[[Json], None], on_step_past_end: Callable[[], None]
 ) -> NoReturn:
     job = launch.job
     launch.flight.begin()
     launch.flight.watch()
-    recorder = isograd._recorder = Recorder(role, job["steps"], job["accept"], launch.flight, on_end)
+    recorder = isograd._recorder = Recorder(role, skips, job["accept"], launch.flight, on_end)
     Hooks(recorder, on_step_past_end).install()
     sys.argv = [job["script"], *job["arguments"]]
     sys.path.append(sys.path.pop(0))
@@ -115,11 +120,16 @@ def _run_script(
 
 
 def _run_parallel(launch: Launch) -> NoReturn:
-    def rest() -> None:
+    def rest() -> NoReturn:
         """Until the supervisor ends the job. Leaving would break the connections that slower ranks still need."""
         launch.flight.progress(Activity.AT_BARRIER)
         _stop_children()
-        threading.Event().wait()
+        while True:
+            threading.Event().wait()
+
+    def stop(reason: Json) -> NoReturn:
+        launch.done(launch.world_size, reason)
+        rest()
 
     def on_end(ending: Json) -> None:
         launch.done(launch.rank, ending)
@@ -130,22 +140,30 @@ def _run_parallel(launch: Launch) -> NoReturn:
             time.sleep(0.01)
 
     _imitate_torchrun(launch, "parallel")
-    _run_script(launch, Parallel(Path(launch.job["trace"]), launch.rank), on_end, rest)
+    trace = Path(launch.job["trace"])
+    role = Parallel(trace, launch.rank, launch.job["steps"], launch.flight, stop)
+    _run_script(launch, role, Skips(trace, launch.rank, stop), on_end, rest)
 
 
-def _run_alone(launch: Launch, rerun: str) -> Json:
+def _run_alone(launch: Launch, rerun: str, headroom: int) -> Json:
     """In a child of its own, which has PyTorch imported already, and none of an earlier run's state."""
-    result = launch.folder / f"ending-{rerun}"
+    trace, name = Path(launch.job["trace"]), f"{rerun}-{headroom}"
+    result = launch.folder / f"ending-{name}"
+    shutil.rmtree(trace / "one-process" / rerun, ignore_errors=True)
 
-    def on_end(ending: Json) -> None:
+    def on_end(ending: Json) -> NoReturn:
         write_json(result, ending)
         _leave(0)
+
+    def stop(reason: Json) -> NoReturn:
+        on_end({"stop": reason})
 
     if (child := os.fork()) == 0:
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        _imitate_torchrun(launch, rerun)
-        _run_script(launch, Alone(Path(launch.job["trace"]), rerun), on_end, lambda: None)
+        _imitate_torchrun(launch, name)
+        role = Alone(trace, rerun, launch.job["steps"], launch.flight, stop)
+        _run_script(launch, role, ForcedSkips(trace, headroom, stop), on_end, lambda: None)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
         os.kill(os.getpid(), -status)
@@ -160,8 +178,14 @@ def main(folder: str) -> None:
     if not launch.job["reruns"]:
         _run_parallel(launch)
     drop_claims(Path(launch.job["trace"]))
-    endings = [_run_alone(launch, rerun) for rerun in launch.job["reruns"]]
+    endings, headrooms = [], list(HEADROOMS)
     for rerun in launch.job["reruns"]:
+        while "stop" in (ending := _run_alone(launch, rerun, headrooms[0])):
+            del headrooms[0]
+            if not (headrooms and ending["stop"].get("overflowed")):
+                launch.done(launch.world_size, ending["stop"])
+                _leave(0)
+        endings.append(ending)
         drop_claims(Path(launch.job["trace"]) / "one-process" / rerun)
     launch.done(0, min(endings, key=lambda ending: ending["steps"]))
     _leave(0)

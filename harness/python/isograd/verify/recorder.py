@@ -1,7 +1,8 @@
 """Follows a script's training from the events that hooks.py reports.
 
 A step runs from the first call of a model with gradients enabled, through one optimizer step or several, to the next
-such call. So whatever the script does to its parameters after optimizer.step() belongs to the step.
+such call. So whatever the script does to its parameters after optimizer.step() belongs to the step. If a GradScaler
+skips the optimizer's step, the passes so far are forgotten, and the next call starts the same step again.
 """
 
 import math
@@ -19,12 +20,14 @@ from isograd.collectives import Call, Tap, Traffic
 from isograd.flight import Flight
 from isograd.launch import Json
 from isograd.pieces import device_keys
+from isograd.verify.arithmetic import hidden_precisions
 from isograd.verify.clock import Clock
 from isograd.verify.holders import Holder
 from isograd.verify.models import Models, is_deepspeed
 from isograd.verify.noise import Noise
 from isograd.verify.passes import Pass, sums_of
 from isograd.verify.roles import Alone, Parallel
+from isograd.verify.skips import Skips
 
 # These choose a kernel, and not what it computes.
 KERNEL_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
@@ -36,6 +39,7 @@ class Step:
     index: int
     settled: bool = False  # Until then the script may still be setting up, and the step starts again at each call.
     stepped: bool = False
+    skipped: list[Holder] | None = None  # Those whose optimizer a GradScaler has skipped.
     passes: list[Pass] = field(default_factory=list)
     declared: bool = False
     recorded: set[Holder] = field(default_factory=set)
@@ -60,15 +64,16 @@ def _setting(value: Any) -> Any:
 
 class Recorder:
     def __init__(
-        self, role: Parallel, steps: int, accept: list[str], flight: Flight, on_end: Callable[[Json], None]
+        self, role: Parallel, skips: Skips, accept: list[str], flight: Flight, on_end: Callable[[Json], None]
     ) -> None:
-        self.role, self.steps, self.flight, self.on_end = role, steps, flight, on_end
+        self.role, self.skips, self.flight, self.on_end = role, skips, flight, on_end
         self.models = Models()
         self.noise = Noise("batchnorm" in accept)
         self.clock = Clock()
         self.tap = Tap(self._note_call)
         self.step: Step | None = None
         self.finished = False
+        self.optimizer_steps = 0
         self.precisions: set[str] = set()
         self.device = torch.device("cpu")
         self.backend = "unknown"
@@ -151,12 +156,14 @@ class Recorder:
                 (name for name in ("nccl",) * (self.device.type == "cuda") + ("gloo", "mpi") if name in backends),
                 "other",
             )
-        if self.device.type == "cuda":
-            convolves = any(isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase) for module in self.models.paths)
-            if torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32):
-                self.precisions.add("tf32")
+
+    def _note_hidden_precisions(self) -> None:
+        """Before each pass, forward and backward, since a script may change the settings at any time."""
+        if any(holder.tensor.dtype == torch.float32 for holder in self.models.holders.values()):
+            self.precisions |= hidden_precisions(self.device.type, self.models.paths)
 
     def _close(self, step: Step) -> None:
+        self.role.drop_gradients(step.skipped or [])
         used = [found for found in step.passes if found.used]
         outputs: dict[str, Json] = {}
         for found in used:
@@ -200,7 +207,7 @@ class Recorder:
     def _advance(self, step: Step, called: nn.Module | None, ending: bool = False) -> None:
         self._close(step)
         self._open(step.index + 1, called)
-        if ending or step.index + 1 == self.steps:
+        if ending or step.index + 1 == self.role.steps:
             self.finish()
 
     def finish(self) -> None:
@@ -212,17 +219,28 @@ class Recorder:
                 self._advance(self.step, None, ending=True)
                 return
             self.finished = True
+            self.skips.conclude()
             if self.step is not None and not isinstance(self.role, Alone):
                 self.role.close({})
             precision = next(
                 (name for name in ("bf16", "fp16", "tf32", "fp32", "fp64") if name in self.precisions), "fp32"
             )
-            seen = {"layout": self.layout, "device": self.device.type, "backend": self.backend, "precision": precision}
+            seen: Json = {
+                "layout": self.layout,
+                "device": self.device.type,
+                "backend": self.backend,
+                "precision": precision,
+            }
+            seen["skipped"] = self.skips.count
             self.on_end({"steps": self.step.index if self.step else 0, "called": self.step is not None} | seen)
 
     def _ready(self, called: nn.Module | None, training: bool) -> Step | None:
         """The step that a call of a model belongs to, if any."""
         step = self.step
+        if step is not None and step.skipped is not None and not step.stepped and training:
+            self.role.drop_gradients(step.recorded)
+            step = self.step = Step(step.index, settled=True, buffers=step.buffers)
+            self.clock.take()
         if step is None or not step.settled:
             self._open(0, called)
         elif step.stepped and not training:
@@ -253,6 +271,7 @@ class Recorder:
             self.noise.quieten(self.models.paths)
             if step is None:
                 return None
+            self._note_hidden_precisions()
             step.passes.append(Pass(self.role.kept))
             step.passes[-1].take_inputs(arguments, "args")
             self._random_state = self._random_states()
@@ -277,6 +296,7 @@ class Recorder:
             if self.step is not None and not self.step.stepped:
                 self.step.settled = True
                 self.step.backward_calls += 1
+                self._note_hidden_precisions()
 
     def _gradient_norm(self) -> float:
         gradients = (holder.gradient() for holder in self.models.holders.values() if type(holder) is Holder)
@@ -286,6 +306,27 @@ class Recorder:
         if isinstance(self.role, Alone) and self.step is not None and not self.finished:
             with self.own_work():
                 self.step.norm_after_backward = self._gradient_norm()
+
+    @contextmanager
+    def unscaling(self) -> Iterator[None]:
+        """Around a GradScaler's division of the gradients, so that it neither counts as a script's nor hides one."""
+        step = self.step
+        if step is None or not step.norm_after_backward:
+            yield
+            return
+        with self.own_work():
+            before = self._gradient_norm()
+        yield
+        with self.own_work():
+            step.norm_after_backward *= self._gradient_norm() / max(before, 1e-300)
+
+    def skipped(self, tensors: list[Tensor]) -> None:
+        """A GradScaler has skipped the step of these tensors. Another optimizer may still take its own."""
+        if (step := self.step) is not None:
+            step.skipped = (step.skipped or []) + self.models.holders_of(tensors)
+            step.clipping = [None] * len(step.clipping)
+            step.norm_after_backward = None
+            self.flight.progress()
 
     def zeroed(self, tensors: Iterable[Tensor]) -> None:
         # Where the optimizer has tensors of its own, the gradients may be summed there.
@@ -301,7 +342,7 @@ class Recorder:
         if not step.recorded and step.norm_after_backward:
             # Dividing by a count or a loss scale hides nothing. Clipping gives any other factor.
             factor = step.norm_after_backward / max(self._gradient_norm(), 1e-300)
-            step.rescaled = abs(factor - round(factor)) > 1e-4 * factor
+            step.rescaled = math.isfinite(factor) and abs(factor - round(factor)) > 1e-4 * factor
         self.role.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
         step.recorded.update(holders)
 
@@ -345,6 +386,7 @@ class Recorder:
                     step.settings |= {place.name: settings | count for place in holder.places}
 
     def after_step(self) -> None:
+        self.optimizer_steps += 1
         if self.step is not None and not self.finished:
             self.step.stepped = True
             self.flight.progress()
