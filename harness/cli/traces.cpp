@@ -1,5 +1,7 @@
 // The commands for other trainers: `export` gives them a case, and `check` judges the traces that they write.
 
+#include <unistd.h>
+
 #include <iostream>
 
 #include "harness/cli/output.hpp"
@@ -50,6 +52,24 @@ CaseResult describe_trace(const std::string& given, const std::string& command) 
   }
 }
 
+/// With no time limit, since a large model takes minutes. The worker prints its own progress and errors.
+void run_export(const JobCase& job) {
+  Pipe question;
+  Pipe answer;
+  Process worker({.arguments = {Programs::locate().worker, "--export"},
+                  .input = question.reader(),
+                  .output = answer.writer(),
+                  .errors = STDERR_FILENO});
+  answer.close_writer();
+  const std::string request = dump(encode(job)) + "\n";
+  if (write(question.writer(), request.data(), request.size()) != std::ssize(request)) fail("cannot start the export");
+  question.close_writer();
+  std::string said;
+  while (answer.read_into(said, 1)) continue;
+  if (const int status = worker.wait(); status != 0) fail("the export ", describe_ending(status));
+  if (said != "done\n") fail(ReportFile::full_disk);
+}
+
 }  // namespace
 
 ExitStatus check_command(const std::vector<std::string>& traces, const OutputArguments& output) {
@@ -97,9 +117,7 @@ ExitStatus export_command(const Suite& suite, const std::string& out) {
     refuse("--out ", quote(out), " is not an empty folder; choose a new one");
   const fs::path folder = fs::absolute(make_folder(out));
   const Case& c = suite.cases.front();
-  const Output answer =
-      run_briefly({Programs::locate().worker, "--export"}, dump(encode(JobCase{folder, c.config})) + "\n");
-  if (answer.status != 0) fail("the export ", describe_ending(answer.status), ": ", printable(trim(answer.errors)));
+  run_export(JobCase{folder, c.config});
   Json config = subject_config(c);
   for (const char* key : {"engine", "compile", "compiled_autograd", "kernels", "timed_steps"}) config.erase(key);
   write_json(folder / "trace.json", {{"format", "isograd-trace"}, {"version", c.trace_version()}, {"case", config}});

@@ -1,12 +1,17 @@
 #include "harness/worker/export.hpp"
 
+#include <iostream>
 #include <ranges>
 
+#include "harness/plan/case.hpp"
 #include "harness/plan/rank_plan.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
 #include "harness/trace/manifest.hpp"
 #include "harness/trace/safetensors.hpp"
-#include "reference/model.hpp"
+#include "reference/data.hpp"
 #include "reference/random.hpp"
+#include "reference/weights.hpp"
 
 namespace isograd {
 namespace {
@@ -119,17 +124,32 @@ void export_batch(const Workload& workload, const Architecture& model, int step,
   trace::write_safetensors(path, tensors);
 }
 
-}  // namespace
+void export_weights(const Workload& workload, const Architecture& model, const fs::path& folder) {
+  const auto bytes = static_cast<double>(model.parameter_count() * sizeof(float));
+  if (const auto free = static_cast<double>(fs::space(folder).available); bytes > free)
+    fail("the weights take ", format_bytes(bytes), ", but only ", format_bytes(free),
+         " are free; choose another --out");
+  trace::NamedTensors blanks;
+  for (const ParameterSpec& spec : model.parameters)
+    blanks.emplace_back(spec.name, at::empty(spec.shape, at::dtype(at::kFloat).device(at::kMeta)));
+  double written = 0;
+  double said_at = seconds_now();
+  trace::write_safetensors(folder / "weights.safetensors", blanks, [&](size_t index) {
+    if (seconds_now() > said_at + 5) {
+      std::cerr << "weights: " << format_bytes(written) << " of " << format_bytes(bytes) << '\n';
+      said_at = seconds_now();
+    }
+    const ParameterSpec& spec = model.parameters[index];
+    written += static_cast<double>(blanks[index].second.nbytes());
+    return reference::initial_values(workload, spec, Box::whole(spec.shape), {0, elements(spec.shape)});
+  });
+}
 
-void export_inputs(const Case& c, const fs::path& folder) {
-  const Architecture model(c.workload.model);
+void export_inputs(const Case& c, const Architecture& model, const fs::path& folder) {
   const int timed = c.timed_steps > 0 ? c.warmup_steps + c.timed_steps : 0;
   // Only the first losses of a timed pass are judged, so a long one may go round these again.
   constexpr int most_timed_batches = 8;
   const int batches = std::max(c.steps, std::min(timed, most_timed_batches));
-  fs::create_directories(folder);
-  const reference::Tensors weights = reference::initial_parameters(c.workload);
-  trace::write_safetensors(folder / "weights.safetensors", {weights.begin(), weights.end()});
   for (int step = 0; step < batches; ++step)
     export_batch(c.workload, model, step, folder / cat("batch-", step, ".safetensors"));
   write_json(folder / "inputs.json",
@@ -140,6 +160,56 @@ void export_inputs(const Case& c, const fs::path& folder) {
               {"optimizer", describe_optimizer(c.workload.optimizer, std::max(c.steps, timed))},
               {"layout", describe_layout(c.workload, model, c.layout)},
               {"resume_from", c.resume_from ? describe_layout(c.workload, model, *c.resume_from) : Json()}});
+}
+
+/// "done" or "disk-full".
+const char* export_case(const Case& c, const Architecture& model, const Json& request) {
+  const fs::path folder = request.at("trace").get<std::string>();
+  try {
+    fs::create_directories(folder);
+    if (request.value("weights", true)) export_weights(c.workload, model, folder);
+    export_inputs(c, model, folder);
+    return "done";
+  } catch (const std::system_error& error) {
+    if (!is_disk_full(error)) throw;
+    return "disk-full";
+  }
+}
+
+at::Tensor requested_block(const Workload& workload, const Architecture& model, const Json& request) {
+  const auto name = request.at("parameter").get<std::string>();
+  const auto spec = std::ranges::find(model.parameters, name, &ParameterSpec::name);
+  if (spec == model.parameters.end()) fail("the model has no parameter ", quote(name));
+  const Box box{request.at("offset").get<Shape>(), request.at("extent").get<Shape>()};
+  bool fits = box.offset.size() == spec->shape.size() && box.extent.size() == spec->shape.size();
+  for (size_t dim = 0; fits && dim < spec->shape.size(); ++dim)
+    fits = box.offset[dim] >= 0 && box.extent[dim] > 0 && box.extent[dim] <= spec->shape[dim] - box.offset[dim];
+  if (!fits) fail(name, " has no block of [", join(box.extent), "] at [", join(box.offset), "]");
+  return reference::initial_values(workload, *spec, box, {0, elements(box.extent)}).contiguous();
+}
+
+}  // namespace
+
+void serve_exports(std::istream& requests, std::ostream& answers) {
+  Json config;
+  std::optional<std::pair<Case, Architecture>> current;
+  for (std::string line; std::getline(requests, line);) {
+    const Json request = Json::parse(line);
+    if (!current || request.at("config") != config) {
+      config = request.at("config");
+      const Case resolved = resolve_case(config);
+      current.emplace(resolved, Architecture(resolved.workload.model));
+    }
+    const auto& [c, model] = *current;
+    if (request.contains("parameter")) {
+      const at::Tensor values = requested_block(c.workload, model, request);
+      answers << "done\n";
+      answers.write(static_cast<const char*>(values.data_ptr()), static_cast<std::streamsize>(values.nbytes()));
+    } else {
+      answers << export_case(c, model, request) << '\n';
+    }
+    answers.flush();
+  }
 }
 
 }  // namespace isograd

@@ -1,6 +1,6 @@
 // isograd-worker FOLDER    one rank of the job in that launch folder; isograd starts it through MPI's launcher.
 // isograd-worker --probe   prints the libraries' versions and the GPUs as JSON.
-// isograd-worker --export  answers each line of input, a case and a folder, with "done" or "disk-full".
+// isograd-worker --export  gives another engine a case's inputs and first weights; see export.hpp.
 
 #include <torch/version.h>
 
@@ -28,19 +28,6 @@ Probe probe() {
   for (const Gpu& gpu : support.gpus)
     result.gpus.push_back({gpu.name, gpu.uuid, gpu.memory_bytes, gpu.compute_capability});
   return result;
-}
-
-void serve_exports() {
-  for (std::string line; std::getline(std::cin, line);) {
-    const auto request = decode<JobCase>(Json::parse(line));
-    try {
-      export_inputs(resolve_case(request.config), request.trace);
-      std::cout << "done\n" << std::flush;
-    } catch (const std::system_error& error) {
-      if (!is_disk_full(error)) throw;
-      std::cout << "disk-full\n" << std::flush;
-    }
-  }
 }
 
 void work(const LaunchFolder& launch) {
@@ -74,7 +61,7 @@ int main(int argc, char** argv) {
     if (std::string_view(argv[1]) == "--probe") {
       std::cout << isograd::dump(isograd::encode(isograd::probe())) << '\n';
     } else if (std::string_view(argv[1]) == "--export") {
-      isograd::serve_exports();
+      isograd::serve_exports(std::cin, std::cout);
     } else {
       isograd::work({argv[1]});
     }

@@ -15,7 +15,8 @@ TWO_RANKS = [
     {"layout": "ddp=2,accumulate=2", "precision": "fp64"},
     {"layout": "ddp=2,zero=1", "precision": "bf16"},
     {"layout": "fsdp=2", "resume_from": "tp=2"},
-    {"layout": "tp=2,sp=on", "model": "gpt2-tiny", "dropout": 0.1, "seq_len": 17},
+    {"layout": "fsdp=2,accumulate=2", "precision": "bf16", "layers": 1},
+    {"layout": "tp=2,sp=on", "model": "gpt2-tiny", "dropout": 0.1, "seq_len": 17, "freeze": ["*.mlp.norm.*"]},
     {"layout": "pp=2,schedule=interleaved", "model": "gpt2-tiny", "precision": "fp64"},
     {"layout": "ddp=2", "compiled_autograd": True, "layers": 1},
 ]
@@ -29,6 +30,7 @@ def sound(tmp_path_factory):
     )
 
 
+@pytest.mark.every_release
 def test_layouts_pass_and_leave_only_the_report(sound):
     assert sound.status == 0, sound.output
     assert holds_only_reports(sound.folder)
@@ -60,6 +62,13 @@ def test_ddp_moves_each_gradient_once_whatever_the_accumulation(sound):
     for rank in sound.cases[0]["ranks"]:
         assert rank["groups"] == {"world": [0, 1]}
         assert rank["bytes_sent"] == pytest.approx(rank["parameter_bytes"], rel=0.001)
+
+
+def test_fsdp_scatters_the_gradients_of_each_pass_so_that_no_rank_holds_them_whole(sound):
+    # A pass gathers twice in bf16, or in fp32 for the embedding, and scatters once in fp32. Half of each is sent.
+    for rank in sound.cases[3]["ranks"]:
+        embedding = 260 * 64 * 4 / 2
+        assert rank["bytes_sent"] == pytest.approx(2 * (2 * rank["parameter_bytes"] + embedding), rel=0.01)
 
 
 def test_what_pytorch_cannot_do_is_unsupported_and_the_launch_goes_on(tmp_path):

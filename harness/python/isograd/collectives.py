@@ -58,7 +58,9 @@ def _describe(operation: str, arguments: tuple[Any, ...]) -> Call:
     ranks = tuple(known.get(group, range(group.size())))
     sides = [tree_leaves(side) for side in arguments[:position]]
     size = max(sum(tensor.numel() * tensor.element_size() for tensor in side) for side in sides)
-    name = {"default_pg": "world", "undefined": "a group"}.get(group.group_desc, group.group_desc.removeprefix("mesh_"))
+    # The engine numbers its meshes' axes, as in "mesh_tp#3".
+    axis = group.group_desc.removeprefix("mesh_").partition("#")[0]
+    name = {"default_pg": "world", "undefined": "a group"}.get(axis, axis)
     peer = ranks[arguments[position + 1]] if operation in ("send", "receive") else None
     return Call(operation, name, group.group_name, ranks, size, sides[0][0].dtype if sides[0] else None, peer)
 

@@ -1,4 +1,4 @@
-"""A case's exported weights, batches and layout, which docs/trace.md describes."""
+"""A case's first weights, batches and layout, which docs/trace.md describes."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from isograd import tensor_files
+from isograd.engine.exporter import Exporter
 from isograd.launch import Json
+from isograd.pieces import Region
 
 IGNORED = -100
 
@@ -28,6 +30,7 @@ class Layout:
     chunks: list[list[str]]
     units: list[list[str]]
     rows: list[list[list[int]]]
+    gathers_in_bf16: bool
 
     @property
     def dp(self) -> int:
@@ -35,21 +38,42 @@ class Layout:
 
     @property
     def fully_sharded(self) -> bool:
-        return self.zero >= 2
+        """ZeroRedundancyOptimizer can only broadcast the master weights, so FSDP plays ZeRO-1 where that won't do."""
+        return self.zero >= (1 if self.gathers_in_bf16 else 2)
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """The casting policy of reference/precision.hpp."""
+
+    master: torch.dtype
+    working: torch.dtype  # Of matrix products and attention.
+    stream: torch.dtype  # Of the residual stream, its sums over ranks, and gathered norms and embeddings.
+
+    @staticmethod
+    def of(case: Json) -> "Dtypes":
+        master = torch.float64 if case["precision"] == "fp64" else torch.float32
+        working = torch.bfloat16 if case["precision"] == "bf16" else master
+        return Dtypes(master, working, working if case.get("comm_precision") == "bf16" else master)
 
 
 class Inputs:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Json, exporter: Exporter) -> None:
+        self._config, self._exporter = config, exporter
         content = json.loads((folder / "inputs.json").read_text(encoding="utf-8"))
         self.case: Json = content["case"]
+        self.trace_version: int = content["trace_version"]
         self.model: Json = content["model"]
         self.optimizer: Json = content["optimizer"]
-        self.layout = Layout(**content["layout"])
-        self.resume_from = Layout(**content["resume_from"]) if content["resume_from"] else None
+        self.dtypes = Dtypes.of(self.case)
+        options: Json = {"gathers_in_bf16": self.dtypes.stream == torch.bfloat16}
+        self.layout = Layout(**content["layout"], **options)
+        self.resume_from = Layout(**content["resume_from"], **options) if content["resume_from"] else None
         self.parameters: dict[str, Json] = {entry["name"]: entry for entry in self.model["parameters"]}
-        self.dtype = torch.float64 if self.case["precision"] == "fp64" else torch.float32
-        self.weights = tensor_files.load(folder / "weights.safetensors")
         self._batches = [tensor_files.load(folder / f"batch-{step}.safetensors") for step in range(content["batches"])]
+
+    def read_weights(self, name: str, region: Region, out: Tensor) -> None:
+        self._exporter.read_weights(self._config, name, region, out)
 
     def batch(self, step: int) -> dict[str, Tensor]:
         return self._batches[step % len(self._batches)]

@@ -24,7 +24,7 @@ def _of_layout(inputs: Inputs, layout: Layout, staged_through_host: bool) -> str
             return "DistributedDataParallel cannot take a tied weight that tensor parallelism has split"
         if inputs.resume_from is not None:
             return "under DistributedDataParallel, a tensor-parallel module has no parameters in its state dict"
-    if layout.zero == 1 and inputs.resume_from is not None:
+    if layout.zero == 1 and not layout.fully_sharded and inputs.resume_from is not None:
         return "torch.distributed.checkpoint cannot save or load the state of ZeroRedundancyOptimizer"
     if inputs.case["compiled_autograd"] and (layout.pp > 1 or layout.tp > 1 or layout.fully_sharded):
         return "compiled autograd is run with DistributedDataParallel alone"

@@ -8,6 +8,12 @@ import torch
 from isograd.launch import Json
 
 
+def _tensor_bytes(statistics: dict[str, int], moment: str) -> int:
+    """Allocated bytes include the rest of a reused block, which can look like growth. cudaMallocAsync has no others."""
+    kind = "requested_bytes" if statistics.get("requested_bytes.all.peak") else "allocated_bytes"
+    return statistics[f"{kind}.all.{moment}"]
+
+
 class Meter:
     def __init__(self, device: torch.device, memory_library: str) -> None:
         self._device = device
@@ -18,12 +24,12 @@ class Meter:
             self._counter.isograd_count_cpu_tensors()
         self._seconds = self._cpu_seconds = 0.0
         self._events: list[torch.cuda.Event] = []
-        self._peak = 0
+        self._peak = self._reserved = 0
         self._started: Json = {}
 
     def begin_step(self) -> None:
         self._seconds = self._cpu_seconds = 0.0
-        self._events, self._peak = [], 0
+        self._events, self._peak, self._reserved = [], 0, 0
         self._started = {"started_at": time.monotonic()}
         self.resume()
 
@@ -37,7 +43,9 @@ class Meter:
     def pause(self) -> None:
         self._mark(1)
         if self._cuda:
-            self._peak = max(self._peak, torch.cuda.max_memory_allocated(self._device))
+            statistics = torch.cuda.memory_stats(self._device)
+            self._peak = max(self._peak, _tensor_bytes(statistics, "peak"))
+            self._reserved = max(self._reserved, statistics["reserved_bytes.all.peak"])
         elif self._counter is not None:
             self._peak = max(self._peak, self._counter.isograd_peak_bytes())
 
@@ -65,9 +73,12 @@ class Meter:
         return {"step_seconds": seconds, "wait_seconds": None, "cpu_seconds": self._cpu_seconds} | self._started
 
     def memory(self, state_bytes: Json) -> Json | None:
-        if not self._cuda and self._counter is None:
+        if self._counter is not None:
+            return {"live_bytes": self._counter.isograd_live_bytes(), "peak_bytes": self._peak} | state_bytes
+        if not self._cuda:
             return None
-        live = (
-            torch.cuda.memory_allocated(self._device) if self._counter is None else self._counter.isograd_live_bytes()
-        )
-        return {"live_bytes": live, "peak_bytes": self._peak} | state_bytes
+        # A block that another stream has used counts until the first allocation after that stream is done with it.
+        torch.cuda.synchronize(self._device)
+        torch.empty(1, device=self._device)
+        live = _tensor_bytes(torch.cuda.memory_stats(self._device), "current")
+        return {"live_bytes": live, "peak_bytes": self._peak, "reserved_bytes": self._reserved} | state_bytes

@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from isograd.engine.inputs import Inputs, Layout
-from isograd.launch import Json
 
 
 class Masks:
@@ -30,41 +29,78 @@ class Masks:
         return x * kept / (1 - self.rate)
 
 
-def make_norm(dims: Json) -> nn.Module:
-    return (nn.RMSNorm if dims["family"] == "llama" else nn.LayerNorm)(dims["hidden"], eps=dims["norm_epsilon"])
+class Norm(nn.Module):
+    """RMSNorm in a Llama, and else LayerNorm. FSDP may have gathered its weights in another dtype than the stream's."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.epsilon, self.dtypes = inputs.model["norm_epsilon"], inputs.dtypes
+        self.weight = nn.Parameter(torch.empty(inputs.model["hidden"]))
+        self.bias = None if inputs.model["family"] == "llama" else nn.Parameter(torch.empty(inputs.model["hidden"]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.epsilon)
+        # As autocast does on a GPU. The CPU's kernel would sum the weights' gradients in bf16.
+        x, weight, bias = (tensor.to(self.dtypes.master) for tensor in (x, self.weight, self.bias))
+        return F.layer_norm(x, x.shape[-1:], weight, bias, self.epsilon)
+
+
+class Table(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        # The CPU's kernel would sum a frequent token's gradients in bf16.
+        widens = self.weight.dtype == torch.bfloat16 and self.weight.device.type == "cpu"
+        return F.embedding(input, self.weight.float() if widens else self.weight)
+
+
+def make_linear(inputs: Inputs, name: str) -> nn.Linear:
+    outputs, width = inputs.parameters[f"{name}.weight"]["shape"]
+    return nn.Linear(width, outputs, bias=f"{name}.bias" in inputs.parameters)
 
 
 class Embedding(nn.Module):
-    def __init__(self, dims: Json, masks: Masks) -> None:
+    def __init__(self, inputs: Inputs, masks: Masks) -> None:
         super().__init__()
-        self.masks = masks
-        self.tokens = nn.Embedding(dims["vocab"], dims["hidden"])
+        dims = inputs.model
+        self.masks, self.dtypes = masks, inputs.dtypes
+        self.tokens = Table(dims["vocab"], dims["hidden"])
         self.positions = nn.Embedding(dims["positions"], dims["hidden"]) if dims["positions"] else None
 
     def forward(self, ids: Tensor, rows: Tensor | None) -> Tensor:
         x = self.tokens(ids)
         if self.positions is not None:
             x = x + self.positions.weight[: ids.shape[1]]
-        return self.masks.apply(x, "embed", rows)
+        return self.masks.apply(x, "embed", rows).to(self.dtypes.stream)
 
 
-class Residual(nn.Module):
+class Normed(nn.Module):
+    """A segment that starts with a norm."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.dtypes = inputs.dtypes
+        self.norm = Norm(inputs)
+        # Where tensor parallelism begins, once for all projections.
+        self.enter = nn.Identity()
+
+    def normed(self, x: Tensor) -> Tensor:
+        entered: Tensor = self.enter(self.norm(x))
+        return entered.to(self.dtypes.working)
+
+
+class Residual(Normed):
     """x + out(core(norm(x)))."""
 
-    def __init__(self, dims: Json, width: int, prefix: str, masks: Masks, recompute: bool) -> None:
-        super().__init__()
+    def __init__(self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool) -> None:
+        super().__init__(inputs)
         self.prefix, self.masks, self.recompute = prefix, masks, recompute
-        self.llama = dims["family"] == "llama"
-        self.norm = make_norm(dims)
-        # Where sequence parallelism gathers the tokens, once for all projections.
-        self.enter = nn.Identity()
-        self.out = nn.Linear(width, dims["hidden"], bias=not self.llama)
+        self.out = make_linear(inputs, f"{prefix}.out")
 
     def core(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def branch(self, x: Tensor, rows: Tensor | None) -> Tensor:
-        hidden = self.masks.apply(self.core(self.enter(self.norm(x))), f"{self.prefix}.hidden", rows)
+        hidden = self.masks.apply(self.core(self.normed(x)), f"{self.prefix}.hidden", rows)
         return self.masks.apply(self.out(hidden).to(x.dtype), f"{self.prefix}.residual", rows)
 
     def forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
@@ -75,31 +111,35 @@ class Residual(nn.Module):
 
 
 class Attention(Residual):
-    def __init__(self, dims: Json, prefix: str, masks: Masks, recompute: bool, turns: tuple[Tensor, Tensor]) -> None:
-        super().__init__(dims, dims["hidden"], prefix, masks, recompute)
-        self.head_dim = dims["hidden"] // dims["heads"]
-        self.cos, self.sin = turns
-        self.q = nn.Linear(dims["hidden"], dims["hidden"], bias=not self.llama)
-        self.k = nn.Linear(dims["hidden"], dims["kv_heads"] * self.head_dim, bias=not self.llama)
-        self.v = nn.Linear(dims["hidden"], dims["kv_heads"] * self.head_dim, bias=not self.llama)
+    def __init__(
+        self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool, turns: tuple[Tensor, Tensor] | None
+    ) -> None:
+        super().__init__(inputs, prefix, masks, recompute)
+        self.head_dim, self.turns = inputs.model["head_dim"], turns
+        self.q, self.k, self.v = (make_linear(inputs, f"{prefix}.{name}") for name in "qkv")
 
     def rotate(self, heads: Tensor) -> Tensor:
+        if self.turns is None:
+            return heads
+        cos, sin = self.turns
         first, second = heads.chunk(2, -1)
-        return (heads * self.cos + torch.cat((-second, first), -1) * self.sin).to(heads.dtype)
+        return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
 
     def core(self, x: Tensor) -> Tensor:
         q, k, v = (linear(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for linear in (self.q, self.k, self.v))
-        if self.llama:
-            q, k = self.rotate(q), self.rotate(k)
+        q, k = self.rotate(q), self.rotate(k)
+        if q.is_cuda and q.dtype == torch.float32 and k.shape[1] != q.shape[1]:
+            # CUDA's one fused kernel for fp32 takes no grouped heads, and the unfused one holds every score.
+            k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] != q.shape[1])
         return mixed.transpose(1, 2).flatten(2)
 
 
 class FeedForward(Residual):
-    def __init__(self, dims: Json, prefix: str, masks: Masks, recompute: bool) -> None:
-        super().__init__(dims, dims["ffn"], prefix, masks, recompute)
-        self.gate = nn.Linear(dims["hidden"], dims["ffn"], bias=False) if self.llama else None
-        self.up = nn.Linear(dims["hidden"], dims["ffn"], bias=not self.llama)
+    def __init__(self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool) -> None:
+        super().__init__(inputs, prefix, masks, recompute)
+        self.gate = make_linear(inputs, f"{prefix}.gate") if inputs.model["family"] == "llama" else None
+        self.up = make_linear(inputs, f"{prefix}.up")
 
     def core(self, x: Tensor) -> Tensor:
         up: Tensor = self.up(x)
@@ -113,53 +153,48 @@ class Block(nn.Module):
         return x
 
 
-class Head(nn.Module):
-    def __init__(self, dims: Json) -> None:
-        super().__init__()
-        self.norm = make_norm(dims)
-        self.proj = nn.Linear(dims["hidden"], dims["vocab"], bias=False)
+class Head(Normed):
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.proj = make_linear(inputs, "embed" if inputs.model["tied"] else "head")
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.proj(self.norm(x))
+        logits: Tensor = self.proj(self.normed(x))
         return logits
 
 
 def rope_turns(inputs: Inputs, device: torch.device) -> tuple[Tensor, Tensor]:
-    half = inputs.model["hidden"] // inputs.model["heads"] // 2
-    frequencies = inputs.model["rope_theta"] ** (torch.arange(half, dtype=torch.float64) / -half)
+    frequencies = torch.tensor(inputs.model["rope_frequencies"], dtype=torch.float64)
     angles = torch.outer(torch.arange(inputs.case["seq_len"], dtype=torch.float64), frequencies).repeat(1, 2)
-    return angles.cos().to(device, inputs.dtype), angles.sin().to(device, inputs.dtype)
+    gain, master = inputs.model["rope_gain"], inputs.dtypes.master
+    return (angles.cos() * gain).to(device, master), (angles.sin() * gain).to(device, master)
 
 
 class Chunk(nn.Module):
-    """A run of segments: the whole model, or a pipeline's part of it. It takes and gives plain tensors."""
+    """A run of segments: the whole model, or a pipeline's part of it. It takes and gives plain tensors.
+
+    Its parameters are on the meta device until it has been split.
+    """
 
     def __init__(self, inputs: Inputs, layout: Layout, segments: list[str], masks: Masks, device: torch.device) -> None:
         super().__init__()
-        dims = self.dims = inputs.model
+        self.dims, self.dtypes = inputs.model, inputs.dtypes
         self.seq_len = inputs.case["seq_len"]
-        self.autocast = inputs.case["precision"] == "bf16"
         self.sequence_mesh: DeviceMesh | None = None
-        turns = rope_turns(inputs, device)
+        turns = rope_turns(inputs, device) if self.dims["family"] == "llama" else None
         with torch.device("meta"):
-            self.embed = Embedding(dims, masks) if "embed" in segments else None
+            self.embed = Embedding(inputs, masks) if "embed" in segments else None
             self.layers = nn.ModuleDict()
             for prefix in (prefix for prefix in segments if prefix.startswith("layers.")):
                 _, layer, kind = prefix.split(".")
                 if layer not in self.layers:
                     self.layers[layer] = Block()
-                options = dims, prefix, masks, layout.recompute
+                options = inputs, prefix, masks, layout.recompute
                 self.layers[layer].add_module(
                     kind, Attention(*options, turns) if kind == "attn" else FeedForward(*options)
                 )
-            self.head = Head(dims) if "head" in segments else None
-        weights = {
-            path: inputs.weights[self.canonical(path)].to(device, inputs.dtype, copy=True)
-            for path, _ in self.named_parameters()
-        }
-        self.load_state_dict(weights, assign=True)
-        for path, parameter in self.named_parameters():
-            parameter.requires_grad_(inputs.parameters[self.canonical(path)]["trains"])
+            self.head = Head(inputs) if "head" in segments else None
+        self.to(self.dtypes.master)
 
     def canonical(self, path: str) -> str:
         """A parameter's name in the trace. `path` may be a longer key that holds the parameter's path."""
@@ -168,7 +203,7 @@ class Chunk(nn.Module):
         return path.replace("head.proj.weight", head)
 
     def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtypes.working == torch.bfloat16):
             if self.embed is not None:
                 x = self.embed(x, rows)
             elif self.sequence_mesh is not None:

@@ -1,94 +1,82 @@
-"""Applies PyTorch's parallelisms to a chunk, in order: tensor parallelism, compilation, data parallelism."""
+"""Applies PyTorch's parallelisms to a chunk, in order: tensor parallelism, compilation, FSDP, and then DDP."""
 
-from functools import cache
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_module
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
-    PrepareModuleInput,
     RowwiseParallel,
     SequenceParallel,
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from isograd.engine.inputs import Inputs, Layout
-from isograd.engine.model import Attention, Chunk, Residual
-
-AXES = ("pp", "dp_replicate", "dp_shard", "tp")
-
-
-class Groups:
-    """A layout's mesh and groups. Every rank of the launch builds it, also one that the layout leaves out."""
-
-    def __init__(self, device_type: str, ranks: torch.Tensor) -> None:
-        self.member = dist.get_rank() < ranks.numel()
-        self.mesh = DeviceMesh(device_type, ranks, mesh_dim_names=AXES)
-        self.all = self._own(ranks.view(1, -1), "world")
-        both = ranks.shape[1] > 1 and ranks.shape[2] > 1
-        self._dp = (
-            self._own(ranks.permute(0, 3, 1, 2).flatten(2).flatten(0, 1), "dp_replicate+dp_shard") if both else None
-        )
-        # The first and the last stage, which both hold a tied embedding.
-        self.tied = self._own(ranks[[0, -1]].flatten(1).T, "tied") if ranks.shape[0] > 1 else None
-
-    @staticmethod
-    def _own(members: torch.Tensor, name: str) -> dist.ProcessGroup | None:
-        group = dist.new_subgroups_by_enumeration(members.tolist(), group_desc=name)[0]
-        return group if isinstance(group, dist.ProcessGroup) else None
-
-    def index(self, axis: str) -> int:
-        return self.mesh.get_local_rank(axis)
-
-    def data_parallel(self) -> dist.ProcessGroup:
-        return self._dp or self.mesh.get_group("dp_shard" if self.mesh.size(2) > 1 else "dp_replicate")
+from isograd.engine.groups import Groups
+from isograd.engine.inputs import Dtypes, Inputs, Layout
+from isograd.engine.model import Attention, Chunk, Norm, Normed, Residual
+from isograd.engine.weights import load_weights
 
 
-@cache
-def _groups(device_type: str, shape: tuple[int, ...], ranks: tuple[int, ...]) -> Groups:
-    return Groups(device_type, torch.tensor(ranks).view(shape))
+def _without_gaps(gathered: Tensor) -> Tensor:
+    """PyTorch 2.10 leaves gaps where it padded unequal parts, and then takes the DTensor for contiguous."""
+    return gathered.clone(memory_format=torch.contiguous_format)
 
 
-def groups_of(layout: Layout, device_type: str) -> Groups:
-    """Groups are kept for the whole launch, since DTensor's caches refer to them by name."""
-    return _groups(device_type, (layout.pp, layout.dp_replicate, layout.dp_shard, layout.tp), tuple(layout.ranks))
+class SummedRowwise(RowwiseParallel):
+    """Sums the ranks' outputs in the dtype `forward`, and under sp gathers their gradients in `backward`."""
+
+    def __init__(self, forward: torch.dtype, backward: torch.dtype, **options: Any) -> None:
+        super().__init__(**options)
+        self._dtypes = forward, backward
+
+    def _prepare_output_fn(self, layouts: Any, plain: bool, _: Any, outputs: DTensor, __: Any) -> Tensor:  # type: ignore[override]
+        forward, backward = self._dtypes
+        if outputs.requires_grad and layouts[0].is_shard() and outputs.shape[1] % outputs.device_mesh.size() != 0:
+            outputs.register_hook(_without_gaps)
+        summed = outputs.redistribute(placements=layouts, async_op=True, forward_dtype=forward, backward_dtype=backward)
+        return summed.to_local() if plain else summed
+
+
+def _enter(mesh: DeviceMesh, dtypes: Dtypes, _: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+    """Forward, sp gathers the tokens. Backward, the ranks' gradients are summed."""
+    [x] = arguments
+    x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()], run_check=False)
+    whole = x.redistribute(placements=[Replicate()], forward_dtype=dtypes.working, backward_dtype=dtypes.stream)
+    return _without_gaps(whole) if x.placements[0].is_shard() and x.shape[1] % mesh.size() != 0 else whole
 
 
 def split_tensors(chunk: Chunk, mesh: DeviceMesh, sp: bool) -> None:
     """Megatron's plan. Under sp the residual stream stays a DTensor, since its parts may be unequal."""
-    stream = Shard(1) if sp else Replicate()
+    dtypes = chunk.dtypes
+    onto_stream = {"output_layouts": Shard(1) if sp else Replicate(), "use_local_output": not sp}
     plan: dict[str, ParallelStyle] = {}
     if chunk.embed is not None:
-        plan["embed.tokens"] = RowwiseParallel(
-            input_layouts=Replicate(), output_layouts=stream, use_local_output=not sp
-        )
+        plan["embed.tokens"] = SummedRowwise(dtypes.stream, dtypes.stream, input_layouts=Replicate(), **onto_stream)
         if sp and chunk.embed.positions is not None:
             distribute_module(chunk.embed.positions, mesh)
     for path, segment in chunk.named_modules():
-        if not isinstance(segment, Residual):
-            continue
-        even = isinstance(segment, Attention) or chunk.dims["ffn"] % mesh.size() == 0
-        for name in {"q", "k", "v", "gate", "up"} & dict(segment.named_children()).keys():
-            plan[f"{path}.{name}"] = ColwiseParallel(use_local_output=even)
-        plan[f"{path}.enter"] = PrepareModuleInput(input_layouts=stream, desired_input_layouts=Replicate())
-        plan[f"{path}.out"] = RowwiseParallel(output_layouts=stream, use_local_output=not sp)
-        if sp:
-            plan[f"{path}.norm"] = SequenceParallel()
+        if isinstance(segment, Normed):
+            segment.enter.register_forward_pre_hook(partial(_enter, mesh, dtypes))
+            plan |= {f"{path}.norm": SequenceParallel()} if sp else {}
+        if isinstance(segment, Residual):
+            even = isinstance(segment, Attention) or chunk.dims["ffn"] % mesh.size() == 0
+            for name in {"q", "k", "v", "gate", "up"} & dict(segment.named_children()).keys():
+                plan[f"{path}.{name}"] = ColwiseParallel(use_local_output=even)
+            plan[f"{path}.out"] = SummedRowwise(dtypes.stream, dtypes.working, **onto_stream)
     if chunk.head is not None:
-        plan["head.proj"] = ColwiseParallel(input_layouts=stream, output_layouts=Shard(-1), use_local_output=False)
-        if sp:
-            plan["head.norm"] = SequenceParallel()
+        plan["head.proj"] = ColwiseParallel(use_local_output=False)
     parallelize_module(chunk, mesh, dict(sorted(plan.items())), src_data_rank=None)
     chunk.sequence_mesh = mesh if sp else None
 
 
-def wrap_units(chunk: Chunk, layout: Layout) -> list[list[nn.Module]]:
+def wrap_units(chunk: Chunk, layout: Layout, two_dtypes: bool) -> list[list[nn.Module]]:
     """The modules of each unit but the root's. A tied embedding belongs to the root, which holds both of its users."""
     modules = dict(chunk.named_modules())
     rooted = {"embed", "head"} if chunk.dims["tied"] and layout.pp == 1 else set()
@@ -96,40 +84,67 @@ def wrap_units(chunk: Chunk, layout: Layout) -> list[list[nn.Module]]:
     units = []
     for unit in layout.units:
         own = [prefix for prefix in unit if prefix in modules and prefix not in rooted]
-        if not own or segments <= set(unit):
+        if segments <= set(unit) and not two_dtypes:
             continue
-        block = modules[own[0].rpartition(".")[0]]
-        members = [modules[prefix] for prefix in own]
-        units.append([block] if block is not chunk and members == list(block.children()) else members)
+        if two_dtypes and "embed" in own:
+            own.remove("embed")
+            units.append([modules["embed"]])
+        if own:
+            block = modules[own[0].rpartition(".")[0]]
+            members = [modules[prefix] for prefix in own]
+            units.append([block] if block is not chunk and members == list(block.children()) else members)
     return units
 
 
-def split_data(chunk: Chunk, layout: Layout, groups: Groups) -> nn.Module:
-    if layout.dp == 1:
-        return chunk
-    if layout.fully_sharded:
-        mesh = groups.mesh["dp_replicate", "dp_shard"] if layout.dp_replicate > 1 else groups.mesh["dp_shard"]
-        # A pipeline keeps its weights gathered through the step, as in torchtitan. Zero-bubble finds no others.
-        reshard = layout.zero == 3 and layout.pp == 1
-        for modules in wrap_units(chunk, layout):
-            fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, reshard_after_forward=reshard)
-        fully_shard(chunk, mesh=mesh, reshard_after_forward=reshard)
-        return chunk
+def shard(chunk: Chunk, layout: Layout, groups: Groups) -> None:
+    """Matrices and their biases are gathered in the working dtype, and norms and embeddings in the stream's.
+
+    A unit has one dtype, so where the two differ, the root gathers the norms of all units.
+    """
+    dtypes = chunk.dtypes
+    mesh = groups.mesh("dp_replicate", "dp_shard") if layout.dp_replicate > 1 else groups.mesh("dp_shard")
+    # A pipeline keeps its weights gathered through the step, as in torchtitan. Zero-bubble finds no others.
+    reshard = layout.zero == 3 and layout.pp == 1
+
+    def apply(modules: list[nn.Module], dtype: torch.dtype, ignored: Iterable[nn.Parameter] = ()) -> None:
+        policy = MixedPrecisionPolicy(dtype, dtypes.master, cast_forward_inputs=False)
+        fully_shard(
+            modules if len(modules) > 1 else modules[0],
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            mp_policy=policy if dtype != dtypes.master else MixedPrecisionPolicy(),
+            ignored_params=set(ignored),
+        )
+
+    two_dtypes = dtypes.working != dtypes.stream
+    norms = nn.ModuleList(module for module in chunk.modules() if two_dtypes and isinstance(module, Norm))
+    for modules in wrap_units(chunk, layout, two_dtypes):
+        apply(modules, dtypes.stream if modules == [chunk.embed] else dtypes.working, norms.parameters())
+    # The root does not look inside other units, so for a moment the norms are its children too.
+    chunk.norms = norms
+    apply([chunk], dtypes.stream)
+    del chunk.norms
+
+
+def replicate(chunk: Chunk, layout: Layout, groups: Groups) -> nn.Module:
     if not any(parameter.requires_grad for parameter in chunk.parameters()):
         return chunk
     if layout.tp > 1:
         # Given a part of a mesh, DDP swaps each DTensor for its local part.
         return DistributedDataParallel(
-            chunk, device_mesh=groups.mesh["dp_shard" if layout.zero else "dp_replicate"], gradient_as_bucket_view=True
+            chunk, device_mesh=groups.mesh("dp_shard" if layout.zero else "dp_replicate"), gradient_as_bucket_view=True
         )
     return DistributedDataParallel(chunk, process_group=groups.data_parallel(), gradient_as_bucket_view=True)
 
 
-def parallelize(chunk: Chunk, inputs: Inputs, layout: Layout, groups: Groups) -> nn.Module:
+def parallelize(chunk: Chunk, inputs: Inputs, layout: Layout, groups: Groups, device: torch.device) -> nn.Module:
     if layout.tp > 1:
-        split_tensors(chunk, groups.mesh["tp"], layout.sp)
+        split_tensors(chunk, groups.mesh("tp"), layout.sp)
     if chunk.dims["tied"] and chunk.embed is not None and chunk.head is not None:
         chunk.head.proj.weight = chunk.embed.tokens.weight
+    # Only now, since SequenceParallel makes parameters that train.
+    for path, parameter in chunk.named_parameters():
+        parameter.requires_grad_(inputs.parameters[chunk.canonical(path)]["trains"])
     if inputs.case["compile"] and not inputs.case["compiled_autograd"]:
         # Block by block, as torchtitan does: the blocks share one compilation, and FSDP's hooks stay outside.
         for block in chunk.layers.values():
@@ -137,4 +152,7 @@ def parallelize(chunk: Chunk, inputs: Inputs, layout: Layout, groups: Groups) ->
         if layout.tp > 1 and chunk.embed is not None:
             # Backward fails if a compiled block's input is a sum that is still on its way. A copy has arrived.
             chunk.embed.register_forward_hook(lambda _module, _inputs, output: output.clone())
-    return split_data(chunk, layout, groups)
+    if layout.dp > 1 and layout.fully_sharded:
+        shard(chunk, layout, groups)
+    load_weights(chunk, inputs, device)
+    return replicate(chunk, layout, groups) if layout.dp > 1 and not layout.fully_sharded else chunk

@@ -1,12 +1,9 @@
 """One rank of a launch. Like the native worker, it runs each case twice: traced, then timed."""
 
-import errno
 import fcntl
 import gc
-import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 import traceback
@@ -20,10 +17,12 @@ import torch._dynamo
 import torch.distributed as dist
 
 from isograd.collectives import Call, Tap, Traffic
+from isograd.engine.exporter import Exporter
+from isograd.engine.groups import GroupCache
 from isograd.engine.inputs import Inputs, Layout
+from isograd.engine.kernels import configure_kernels
 from isograd.engine.limits import why_unsupported
 from isograd.engine.meter import Meter
-from isograd.engine.parallelize import groups_of
 from isograd.engine.slices import Slices
 from isograd.engine.trainer import Trainer
 from isograd.flight import Activity
@@ -46,16 +45,12 @@ class Rank:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.rank, self.flight = launch, launch.rank, launch.flight
         self.placement = launch.job["placement"]
-        self.exporter = None
-        if self.rank == 0:
-            command = [launch.job["worker"], "--export"]
-            self.exporter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.exporter = Exporter(launch.job["worker"], self.flight.progress)
+        configure_kernels()
         self.device = torch.device("cpu")
         if self.placement["device"] == "cuda":
             if not torch.cuda.is_available():
                 raise RuntimeError(f"{sys.executable}'s PyTorch sees no GPU; use --device cpu, or another --python")
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             self.device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self.meter = Meter(self.device, launch.job["memory_library"])
@@ -63,6 +58,7 @@ class Rank:
         backend = "cpu:gloo,cuda:nccl" if self.placement["backend"] == "nccl" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=launch.world_size, timeout=NEVER)
         self.control: Any = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")
+        self.groups = GroupCache(self.device.type)
         self.traffic = Traffic()
 
     def run(self) -> None:
@@ -82,21 +78,17 @@ class Rank:
         self.flight.progress()
 
     def export(self, folder: Path, config: Json) -> Inputs:
-        if self.exporter is not None and self.exporter.stdin is not None and self.exporter.stdout is not None:
-            print(json.dumps({"trace": str(folder), "config": config}), file=self.exporter.stdin, flush=True)
-            answer = self.exporter.stdout.readline()
-            if answer == "disk-full\n":
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-            if not answer:
-                raise RuntimeError("isograd-worker could not export the case's inputs")
+        if self.rank == 0:
+            self.exporter.write_inputs(config, folder)
         self.barrier()
-        return Inputs(folder)
+        return Inputs(folder, config, self.exporter)
 
     def run_case(self, trace: Path, config: Json, duty: str) -> Json:
         seconds = -time.monotonic()
         inputs = self.export(trace / "inputs", config)
         if reason := why_unsupported(inputs, self.placement["shares_devices"]):
             return {"seconds": seconds + time.monotonic(), "unsupported": reason}
+        self.groups.keep_only([layout for layout in (inputs.layout, inputs.resume_from) if layout is not None])
         with ExitStack() as scope:
             if inputs.case["compile"] or inputs.case["compiled_autograd"]:
                 scope.callback(torch._dynamo.reset)
@@ -114,16 +106,19 @@ class Rank:
             seconds -= time.monotonic()
             if inputs.case["timed_steps"] > 0:
                 self.timed_pass(inputs, trace, duty == "timeline")
-            gc.collect()
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+            self.free_memory()
             self.barrier()
         return {"seconds": seconds + time.monotonic()}
 
+    def free_memory(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def make_trainer(self, inputs: Inputs, layout: Layout) -> Trainer | None:
         """None on a rank that the layout leaves out, as the smaller layout of a resume case does."""
-        gc.collect()
-        groups = groups_of(layout, self.device.type)
+        self.free_memory()
+        groups = self.groups.of(layout)
         return Trainer(inputs, layout, groups, self.device) if groups.member else None
 
     def note(self, call: Call) -> None:
@@ -135,7 +130,8 @@ class Rank:
         torch.use_deterministic_algorithms(True)
         if self.rank == 0:
             shared = {key: self.placement[key] for key in ("device", "shares_devices", "shares_cores")}
-            write_json(trace / "trace.json", {"format": "isograd-trace", "version": 1, "case": inputs.case} | shared)
+            header = {"format": "isograd-trace", "version": inputs.trace_version, "case": inputs.case}
+            write_json(trace / "trace.json", header | shared)
         first, steps = inputs.case.get("resume_step", 0), inputs.case["steps"]
         with closing(Tap(self.note)) as tap:
             if inputs.resume_from is not None:
@@ -152,10 +148,22 @@ class Rank:
                 self.write_parameters(trainer, trace, steps).close(device_keys(self.device))
 
     def write_parameters(self, trainer: Trainer, trace: Path, step: int) -> StepWriter:
-        writer = StepWriter(trace, step, self.rank)
+        writer = StepWriter(trace, step, self.rank, self.flight.progress)
+        # The judge has the first parameters from the seed or the checkpoint.
+        add = writer.add_digest if step == 0 and trainer.inputs.trace_version > 1 else writer.add
         for name, parameter in trainer.parameters.items():
-            writer.add("parameter", name, region_of(parameter), local(parameter))
+            add("parameter", name, region_of(parameter), local(parameter))
         return writer
+
+    @staticmethod
+    def write_gradients(trainer: Trainer, writer: StepWriter) -> None:
+        for name, parameter in trainer.trained.items():
+            if (gradient := reduced_gradient(parameter)) is None:
+                continue
+            if trainer.inputs.parameters[name]["sketched"]:
+                writer.add_sketch(name, region_of(parameter), gradient, trainer.inputs.case["seed"])
+            else:
+                writer.add("gradient", name, region_of(parameter), gradient)
 
     def trace_steps(self, trainer: Trainer, steps: range, trace: Path, tap: Tap) -> None:
         for step in steps:
@@ -166,11 +174,8 @@ class Rank:
             self.meter.pause()
             writer = self.write_parameters(trainer, trace, step)
             with tap.muted():
-                for name, parameter in trainer.trained.items():
-                    if (gradient := reduced_gradient(parameter)) is not None:
-                        writer.add("gradient", name, region_of(parameter), gradient)
+                self.write_gradients(trainer, writer)
             writer.write_values()
-            gradient = None
             self.meter.resume()
             trainer.update(step)
             writer.close(self.end_step(trainer, step) | {"traffic": self.traffic.json()})

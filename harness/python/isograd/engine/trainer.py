@@ -18,9 +18,10 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
+from isograd.engine.groups import Groups
 from isograd.engine.inputs import IGNORED, Inputs, Layout
 from isograd.engine.model import Chunk, Masks, sharded
-from isograd.engine.parallelize import Groups, parallelize
+from isograd.engine.parallelize import parallelize
 from isograd.launch import Json
 from isograd.pieces import local, spec_of
 
@@ -47,18 +48,18 @@ class Trainer:
         self.chunks = [
             Chunk(inputs, layout, segments, self.masks, device) for segments in layout.chunks[self.stage :: layout.pp]
         ]
-        self.models = [parallelize(chunk, inputs, layout, groups) for chunk in self.chunks]
+        self.models = [parallelize(chunk, inputs, layout, groups, device) for chunk in self.chunks]
         self.parameters = {
             chunk.canonical(path): parameter for chunk in self.chunks for path, parameter in chunk.named_parameters()
         }
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.tied = self.trained.get("embed.weight") if inputs.model["tied"] and layout.pp > 1 else None
-        self.tp_mesh = groups.mesh["tp"] if layout.tp > 1 else None
+        self.tp_mesh = groups.mesh("tp") if layout.tp > 1 else None
         self.optimizer = self._make_optimizer()
         self.schedule: Any = self._make_schedule() if layout.pp > 1 else None
         self.run_pass = self._compiled_pass() if inputs.case["compiled_autograd"] else self._pass
         # A tensor, since compiled code would be compiled again for each number.
-        self.loss_weight = torch.zeros((), dtype=inputs.dtype, device=device)
+        self.loss_weight = torch.zeros((), dtype=inputs.dtypes.master, device=device)
         self.losses: list[Tensor] = []
         self.norm = torch.zeros(())
 
@@ -80,10 +81,8 @@ class Trainer:
                 torch.optim.AdamW,
                 {"betas": tuple(settings["betas"]), "eps": settings["epsilon"], "fused": True},
             )
-        if self.layout.zero == 1:
-            return ZeroRedundancyOptimizer(
-                groups, kind, self.groups.mesh.get_group("dp_shard"), lr=settings["lr"][0], **options
-            )
+        if self.layout.zero == 1 and not self.layout.fully_sharded:
+            return ZeroRedundancyOptimizer(groups, kind, self.groups.along("dp_shard"), lr=settings["lr"][0], **options)
         optimizer: torch.optim.Optimizer = kind(groups, lr=settings["lr"][0], **options)
         return optimizer
 
@@ -95,7 +94,7 @@ class Trainer:
                 self.stage + i * layout.pp,
                 len(layout.chunks),
                 self.device,
-                group=self.groups.mesh.get_group("pp"),
+                group=self.groups.along("pp"),
             )
             for i, model in enumerate(self.models)
         ]
@@ -109,7 +108,7 @@ class Trainer:
         return kind(own, layout.microbatches, loss_fn=self._loss, scale_grads=False)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        logits = logits.flatten(0, 1).to(self.inputs.dtype)
+        logits = logits.flatten(0, 1).to(self.inputs.dtypes.master)
         if self.tp_mesh is not None:
             logits = sharded(logits, self.tp_mesh, 1, self.inputs.model["vocab"])
         total = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
@@ -129,7 +128,10 @@ class Trainer:
     def _synchronising(self, last: bool) -> AbstractContextManager[Any]:
         model = self.models[0]
         if isinstance(model, FSDPModule):
-            model.set_requires_gradient_sync(last)
+            # From ZeRO-2 on, each pass scatters its gradients, or every rank would hold them whole until the last.
+            model.set_requires_gradient_sync(last or self.layout.zero >= 2)
+            model.set_requires_all_reduce(last)
+            model.set_reshard_after_backward(last or self.layout.zero >= 2)
         return model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext()
 
     def compute_gradients(self, step: int) -> None:
@@ -183,17 +185,17 @@ class Trainer:
     def _global_norm(self) -> Tensor:
         """As torchtitan's: clip_grad_norm_ knows neither of several meshes nor of other stages."""
         counted = [p for p in self.trained.values() if p is not self.tied or self.stage == 0]
-        squares = torch.zeros((), dtype=self.inputs.dtype, device=self.device)
+        squares = torch.zeros((), dtype=self.inputs.dtypes.master, device=self.device)
         # DDP leaves plain tensors of tensor parallelism's parts, which get_total_norm would take for whole ones.
         parts = {p for p in counted if not isinstance(p, DTensor) and (spec := spec_of(p)) and spec.is_sharded()}
         if parts:
             squares += nn.utils.get_total_norm([p.grad for p in counted if p in parts and p.grad is not None]).square()
-            dist.all_reduce(squares, group=self.groups.mesh.get_group("tp"))
+            dist.all_reduce(squares, group=self.groups.along("tp"))
         for parameters in by_mesh([p for p in counted if p not in parts]):
             norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
             squares += (norm.full_tensor() if isinstance(norm, DTensor) else norm).square()
         if self.layout.pp > 1:
-            dist.all_reduce(squares, group=self.groups.mesh.get_group("pp"))
+            dist.all_reduce(squares, group=self.groups.along("pp"))
         return squares.sqrt()
 
     def update(self, step: int) -> None:
