@@ -7,7 +7,7 @@ const char* const isograd::built_python = R"path(@Python3_EXECUTABLE@)path";
 ]])
 isograd_target(launch
   SOURCES allocation.cpp bencher.cpp host.cpp hosts.cpp job_launch.cpp judge_client.cpp keeper.cpp launch.cpp launcher.cpp
-          machine.cpp postmortem.cpp power_limits.cpp process.cpp python.cpp runner.cpp survey.cpp transport.cpp
+          machine.cpp network.cpp postmortem.cpp power_limits.cpp process.cpp python.cpp runner.cpp survey.cpp transport.cpp
           variables.cpp verifier.cpp
           ${PROJECT_BINARY_DIR}/generated/build_facts.cpp
   USES bench plan protocol report_formats telemetry)

@@ -13,7 +13,8 @@ int64_t gpus_by_slurm() {
   const auto number = [](const char* name) {
     return parse_integer(split(environment_variable(name).value_or(""), ':').back()).value_or(0);
   };
-  return std::max(number("SLURM_GPUS"), number("SLURM_GPUS_PER_NODE") * number("SLURM_JOB_NUM_NODES"));
+  return std::max({number("SLURM_GPUS"), number("SLURM_GPUS_PER_NODE") * number("SLURM_JOB_NUM_NODES"),
+                   number("SLURM_GPUS_PER_TASK") * number("SLURM_NTASKS")});
 }
 
 std::optional<Finding> find_idle_gpus(const Machine& machine, int widest, const std::vector<RankResult>& ranks) {

@@ -1,7 +1,6 @@
 #include "harness/launch/host.hpp"
 
 #include <sys/utsname.h>
-#include <unistd.h>
 
 #include <fstream>
 
@@ -55,6 +54,7 @@ Host Host::here(const fs::path& worker) {
   host.cpu = cpu_name();
   host.core_sets[cores_identity()] = usable_cores();
   host.memory_bytes = usable_memory();
+  host.addresses = own_addresses();
   host.libraries = decode<Probe>(Json::parse(answer.text));
   for (const ProbedGpu& gpu : host.libraries.gpus) host.gpu_uuids.push_back(gpu.uuid);
   try {

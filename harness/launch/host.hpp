@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/launch/network.hpp"
 #include "harness/launch/python.hpp"
 #include "harness/protocol/job.hpp"
 
@@ -21,6 +22,7 @@ struct Host {
   /// How many there are in each set that a rank was given. Containers on one machine can have the same set.
   std::map<std::string, int> core_sets;
   int64_t memory_bytes = 0;
+  Addresses addresses;
   Probe libraries;
   std::optional<PythonFacts> python;  ///< Empty unless a case needs it.
   /// Those that a job may use here, even if this build of isograd cannot.
@@ -37,6 +39,7 @@ struct Host {
     field("cpu", self.cpu);
     field("core_sets", self.core_sets);
     field("memory_bytes", self.memory_bytes);
+    field("addresses", self.addresses, may_be_absent);
     field("libraries", self.libraries);
     field("python", self.python);
     field("gpu_uuids", self.gpu_uuids);

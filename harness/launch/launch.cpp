@@ -44,6 +44,11 @@ Command launch_command(const Programs& programs, const Machine& machine, const R
                     anywhere,           on_one_host};
   if (setup.remote) {
     carry_variables(setup);
+    for (const auto& [name, value] : machine.launcher.variables()) {
+      command.environment[name] = value;
+      // srun does not carry Open MPI's variables if --export says not to.
+      if (name.starts_with("OMPI_")) setup.defaults[name] = value;
+    }
     // Only a launcher that lives can end the ranks on other hosts.
     command.signal_if_orphaned = SIGTERM;
   } else {

@@ -29,6 +29,27 @@ Words parse_command(const std::string& given) {
   return words;
 }
 
+/// mpiexec reaches each node through one task of srun, which inherits the job's --gpus-per-task, so all of a node's
+/// ranks would get one task's GPUs. This asks for those of as many tasks as every node has. Slurm 23.11 and later give
+/// such a step all of the job's GPUs, and no longer set that variable.
+std::map<std::string, std::string> whole_nodes_for_mpiexec() {
+  const std::string request = environment_variable("SLURM_GPUS_PER_TASK").value_or("");
+  int64_t fewest = 0;
+  // Such as "8(x2),4".
+  for (const std::string& entry : split(environment_variable("SLURM_TASKS_PER_NODE").value_or(""), ',')) {
+    const int64_t tasks = parse_integer(split(entry, '(').front()).value_or(0);
+    fewest = fewest == 0 ? tasks : std::min(fewest, tasks);
+  }
+  if (request.empty() || fewest < 2) return {};
+  Words kinds = split(request, ',');
+  for (std::string& kind : kinds) {
+    // "2", or with a type "a100:2".
+    const size_t count_at = kind.rfind(':') + 1;
+    kind = cat(kind.substr(0, count_at), parse_integer(kind.substr(count_at)).value_or(1) * fewest);
+  }
+  return {{"SLURM_GPUS_PER_TASK", join(kinds, ",")}, {"SLURM_GPU_BIND", "none"}};
+}
+
 }  // namespace
 
 Launcher::Launcher(std::string mpiexec, const std::string& mpi)
@@ -43,8 +64,13 @@ void Launcher::follow(const LaunchRequest& request) {
   const std::string allocation = environment_variable("SLURM_JOB_NODELIST").value_or("");
   is_allocation_ = takes_hosts && hosts_.empty() && !allocation.empty();
   if (is_allocation_) hosts_ = parse_hosts(allocation);
+  if (own_.empty() && !allocation.empty()) variables_ = whole_nodes_for_mpiexec();
   if (takes_hosts && !own_.empty() && hosts_.empty())
     refuse("--launcher has {hosts} or {nodes}, but no hosts are known; add --hosts");
+}
+
+void Launcher::route_between(const std::vector<Addresses>& hosts) {
+  if (is_open_mpi_) variables_.merge(avoid_interfaces(dead_end_interfaces(hosts), mpiexec_));
 }
 
 Words Launcher::command(int world_size, const std::vector<int>& counts) const {

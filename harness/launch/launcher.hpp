@@ -1,6 +1,7 @@
 #pragma once
 
 #include "harness/launch/hosts.hpp"
+#include "harness/launch/network.hpp"
 
 namespace isograd {
 
@@ -25,6 +26,10 @@ class Launcher {
   const std::vector<HostEntry>& hosts() const { return hosts_; }
   /// The words before a rank's program. `counts` has the ranks of each of hosts().
   std::vector<std::string> command(int world_size, const std::vector<int>& counts) const;
+  /// Keeps MPI to the interfaces that can join these hosts.
+  void route_between(const std::vector<Addresses>& hosts);
+  /// What the command and its ranks get in place of this process's own.
+  const std::map<std::string, std::string>& variables() const { return variables_; }
   /// For the report.
   std::string describe() const;
 
@@ -34,6 +39,7 @@ class Launcher {
   std::vector<std::string> own_;
   std::vector<HostEntry> hosts_;
   bool is_allocation_ = false;
+  std::map<std::string, std::string> variables_;
 };
 
 }  // namespace isograd

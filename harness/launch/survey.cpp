@@ -102,7 +102,12 @@ Machine survey(const Programs& programs, const Needs& needs) {
     Host& host = machine.hosts[index];
     host.slots = listed[index].slots > 0 ? listed[index].slots : static_cast<int>(host.libraries.gpus.size());
   }
-  for (const Host& host : machine.hosts) require_same_software(machine.local, host);
+  std::vector<Addresses> addresses;
+  for (const Host& host : machine.hosts) {
+    require_same_software(machine.local, host);
+    addresses.push_back(host.addresses);
+  }
+  machine.launcher.route_between(addresses);
   return machine;
 }
 

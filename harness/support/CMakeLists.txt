@@ -1,1 +1,2 @@
-isograd_target(support SOURCES files.cpp json.cpp safetensors.cpp statistics.cpp system.cpp table.cpp text.cpp USES ZLIB::ZLIB)
+isograd_target(support SOURCES cgroup.cpp files.cpp json.cpp safetensors.cpp statistics.cpp system.cpp table.cpp text.cpp
+  USES ZLIB::ZLIB)

@@ -8,7 +8,8 @@
 #include <array>
 #include <chrono>
 #include <ctime>
-#include <fstream>
+
+#include "harness/support/cgroup.hpp"
 
 #include "harness/support/text.hpp"
 
@@ -47,23 +48,14 @@ std::map<std::string, std::string> all_variables() {
 int usable_cores() {
   cpu_set_t set{};
   int64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : sysconf(_SC_NPROCESSORS_ONLN);
-  // Without a limit, cgroup 2 says "max" and cgroup 1 says -1; both leave the quota below 1.
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
+  if (const std::optional<double> quota = cgroup_limits().cores) cores = std::min(cores, static_cast<int64_t>(*quota));
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
 int64_t usable_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return std::min(bytes, parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(bytes));
+  const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
+  return std::min({installed, cgroup_limits().memory_bytes.value_or(installed),
+                   parse_integer(environment_variable("ISOGRAD_MEMORY_BYTES").value_or("")).value_or(installed)});
 }
 
 void keep_freed_memory() {

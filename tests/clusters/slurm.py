@@ -6,6 +6,7 @@ import shutil
 import pytest
 from conftest import NAMES, hosts_by_rank, wait_until
 from driver import BIN, ROOT, read_report
+from standin import Gpus
 
 CONFIG = """
 ClusterName=isograd
@@ -21,7 +22,8 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 TmpFS=/dev/shm
 MailProg=/bin/true
-NodeName=node[1-2] CPUs=8
+GresTypes=gpu
+NodeName=node[1-2] CPUs=8 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -32,6 +34,8 @@ def slurm(hosts):
     folder = hosts.folder
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    # Any device files will do for Slurm to hand out.
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/full\nName=gpu File=/dev/zero\n")
     (folder / "munge.key").write_bytes(os.urandom(128))
     hosts.env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{BIN}:{os.environ['PATH']}"}
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
@@ -53,7 +57,7 @@ def slurm(hosts):
 
 
 def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_second_night(slurm, tmp_path):
-    # This cluster has no GPUs to ask for.
+    # This cluster has no eight GPUs to ask for.
     template = (ROOT / "templates/nightly.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
     (tmp_path / "nightly.sbatch").write_text(template)
     for _ in range(2):
@@ -79,6 +83,14 @@ def test_verify_in_an_allocation(slurm, tmp_path):
     done = slurm.run(tmp_path, "verify", "-n", 2, ROOT / "examples/ddp.py", before=("salloc", "--nodes=2"))
     assert done.status == 0, done.output
     assert hosts_by_rank(done.cases[0]) == list(NAMES)
+
+
+def test_gpus_per_task_does_not_leave_a_node_one_gpu(slurm, tmp_path):
+    job = ("sbatch", "--wait", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--wrap")
+    command = f"isograd run --layout ddp=4 --out {tmp_path}/out"
+    assert slurm.spawn("node1", *job, command, env=Gpus(tmp_path, 2).env, cwd=tmp_path).wait(300) == 0
+    links = read_report(tmp_path / "out")["environment"]["topology"]["gpu_links"]
+    assert [len(links[name]["gpus"]) for name in NAMES] == [2, 2]
 
 
 def test_a_fixed_task_count_is_an_error(slurm, tmp_path):

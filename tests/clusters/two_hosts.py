@@ -20,6 +20,19 @@ def test_the_smoke_suite_passes_across_both(hosts, tmp_path):
     assert int(hosts.do("node2", "cat /sys/class/net/eth0/statistics/tx_bytes")) > 10e6
 
 
+def test_a_docker_bridge_on_each_host_is_not_used(hosts, tmp_path):
+    for name in ("node1", "node2"):
+        hosts.do(name, "ip link add docker0 type veth peer name container")
+        hosts.do(name, "ip address add 172.17.0.1/16 dev docker0")
+        hosts.do(name, "sh -c 'ip link set docker0 up && ip link set container up'")
+    try:
+        done = hosts.run(tmp_path, "run", "--layout", "fsdp=2", "--timeout", 20, *BOTH, env={"OMPI_MCA_pml": "ob1"})
+    finally:
+        for name in ("node1", "node2"):
+            hosts.do(name, "ip link delete docker0")
+    assert done.status == 0, done.output
+
+
 def test_the_pytorch_engine_fills_the_slots_in_order(hosts, tmp_path):
     done = hosts.run(tmp_path, "run", "--engine", "pytorch", "--layout", "fsdp=3", "--hosts", "node2:2,node1:2")
     assert done.status == 0, done.output
