@@ -79,6 +79,7 @@ struct SelftestArguments {
   std::string device = "cuda";
   std::string python;
   std::vector<std::string> only;
+  std::vector<std::string> skipped;
 };
 
 ExitStatus run_command(const Suite& suite, const RunArguments& arguments);

@@ -73,6 +73,9 @@ void add_compare_options(CLI::App& command, CompareArguments& compare) {
 
 void add_selftest_options(CLI::App& command, SelftestArguments& selftest) {
   command.add_option("part", selftest.only, "Only these parts, such as smoke or bench");
+  command.add_option("--skip", selftest.skipped, "Not this part; may be repeated")
+      ->type_name("PART")
+      ->allow_extra_args(false);
   command.add_option("--device", selftest.device, "Default: cuda. cpu rehearses it")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   command.add_option("--python", selftest.python, "The interpreter for the pytorch engine and verify")

@@ -71,9 +71,11 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
       {"verify",
        {"verify", "-n", "2", "--share-devices", "--python", programs.python.interpreter, script, device},
        no_python},
+      // One launch that keeps every GPU busy. A bench's many short ones spend most of their time starting.
       {"watch",
-       {"watch", "--", programs.self, "bench", "--model", "llama-small", "--layout",
-        gpus > 1 ? cat("ddp=", gpus) : "single", "--seconds", on_gpus ? "20" : "1", "--device", device}},
+       {"watch", "--", programs.self, "run", "--model", "llama-small", "--layout",
+        gpus > 1 ? cat("ddp=", gpus) : "single", "--steps", "1", "--set", cat("batch=", on_gpus ? 16 * gpus : 8),
+        "--set", on_gpus ? "timed_steps=2500" : "timed_steps=10", "--device", device}},
       {"faults", run("run", {"faults"})}};
 }
 
@@ -108,11 +110,15 @@ ExitStatus selftest_command(const SelftestArguments& arguments) {
   std::vector<Part> parts = parts_for(machine, programs, arguments.device);
   Words names;
   for (const Part& part : parts) names.push_back(part.name);
-  for (const std::string& name : arguments.only) {
-    if (std::ranges::count(names, name) == 0) refuse(quote(name), " is not a part of selftest; ", suggest(name, names));
+  for (const Words& given : {arguments.only, arguments.skipped}) {
+    for (const std::string& name : given) {
+      if (std::ranges::count(names, name) == 0)
+        refuse(quote(name), " is not a part of selftest; ", suggest(name, names));
+    }
   }
   std::erase_if(parts, [&](const Part& part) {
-    return !arguments.only.empty() && std::ranges::count(arguments.only, part.name) == 0;
+    return (!arguments.only.empty() && std::ranges::count(arguments.only, part.name) == 0) ||
+           std::ranges::count(arguments.skipped, part.name) > 0;
   });
   const fs::path out = make_folder(arguments.output.out);
   supervise_signals();

@@ -91,12 +91,26 @@ Tamper skipped_collective(const RankPlan& plan) {
   };
 }
 
+/// NCCL ends a send once it is buffered, and has eight slots for a peer. A real model's activations overflow them. A
+/// tiny one's would not, and the stages would not hang, so each goes in more pieces than there are slots.
+Tamper overflow_send_buffers() {
+  return [](const std::string&, Communicator& real, const Call& call) {
+    Call pieces = call;
+    pieces.transfers.clear();
+    for (const auto& [send, peer, tensor] : call.transfers) {
+      for (const at::Tensor& piece : tensor.view(-1).chunk(16)) pieces.transfers.push_back({send, peer, piece});
+    }
+    return real.issue(pieces);
+  };
+}
+
 Tamper tamper_for(const std::string& fault, const RankPlan& plan) {
   if (fault == "scaled-per-stage") return scaled_per_stage(plan);
   if (fault == "shard-padding") return shard_padding();
   if (fault == "stale-gather") return stale_gather();
   if (fault == "sync-every-microbatch") return sync_every_microbatch(plan);
   if (fault == "skipped-collective") return skipped_collective(plan);
+  if (fault == "send-before-receive") return overflow_send_buffers();
   return nullptr;
 }
 

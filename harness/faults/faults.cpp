@@ -123,8 +123,8 @@ std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup
   if (fault == "rank-dies") return on_last_rank<Dies>(std::move(setup));
   if (fault == "dp-ignored") return without_data_parallelism(std::move(setup));
   // coarse-matmul is planted before the process starts: see coarse_matmul.cpp.
-  const bool planted = fault == "coarse-matmul" || plant_in_plan(fault, setup.plan) ||
-                       plant_in_policies(fault, setup) || plant_in_communicator(fault, setup);
+  bool planted = fault == "coarse-matmul" || plant_in_plan(fault, setup.plan) || plant_in_policies(fault, setup);
+  planted = plant_in_communicator(fault, setup) || planted;
   if (!planted) fail("there is no way to plant the fault ", quote(fault));
   return make_native_engine(std::move(setup));
 }

@@ -39,6 +39,12 @@ void report(Idleness& result, const std::string& state, const char* code, const 
         {code, cat(numbered(result.noun, numbers), " of ", result.workers.size(), ' ', said), numbers});
 }
 
+/// By as much as a process's context takes.
+bool has_grown(std::optional<double> memory_bytes, const GpuReading& before) {
+  constexpr double least_context = 100e6;
+  return memory_bytes.value_or(0) - before.memory_bytes.value_or(0) > least_context;
+}
+
 Worker describe_gpu(const GpuReading& before, const std::vector<const GpuReading*>& readings, int index) {
   const auto series = [&](std::optional<double> GpuReading::* figure) {
     std::vector<double> values;
@@ -63,9 +69,7 @@ Worker describe_gpu(const GpuReading& before, const std::vector<const GpuReading
   for (const auto& [pid, count] : seen) {
     if (2 * count > readings.size()) worker.pids.push_back(pid);
   }
-  constexpr double least_context = 100e6;
-  const bool holds =
-      !worker.pids.empty() || worker.memory_bytes.value_or(0) - before.memory_bytes.value_or(0) > least_context;
+  const bool holds = !worker.pids.empty() || has_grown(worker.memory_bytes, before);
   if (!before.processes.empty() && worker.pids.empty()) {
     worker.state = "other job";
   } else if (!busy.empty()) {
@@ -143,17 +147,29 @@ std::map<int, Crew> crews_of(const std::vector<ProcessSample>& samples, bool by_
 
 Idleness judge_gpus(const Sample& before, const std::vector<Sample>& samples, const std::vector<int>& indices) {
   Idleness result{"GPU", {}, {}, {}};
-  const Range span = active_span(samples.size(), [&](int64_t i) {
-    return std::ranges::any_of(indices, [&](int index) {
-      const GpuReading& gpu = samples[i].gpus.at(index);
-      return gpu.utilisation >= least_work &&
-             (before.gpus.at(index).processes.empty() || gpu.processes.size() > before.gpus.at(index).processes.size());
-    });
-  });
-  if (std::cmp_less(span.size(), fewest_samples)) return {"GPU", {}, {}, too_short};
+  const auto on_any = [&](int64_t i, auto holds) {
+    return std::ranges::any_of(indices,
+                               [&](int index) { return holds(samples[i].gpus.at(index), before.gpus.at(index)); });
+  };
+  const auto works = [](const GpuReading& gpu, const GpuReading& earlier) {
+    return gpu.utilisation >= least_work &&
+           (earlier.processes.empty() || gpu.processes.size() > earlier.processes.size());
+  };
+  const auto is_used = [&](const GpuReading& gpu, const GpuReading& earlier) {
+    return works(gpu, earlier) || gpu.processes.size() > earlier.processes.size() ||
+           has_grown(gpu.memory_bytes, earlier);
+  };
+  const Range span = active_span(samples.size(), [&](int64_t i) { return on_any(i, works); });
+  // A job may launch several times, and the time in between is start-up too. One that never works is judged on all.
+  const bool ever_works = span.size() > 0 && on_any(span.begin, works);
+  std::vector<const Sample*> judged;
+  for (int64_t i = span.begin; i < span.end; ++i) {
+    if (!ever_works || on_any(i, is_used)) judged.push_back(&samples[i]);
+  }
+  if (judged.size() < fewest_samples) return {"GPU", {}, {}, too_short};
   for (const int index : indices) {
     std::vector<const GpuReading*> readings;
-    for (int64_t i = span.begin; i < span.end; ++i) readings.push_back(&samples[i].gpus.at(index));
+    for (const Sample* sample : judged) readings.push_back(&sample->gpus.at(index));
     const Worker& worker = result.workers.emplace_back(describe_gpu(before.gpus.at(index), readings, index));
     if (worker.state == "unknown")
       result.no_verdict =

@@ -26,7 +26,7 @@ def test_the_archive_runs_wherever_it_is_unpacked(tmp_path):
 def test_selftest_needs_a_gpu_and_says_what_a_rehearsal_cannot_run(tmp_path):
     refused = isograd("selftest", "--out", tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     assert (refused.returncode, "selftest needs a GPU" in refused.stderr) == (3, True)
-    done = isograd("selftest", "nccl-alone", "verify", "--device", "cpu", "--out", tmp_path)
+    done = isograd("selftest", "nccl-alone", "smoke", "verify", "--skip", "smoke", "--device", "cpu", "--out", tmp_path)
     assert done.returncode == 0, done.stdout
     assert [line.split()[:2] for line in done.stdout.splitlines()[2:4]] == [
         ["nccl-alone", "unsupported"],

@@ -46,6 +46,16 @@ def test_four_idle_gpus_of_eight_are_named(tmp_path):
     assert "GPUs 4 to 7 of 8 sat idle" in done.stderr
 
 
+def test_the_time_between_a_jobs_launches_is_not_idleness(tmp_path):
+    def launch(utilisation, processes):
+        return f"echo {utilisation} > 0/new && mv 0/new 0/utilisation; echo {processes} > 0/new && mv 0/new 0/processes"
+
+    gpus = Gpus(tmp_path, 2)
+    job = ['cd "$NVML_STANDIN"', launch(60, 100), "sleep 0.25", launch(0, ""), "sleep 2", launch(60, 101), "sleep 0.25"]
+    _, report = watch(tmp_path, "sh", "-c", "; ".join(job), env=gpus.env)
+    assert [worker["state"] for worker in report["workers"]] == ["working", "idle"]
+
+
 def test_only_the_gpus_that_the_job_may_use_count(tmp_path):
     gpus = Gpus(tmp_path, 8)
     gpus.set(6, **WORKS, processes=7)
