@@ -81,7 +81,10 @@ std::string beside(const std::optional<T>& measured, std::optional<double> plann
 std::string rank_tables(const Results& results) {
   constexpr size_t most_ranks = 8;
   Table times({"case", ">rank", ">compute", ">exposed communication", ">bubble", ">sent"});
-  Table memory({"case", ">rank", ">parameters", ">gradients", ">optimizer", ">peak"});
+  const bool reserves = std::ranges::any_of(results, [](const CaseResult* result) {
+    return !result->verdict.ranks.empty() && result->verdict.ranks.front().reserved_memory_bytes;
+  });
+  Table memory({"case", ">rank", ">parameters", ">gradients", ">optimizer", ">peak", reserves ? ">reserved" : ""});
   const std::vector<std::string> ids = short_ids(results);
   bool cut = false;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -106,7 +109,8 @@ std::string rank_tables(const Results& results) {
       memory.add({id, cat(rank.rank), beside(rank.parameter_bytes, plan(&PlannedRank::parameter_bytes), format_bytes),
                   beside(rank.gradient_bytes, plan(&PlannedRank::gradient_bytes), format_bytes),
                   beside(rank.optimizer_bytes, plan(&PlannedRank::optimizer_bytes), format_bytes),
-                  beside(rank.peak_memory_bytes, plan(&PlannedRank::peak_memory_bytes), format_bytes)});
+                  beside(rank.peak_memory_bytes, plan(&PlannedRank::peak_memory_bytes), format_bytes),
+                  reserves ? cell(rank.reserved_memory_bytes, format_bytes) : ""});
     }
   }
   return cat("\nEach rank's step, with the plan's figures in brackets; its compute is at the peak rate\n",

@@ -1,8 +1,9 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
-  SOURCES bench/bench_test.cpp launch/cluster_test.cpp launch/postmortem_test.cpp plan/input_test.cpp plan/layout_test.cpp
-          plan/rank_plan_test.cpp plan/schedule_test.cpp plan/stages_test.cpp plan/suite_test.cpp reports/noise_test.cpp support/text_test.cpp
+  SOURCES bench/bench_test.cpp launch/cluster_test.cpp launch/limits_test.cpp launch/postmortem_test.cpp plan/input_test.cpp
+          plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp plan/stages_test.cpp plan/suite_test.cpp
+          reports/noise_test.cpp support/text_test.cpp
   USES launch GTest::gmock_main)
 add_test(NAME plan COMMAND test-plan)
 
@@ -37,15 +38,22 @@ foreach(ranks 3 4)
     OMP_NUM_THREADS=1)
 endforeach()
 
-# Our NCCL calls, linked against the stand-in and not against NCCL.
+# A LibTorch device, for tests to link or to preload.
+add_library(standin-device SHARED device/operators.cpp device/runtime.cpp)
+isograd_common(standin-device)
+target_link_libraries(standin-device PUBLIC LibTorch::cpu)
+set_target_properties(standin-device PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
+
+# That device's own tests, and our NCCL calls on it, linked against the stand-in and not against NCCL.
+file(GLOB nccl_backend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/harness/comm/nccl/*.cpp)
 isograd_target(test-nccl TORCH PROGRAM
-  SOURCES comm/nccl_test.cpp comm/standin/standin.cpp ${PROJECT_SOURCE_DIR}/harness/comm/nccl/communicator.cpp
-  USES comm_contract parallel trace GTest::gmock_main $<TARGET_NAME_IF_EXISTS:isograd::cuda_headers>)
+  SOURCES comm/nccl_test.cpp comm/standin/standin.cpp device/device_test.cpp ${nccl_backend}
+  USES comm_contract faults measure standin-device trace GTest::gmock_main $<TARGET_NAME_IF_EXISTS:isograd::cuda_headers>)
 if(NOT isograd_has_cuda)
   target_include_directories(test-nccl SYSTEM PRIVATE comm/standin/declarations)
 endif()
 add_test(NAME nccl COMMAND test-nccl)
-set_property(TEST tensors nccl PROPERTY ENVIRONMENT OMP_NUM_THREADS=1)
+set_property(TEST tensors nccl PROPERTY ENVIRONMENT OMP_NUM_THREADS=1 STANDIN_DEVICES=8)
 
 isograd_target(dump-reference TORCH PROGRAM SOURCES reference/dump_reference.cpp USES reference trace)
 

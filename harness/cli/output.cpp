@@ -68,7 +68,7 @@ Machine probe_for(const Suite& suite, const Programs& programs, const RunArgumen
 
 void announce(const Suite& suite, const Machine& machine, const std::vector<Placement>& placements,
               const DeviceRequest& request) {
-  const bool on_gpus = placements.front().device == "cuda";
+  const bool on_gpus = placements.front().device != "cpu";
   const Probe& first = machine.hosts.front().libraries;
   int64_t devices = 0;
   std::vector<std::string> names;
@@ -76,12 +76,21 @@ void announce(const Suite& suite, const Machine& machine, const std::vector<Plac
     devices += on_gpus ? std::ssize(host.libraries.gpus) : host.cores();
     names.push_back(printable(host.name));
   }
+  const int64_t used = on_gpus ? std::min<int64_t>(devices, widest_case(suite)) : devices;
   std::cerr << printable(suite.name) << ": " << count_of(std::ssize(suite.cases), "case") << " on "
-            << (on_gpus ? cat(devices, " x ", first.gpus.front().name) : count_of(devices, "CPU core"))
+            << (on_gpus ? cat(used < devices ? cat(used, " of ") : "", devices, " x ", first.gpus.front().name)
+                        : count_of(devices, "CPU core"))
             << (machine.launcher.is_local()
                     ? ""
                     : cat(" of ", some_of(names), ", through ", printable(machine.launcher.describe())))
             << (!on_gpus && request.device == "auto" ? cat(", since ", first.why_no_gpu) : "") << '\n';
+  if (used < devices) {
+    std::cerr << count_of(devices - used, "GPU") << " will sit idle, since "
+              << (suite.cases.size() == 1 ? cat("the layout ", quote(suite.cases.front().layout.text()))
+                                          : "the widest case")
+              << " has " << count_of(used, "rank") << "; to use all, give a layout such as --layout fsdp=-1 --world "
+              << devices << '\n';
+  }
   if (const auto sharing = std::ranges::count(placements, true, &Placement::shares_devices); sharing > 0) {
     std::cerr << count_of(sharing, "case") << " with more ranks than GPUs will share them, over MPI instead of NCCL\n";
   }

@@ -4,7 +4,8 @@ isograd_target(comm_mpi TORCH SOURCES mpi/queue.cpp mpi/session.cpp USES comm MP
 target_include_directories(comm_mpi SYSTEM BEFORE PRIVATE ${MPI_CXX_INCLUDE_DIRS})
 
 if(isograd_has_cuda)
-  isograd_target(comm_gpu TORCH SOURCES gpu_cuda.cpp nccl/communicator.cpp USES comm isograd::cuda)
+  isograd_target(comm_gpu TORCH SOURCES gpu.cpp gpu_cuda.cpp nccl/communicator.cpp nccl/in_flight.cpp nccl/side_stream.cpp
+    USES comm isograd::cuda)
 else()
-  isograd_target(comm_gpu TORCH SOURCES gpu_absent.cpp USES comm)
+  isograd_target(comm_gpu TORCH SOURCES gpu.cpp gpu_absent.cpp USES comm)
 endif()

@@ -3,9 +3,10 @@
 
 namespace isograd {
 
-GpuSupport probe_gpus() { return {"", "", {}, "this build of isograd has no CUDA"}; }
+GpuSupport probe_cuda() { return {"", "", {}, "this build of isograd has no CUDA"}; }
 
-CommunicatorPtr connect_nccl(const CommunicatorPtr& /*host*/, at::Device /*device*/) {
+std::shared_ptr<GpuWorld> connect_nccl(const CommunicatorPtr& /*host*/, at::Device /*device*/,
+                                       const CallTracker& /*tracker*/) {
   fail("this build of isograd has no NCCL");
 }
 

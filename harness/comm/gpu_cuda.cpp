@@ -1,5 +1,3 @@
-#include <c10/core/Event.h>
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
@@ -13,42 +11,6 @@
 
 namespace isograd {
 namespace {
-
-class EventWork : public Work {
- public:
-  explicit EventWork(const c10::cuda::CUDAStream& stream) : device_(stream.device_index()) {
-    event_.record(stream.unwrap());
-  }
-
-  void wait() override { event_.block(c10::cuda::getCurrentCUDAStream(device_).unwrap()); }
-
- private:
-  c10::DeviceIndex device_;
-  c10::Event event_{c10::DeviceType::CUDA};
-};
-
-class CudaSideStream : public SideStream {
- public:
-  explicit CudaSideStream(c10::DeviceIndex device)
-      : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device)) {}
-
-  cudaStream_t handle() override { return stream_.stream(); }
-
-  void follow_compute() override {
-    ready_.record(c10::cuda::getCurrentCUDAStream(stream_.device_index()).unwrap());
-    ready_.block(stream_.unwrap());
-  }
-
-  void keep_alive(const at::Tensor& tensor) override {
-    c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream_);
-  }
-
-  Handle mark() override { return std::make_shared<EventWork>(stream_); }
-
- private:
-  c10::cuda::CUDAStream stream_;
-  c10::Event ready_{c10::DeviceType::CUDA};
-};
 
 std::string uuid_text(const cudaUUID_t& uuid) {
   std::ostringstream text;
@@ -64,7 +26,7 @@ std::string uuid_text(const cudaUUID_t& uuid) {
 
 }  // namespace
 
-GpuSupport probe_gpus() {
+GpuSupport probe_cuda() {
   GpuSupport support;
   int version = 0;
   ncclGetVersion(&version);
@@ -87,17 +49,19 @@ GpuSupport probe_gpus() {
   return support;
 }
 
-CommunicatorPtr connect_nccl(const CommunicatorPtr& host, at::Device device) {
-  NcclPlatform platform;
+std::shared_ptr<GpuWorld> connect_nccl(const CommunicatorPtr& host, at::Device device, const CallTracker& tracker) {
   // Forced, since LibTorch otherwise puts off the switch until its next allocation.
-  platform.set_device = [device] { c10::cuda::set_device(device.index(), /*force=*/true); };
-  platform.make_stream = [device] { return std::make_unique<CudaSideStream>(device.index()); };
-  platform.share_id = [host](ncclUniqueId& id, const std::vector<int>& members) {
+  const auto set_device = [device] { c10::cuda::set_device(device.index(), /*force=*/true); };
+  const auto make_stream = [device] {
+    const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index());
+    return std::make_unique<SideStream>(stream.unwrap(), stream.stream());
+  };
+  const auto share_id = [host](ncclUniqueId& id, const std::vector<int>& members) {
     // Only the first member's id is not zero.
     const at::Tensor bytes = at::from_blob(&id, {sizeof id}, at::kByte);
     host->subgroup("nccl-id", members)->all_reduce(bytes, Reduction::Max)->wait();
   };
-  return make_nccl_world(host->rank(), host->size(), std::move(platform));
+  return make_nccl_world(host->rank(), host->size(), {device, set_device, make_stream, share_id, tracker});
 }
 
 }  // namespace isograd

@@ -11,14 +11,26 @@ struct Lateness {
   double used = INFINITY;
   double seconds = 0;
   double usual = 0;
+  bool of_host = false;
 };
+
+/// Whether a GPU had next to nothing left to do when its host had queued the whole step.
+bool waits_for_host(const trace::Manifest& manifest) {
+  constexpr double last_kernels = 1e-3;
+  return manifest.timing && manifest.timing->queued_seconds.value_or(INFINITY) < last_kernels;
+}
 
 /// How late a rank is against the ranks that do the same work, or without such ranks against the other stages.
 Lateness lateness(const Workshare& share, const Manifests& manifests, int rank) {
   const bool has_peers = std::ranges::count(share.stages, share.stages[rank]) > 1;
   if (!has_peers && share.stage_flops.empty()) return {0};
+  // Where queueing kernels takes longer than running them, the slowest host's GPU waits for each kernel, and that
+  // counts as its work. The others wait in collectives instead, and then run a full queue at once. Their GPUs' time
+  // alone would make a host that is 1% slower look several times slower.
+  const bool of_host = waits_for_host(manifests[rank]);
   const auto seconds = [&](const trace::Manifest& m) {
-    return m.timing.value_or(trace::Timing{}).work_seconds(share.by_cpu_time);
+    const trace::Timing timing = m.timing.value_or(trace::Timing{});
+    return std::max(timing.work_seconds(share.by_cpu_time), of_host ? timing.cpu_seconds : 0);
   };
   const auto work = [&](const trace::Manifest& m) {
     return static_cast<double>(m.tokens) * (has_peers ? 1 : share.stage_flops[share.stages[m.rank]]);
@@ -35,7 +47,8 @@ Lateness lateness(const Workshare& share, const Manifests& manifests, int rank) 
   const double typical = median(usual);
   constexpr double scheduler_noise = 2e-3;
   const double allowed = std::max(typical * (has_peers ? 1 : 2), scheduler_noise);
-  return {std::max(0.0, seconds(own) - typical) / allowed, seconds(own), typical};
+  return {std::max(0.0, seconds(own) - typical) / allowed, seconds(own), typical,
+          of_host && own.timing && own.timing->cpu_seconds > seconds(own) / 2};
 }
 
 }  // namespace
@@ -64,13 +77,16 @@ void check_balance(const std::vector<Manifests>& steps, const Workshare& work, L
   finding.message =
       cat(numbered("rank", finding.ranks), " computed late at every step: ", format_seconds(worst.seconds),
           " at best, where others need ", format_seconds(worst.usual),
-          " for as much work. All ranks wait for the slowest, so check its device and what else runs there.");
+          " for as much work. All ranks wait for the slowest, so check ",
+          worst.of_host ? "its CPU, which queued kernels more slowly than its GPU ran them," : "its device",
+          " and what else runs there.");
   ledger.reject("balance", finding);
 }
 
 void check_balance(const Subject& subject, Ledger& ledger) {
   const Case& c = subject.c;
-  Workshare work{{}, {}, subject.header.goes_by_cpu_time(), c.gate_balance};
+  // A shared GPU's clock also counts the other ranks' turns.
+  Workshare work{{}, {}, subject.header.goes_by_cpu_time() || subject.header.shares_devices, c.gate_balance};
   const Mesh mesh(c.layout);
   for (int rank = 0; rank < c.layout.world_size(); ++rank) work.stages.push_back(mesh.index(rank, Axis::Pp));
   for (int stage = 0; stage < c.layout.pp; ++stage)

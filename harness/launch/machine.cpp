@@ -29,7 +29,8 @@ Demand tensor_demand(const Workload& workload, const Layout& layout) {
 
 std::optional<std::string> gpu_obstacle(const Host& host, Precision precision, double bytes_on_each) {
   for (const ProbedGpu& gpu : host.libraries.gpus) {
-    if (precision == Precision::Bf16 && gpu.compute_capability < 80) return cat(gpu.name, " has no bf16");
+    if (precision == Precision::Bf16 && gpu.compute_capability > 0 && gpu.compute_capability < 80)
+      return cat(gpu.name, " has no bf16");
     if (bytes_on_each > static_cast<double>(gpu.memory_bytes)) {
       return cat("it needs about ", format_bytes(bytes_on_each), " on a GPU, and ", gpu.name, " has ",
                  format_bytes(static_cast<double>(gpu.memory_bytes)));
@@ -125,7 +126,9 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
            wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
   }
   require_local_gpu();
-  placement.device = "cuda";
+  placement.device = hosts.front().libraries.accelerator;
+  if (insists && placement.device != "cuda")
+    refuse(demand, " of NVIDIA's, but LibTorch's devices are ", placement.device, "; leave that option out");
   const std::vector<int> counts = spread(c.world_size());
   for (size_t index = 0; index < hosts.size(); ++index) {
     const auto gpus = std::ssize(hosts[index].libraries.gpus);
@@ -137,7 +140,7 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
     if (insists && !request.share_devices)
       refuse("--device cuda", lack, "; add --share-devices, or use a smaller layout");
   }
-  if (!placement.shares_devices && request.backend != "mpi") placement.backend = "nccl";
+  if (placement.device == "cuda" && !placement.shares_devices && request.backend != "mpi") placement.backend = "nccl";
   return placement;
 }
 
@@ -161,7 +164,7 @@ std::optional<std::string> Machine::obstacle(const Case& c, const Placement& pla
   // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
   const double process_bytes = c.is_native() ? 80e6 : 300e6;
   const Demand ranks = tensor_demand(c.workload, c.layout);
-  const bool on_gpus = placement.device == "cuda";
+  const bool on_gpus = placement.device != "cpu";
   const std::vector<int> counts = spread(c.world_size());
   for (size_t index = 0; index < hosts.size() && counts[index] > 0; ++index) {
     const Host& host = hosts[index];
@@ -205,7 +208,7 @@ Json Machine::describe() const {
                        {"cores", host.cores()},
                        {"memory_bytes", host.memory_bytes}});
     for (const ProbedGpu& gpu : host.libraries.gpus) {
-      devices.push_back({{"kind", "cuda"}, {"host", host.name}});
+      devices.push_back({{"kind", host.libraries.accelerator}, {"host", host.name}});
       devices.back().update(encode(gpu));
     }
     if (!host.gpu_uuids.empty())

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <deque>
 #include <ranges>
 #include <set>
 
@@ -45,6 +46,9 @@ class Roll {
 
 bool is_exchange(const RecordedCall& call) { return call.sends_to[0] >= 0 || call.receives_from[0] >= 0; }
 
+/// PyTorch's are recorded one by one, even those that it batches.
+bool is_lone_transfer(const RecordedCall& call) { return is_exchange(call) && call.operation.text() != "exchange"; }
+
 std::string describe(const RecordedCall& call) {
   if (!is_exchange(call))
     return cat(call.operation.text(), " (call ", call.sequence, " on ", call.group_name.text(), ')');
@@ -58,24 +62,78 @@ std::string describe(const RecordedCall& call) {
   return cat(join(parts, " and "), " on ", call.group_name.text());
 }
 
-/// The members of a collective's group that have not issued it.
+/// The call that a rank's GPU is in. Its host may have queued many more.
+const RecordedCall* device_call(const FlightRecord& record) { return record.call(record.on_device - 1); }
+
+bool has_reached(const FlightRecord& record, const RecordedCall& call) {
+  if (record.issued_on(call.group).value_or(call.sequence) < call.sequence) return false;
+  for (int64_t number = record.on_device; device_call(record) != nullptr && number < record.call_count; ++number) {
+    const RecordedCall& queued = *record.call(number);
+    if (queued.group == call.group && queued.sequence == call.sequence) return false;
+  }
+  return true;
+}
+
+/// The members of a collective's group that have not got to it.
 std::vector<int> absent_from(const RankStates& ranks, const RecordedCall& call) {
   std::vector<int> absent;
   for (int rank = 0; rank < std::ssize(ranks) && !is_exchange(call); ++rank) {
     const std::optional<FlightRecord>& record = ranks[rank].record;
-    if (record && record->issued_on(call.group).value_or(call.sequence) < call.sequence) absent.push_back(rank);
+    if (record && !has_reached(*record, call)) absent.push_back(rank);
   }
   return absent;
 }
 
-/// Under NCCL only the stream waits, and the host goes on. Its oldest call that cannot end is then the one.
 std::optional<RecordedCall> blocking_call(const RankStates& ranks, const FlightRecord& record) {
+  if (const RecordedCall* call = device_call(record)) return *call;
   if (record.activity == Activity::Waiting && record.call(record.awaited) != nullptr)
     return *record.call(record.awaited);
+  // PyTorch's ranks do not say where their GPUs are. The oldest call that cannot end is then the one.
   for (const RecordedCall& call : record.latest_calls()) {
     if (!absent_from(ranks, call).empty()) return call;
   }
   return std::nullopt;
+}
+
+/// Pairs off PyTorch's sends and receives in the order of their issue. Each rank's first that finds no partner is
+/// where it would stand if none were batched or buffered. Empty if a record has lost its first calls.
+Roll unpaired_transfers(const RankStates& ranks) {
+  std::vector<std::deque<RecordedCall>> queues(ranks.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const std::optional<FlightRecord>& record = ranks[rank].record;
+    if (!record || record->moving || record->call_count > FlightRecord::kept_calls) return {};
+    std::ranges::copy_if(record->latest_calls(), std::back_inserter(queues[rank]), is_lone_transfer);
+  }
+  for (bool paired = true; std::exchange(paired, false);) {
+    for (int rank = 0; rank < std::ssize(queues); ++rank) {
+      const int peer = queues[rank].empty() ? -1 : queues[rank].front().sends_to[0];
+      if (peer < 0 || queues.at(peer).empty() || queues[peer].front().receives_from[0] != rank) continue;
+      queues[rank].pop_front();
+      queues[peer].pop_front();
+      paired = true;
+    }
+  }
+  Roll first;
+  for (int rank = 0; rank < std::ssize(queues); ++rank) {
+    if (!queues[rank].empty()) first.add(describe(queues[rank].front()), rank);
+  }
+  return first;
+}
+
+/// For a hang in which no rank is known to be missing: what else than a link it may be.
+std::string doubt_about_transfers(const RankStates& ranks) {
+  const Roll unpaired = unpaired_transfers(ranks);
+  if (unpaired.size() > 0) {
+    return cat("Sends and receives do not pair off in the order of their issue: ", unpaired.text(" made ", ", and "),
+               ". Unless those were batched, that is a deadlock. ");
+  }
+  const bool cut_short = std::ranges::any_of(ranks, [](const RankState& rank) {
+    return rank.record && rank.record->call_count > FlightRecord::kept_calls &&
+           std::ranges::any_of(rank.record->latest_calls(), is_lone_transfer);
+  });
+  return cut_short ? "On GPUs a send returns once it is queued, so check first that stages do not both send before "
+                     "they receive. "
+                   : "";
 }
 
 std::string moment(const FlightRecord& record) {
@@ -229,9 +287,11 @@ Finding explain_hang(const RankStates& ranks, double seconds) {
   } else if (all.missing.empty() || (hosts.size() > 1 && !all.stuck.empty())) {
     // When a link goes, some ranks get one call further than others.
     culprits = all.stuck;
-    cause = cat(all.missing.empty() ? "No rank is missing from a call" : "A call that all its ranks made never ended",
-                ", so suspect a link", hosts.size() > 1 ? " between " + some_of(hosts) : "",
-                ", or a step that needs a longer --timeout.");
+    const std::string doubt = all.stuck.empty() ? doubt_about_transfers(ranks) : "";
+    cause = cat(doubt,
+                all.missing.empty() ? "No rank is missing from a call" : "A call that all its ranks made never ended",
+                ", so ", doubt.empty() ? "" : "otherwise ", "suspect a link",
+                hosts.size() > 1 ? " between " + some_of(hosts) : "", ", or a step that needs a longer --timeout.");
   } else {
     culprits = all.missing;
     cause = cat("There is a deadlock: ", listed(), " wait for each other.");

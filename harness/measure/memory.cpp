@@ -55,8 +55,12 @@ void count_cpu_tensors() { c10::SetCPUAllocator(&CountingAllocator::instance(), 
 
 MemoryUse tensor_memory(c10::Device device) {
   if (device.is_cpu()) return {CountingAllocator::instance().live, CountingAllocator::instance().peak};
-  const auto all_pools = at::accelerator::getDeviceStats(device.index()).allocated_bytes.front();
-  return {all_pools.current, all_pools.peak};
+  const auto stats = at::accelerator::getDeviceStats(device.index());
+  // A reused block counts as allocated with up to 1 MB more than was asked for, and which block a tensor gets changes
+  // from step to step. But the cudaMallocAsync backend counts no requests.
+  const bool counts_requests = stats.requested_bytes.front().allocated > 0;
+  const auto& all_pools = (counts_requests ? stats.requested_bytes : stats.allocated_bytes).front();
+  return {all_pools.current, all_pools.peak, stats.reserved_bytes.front().peak};
 }
 
 void reset_peak_memory(c10::Device device) {

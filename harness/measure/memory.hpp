@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <optional>
 
 namespace isograd {
 
@@ -12,9 +13,11 @@ void count_cpu_tensors();
 struct MemoryUse {
   int64_t live;
   int64_t peak;
+  /// The most that a GPU's caching allocator held, in use or not, since the peak was reset.
+  std::optional<int64_t> reserved = {};
 };
 
-/// Bytes of tensors, as the allocator sees them: kernels' scratch tensors too, but not the libraries' own buffers.
+/// Bytes of tensors, as they were asked for: kernels' scratch tensors too, but not the libraries' own buffers.
 MemoryUse tensor_memory(c10::Device device);
 void reset_peak_memory(c10::Device device);
 

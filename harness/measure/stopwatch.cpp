@@ -17,7 +17,11 @@ void Stopwatch::mark(int sign) {
 }
 
 Stopwatch::Reading Stopwatch::take() {
-  if (used_ > 0) events_[used_ - 1].synchronize();
+  if (used_ > 0) {
+    const double asked_at = seconds_now();
+    events_[used_ - 1].synchronize();
+    sum_.queued_seconds = seconds_now() - asked_at;
+  }
   for (size_t i = 0; i + 1 < used_; i += 2) sum_.seconds += events_[i].elapsedTime(events_[i + 1]) / 1e3;
   used_ = 0;
   return std::exchange(sum_, {});

@@ -3,6 +3,7 @@
 #include <c10/core/Event.h>
 
 #include <deque>
+#include <optional>
 
 namespace isograd {
 
@@ -15,6 +16,7 @@ class Stopwatch {
   struct Reading {
     double seconds = 0;
     double cpu_seconds = 0;
+    std::optional<double> queued_seconds;  ///< How long take() had to wait for a GPU.
   };
 
   void start() { mark(-1); }

@@ -13,6 +13,7 @@ namespace isograd {
 void FlightRecord::begin_case() {
   activity = Activity::Computing;
   step = -1;
+  on_device = 0;
   call_count = 0;
   groups = {};
   ++progress;

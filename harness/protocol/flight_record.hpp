@@ -65,6 +65,8 @@ struct FlightRecord {
   ShortText connecting_to;
   FixedText<200> place;    ///< Where a Python rank is in its code, while it makes no call.
   bool disk_full = false;  ///< Why it is about to exit, which it may have no room to print.
+  /// One more than the number of the oldest call that a GPU has not finished; 0 if there is none, or it is not known.
+  int32_t on_device = 0;
   int64_t call_count = 0;
   int64_t awaited = 0;  ///< A call's number, while Waiting.
   std::array<GroupCount, 32> groups{};

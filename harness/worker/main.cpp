@@ -22,7 +22,8 @@ Probe probe() {
   const GpuSupport support = probe_gpus();
   Probe result{{{"libtorch", TORCH_VERSION}, {"mpi", MpiSession::library_version()}, {"compiler", __VERSION__}},
                {},
-               support.why_none};
+               support.why_none,
+               c10::DeviceTypeName(support.type, /*lower_case=*/true)};
   if (!support.cuda_version.empty())
     result.versions.insert({{"cuda", support.cuda_version}, {"nccl", support.nccl_version}});
   for (const Gpu& gpu : support.gpus)

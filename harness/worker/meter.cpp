@@ -53,8 +53,12 @@ void Meter::end_step(trace::Manifest& manifest) {
   if (slices_) slices_->close(work_slice);
   const Stopwatch::Reading all = step_.take();
   const Stopwatch::Reading waited = waits_.take();
-  manifest.timing = {all.seconds, waited.seconds, (all.cpu_seconds - waited.cpu_seconds) / at::get_num_threads(),
-                     bubble_.take().seconds, started_at_};
+  manifest.timing = {all.seconds,
+                     waited.seconds,
+                     (all.cpu_seconds - waited.cpu_seconds) / at::get_num_threads(),
+                     bubble_.take().seconds,
+                     started_at_,
+                     all.queued_seconds};
   manifest.traffic = traffic_;
 }
 

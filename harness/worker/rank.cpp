@@ -2,7 +2,8 @@
 
 #include <ATen/DeviceAccelerator.h>
 
-#include "harness/comm/gpu.hpp"
+#include <atomic>
+
 #include "harness/comm/silent.hpp"
 #include "harness/faults/faults.hpp"
 
@@ -30,11 +31,20 @@ at::Device claim_device(const Placement& placement, int local_rank) {
   if (placement.device == "cpu") return at::kCPU;
   const GpuSupport support = probe_gpus();
   if (support.gpus.empty()) fail("this rank has no GPU: ", support.why_none);
+  if (at::Device(placement.device).type() != support.type)
+    fail("the case is placed on ", placement.device, ", but this rank's LibTorch has ", support.type);
   // A launcher that binds GPUs leaves each rank one. Ranks that end up on the same GPU are caught by its UUID.
-  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(local_rank % std::ssize(support.gpus)));
-  at::globalContext().lazyInitDevice(at::kCUDA);
+  const at::Device device(support.type, static_cast<at::DeviceIndex>(local_rank % std::ssize(support.gpus)));
+  at::globalContext().lazyInitDevice(support.type);
   at::accelerator::setDeviceIndex(device.index());
   return device;
+}
+
+CallTracker tracker_of(FlightRecord& record) {
+  return {[&record] { return record.call_count - 1; },
+          [&record](std::optional<int64_t> oldest) {
+            std::atomic_ref(record.on_device).store(static_cast<int32_t>(oldest.value_or(-1) + 1));
+          }};
 }
 
 }  // namespace
@@ -46,9 +56,9 @@ Rank::Rank(const Job& job, const MpiSession& session, FlightRecord& record)
       rank_(session.world()->rank()),
       device_(claim_device(job.placement, session.local_rank())),
       meter_(device_, record),
-      world_(
-          logged(job.placement.backend == "nccl" ? connect_nccl(session.world(), device_) : session.world(), meter_)) {
-  if (device_.is_cuda()) uuid_ = probe_gpus().gpus.at(static_cast<unsigned char>(device_.index())).uuid;
+      nccl_(job.placement.backend == "nccl" ? connect_nccl(session.world(), device_, tracker_of(record)) : nullptr),
+      world_(logged(nccl_ ? nccl_ : session.world(), meter_)) {
+  if (!device_.is_cpu()) uuid_ = probe_gpus().gpus.at(static_cast<unsigned char>(device_.index())).uuid;
 }
 
 void Rank::run(const LaunchFolder& launch) {
@@ -58,6 +68,8 @@ void Rank::run(const LaunchFolder& launch) {
     record_.begin_case();
     barrier();
     CaseEnding ending = perform(c, job_.cases[index]);
+    // Each communicator holds hundreds of megabytes of the GPU, and a suite makes dozens.
+    if (nccl_) nccl_->free_subgroups();
     ending.ended_at = seconds_now();
     if (rank_ == 0) write_json(launch.done(index), encode(ending));
   }
@@ -69,6 +81,8 @@ CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   if (item.duty == Duty::Collectives) return benchmark_collectives(c, world_, *session_.world(), device_);
   double seconds = -seconds_now();
   if (item.duty == Duty::Run) traced_pass(c, item.trace);
+  // What the timed pass reserves is then its own.
+  if (!device_.is_cpu()) at::accelerator::emptyCache();
   barrier();
   seconds += seconds_now();
   // Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
@@ -81,7 +95,7 @@ CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   seconds -= seconds_now();
   if (c.timed_steps > 0) timed_pass(c, item.trace, item.duty);
   // The judge's baseline needs the GPU's memory next.
-  if (device_.is_cuda()) at::accelerator::emptyCache();
+  if (!device_.is_cpu()) at::accelerator::emptyCache();
   barrier();
   return {seconds + seconds_now()};
 }
@@ -179,12 +193,13 @@ trace::Manifest Rank::blank_manifest(int step) const {
 }
 
 trace::Manifest Rank::end_step(Engine& engine, int step) {
-  const StepTotals totals = engine.totals();
   trace::Manifest manifest = blank_manifest(step);
+  // First, since reading the totals spins until a GPU is done, which would count as the host's work.
   meter_.end_step(manifest);
+  const StepTotals totals = engine.totals();
   const MemoryUse use = tensor_memory(device_);
   const StateBytes state = engine.state_bytes();
-  manifest.memory = {use.live, use.peak, state.parameters, state.gradients, state.optimizer};
+  manifest.memory = {use.live, use.peak, state.parameters, state.gradients, state.optimizer, use.reserved};
   manifest.loss_sum = totals.loss_sum;
   manifest.loss_tokens = totals.loss_tokens;
   manifest.tokens = totals.tokens;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "harness/comm/gpu.hpp"
 #include "harness/comm/mpi/session.hpp"
 #include "harness/parallel/engine.hpp"
 #include "harness/plan/case.hpp"
@@ -35,6 +36,7 @@ class Rank {
   at::Device device_;
   std::optional<std::string> uuid_;
   Meter meter_;
+  std::shared_ptr<GpuWorld> nccl_;  ///< Null under MPI.
   CommunicatorPtr world_;
 };
 

@@ -1,15 +1,19 @@
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <gmock/gmock.h>
 
+#include <barrier>
 #include <condition_variable>
 #include <thread>
 
 #include "harness/comm/nccl/communicator.hpp"
-#include "harness/parallel/engine.hpp"
+#include "harness/faults/faults.hpp"
 #include "harness/plan/case.hpp"
 #include "harness/trace/pieces.hpp"
 #include "reference/optimizer.hpp"
 #include "tests/comm/contract.hpp"
 #include "tests/comm/standin/standin.hpp"
+#include "tests/device/standin.hpp"
 
 namespace isograd {
 namespace {
@@ -19,43 +23,72 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-/// Ways to break the platform, which show that the stand-in notices.
-struct Sabotage {
+/// How the platform differs from a strict and sound one. Breaking it shows that the stand-ins notice.
+struct Quirks {
+  bool buffers_sends = false;
   bool one_device = false;
   bool no_device = false;
-  bool no_ordering = false;
-  bool no_keeping = false;
+  bool no_following = false;
+  bool no_waiting = false;
 };
 
-class HostEvent : public Work {
+at::Device own_device() { return {standin_device::type, at::accelerator::getDeviceIndex()}; }
+at::Tensor ones(int64_t count, at::ScalarType dtype = at::kFloat) {
+  return at::ones({count}, at::dtype(dtype).device(own_device()));
+}
+
+/// The real marker orders the streams. The NCCL stand-in moves the data, and only while a thread waits.
+class StandInMarker : public Marker {
  public:
-  explicit HostEvent(cudaStream_t stream) : stream_(stream), event_(standin::record(stream)) {}
-  void wait() override { standin::wait(stream_, event_); }
+  StandInMarker(std::shared_ptr<Marker> real, const c10::Stream& stream, cudaStream_t handle, Quirks quirks)
+      : real_(std::move(real)), handle_(handle), position_(standin::record(handle)), quirks_(quirks) {
+    event_.record(stream);
+  }
+
+  void wait() override {
+    standin::wait(handle_, position_);
+    if (!quirks_.no_waiting) real_->wait();
+  }
+
+  bool passed() override {
+    if (quirks_.no_waiting || !standin::has_passed(handle_, position_)) return false;
+    event_.synchronize();
+    return real_->passed();
+  }
 
  private:
-  cudaStream_t stream_;
-  int64_t event_;
+  std::shared_ptr<Marker> real_;
+  cudaStream_t handle_;
+  int64_t position_;
+  Quirks quirks_;
+  c10::Event event_{standin_device::type};
 };
 
-class HostStream : public SideStream {
+class StandInStream : public SideStream {
  public:
-  explicit HostStream(Sabotage sabotage) : sabotage_(sabotage) {}
+  StandInStream(const c10::Stream& stream, Quirks quirks)
+      : SideStream(stream, standin::make_stream(stream)), own_(stream), quirks_(quirks) {}
 
-  cudaStream_t handle() override { return stream_; }
-  Handle mark() override { return std::make_shared<HostEvent>(stream_); }
+  std::shared_ptr<Marker> mark() override {
+    return std::make_shared<StandInMarker>(SideStream::mark(), own_, handle(), quirks_);
+  }
 
   void follow_compute() override {
-    if (!sabotage_.no_ordering) standin::follow_compute(stream_);
-  }
-
-  void keep_alive(const at::Tensor& tensor) override {
-    if (!sabotage_.no_keeping) standin::keep_alive(stream_, tensor.data_ptr(), std::make_shared<at::Tensor>(tensor));
+    if (!quirks_.no_following) SideStream::follow_compute();
   }
 
  private:
-  Sabotage sabotage_;
-  cudaStream_t stream_ = standin::make_stream();
+  c10::Stream own_;
+  Quirks quirks_;
 };
+
+/// What each rank's watchdog last said: the number of its oldest unfinished call, or -1. The world's own sum is call 0.
+std::array<std::atomic<int64_t>, 8>& oldest_calls() {
+  static std::array<std::atomic<int64_t>, 8> numbers;
+  return numbers;
+}
+
+using World = std::shared_ptr<GpuWorld>;
 
 /// Hands ids between threads, as MPI does between ranks.
 class IdBoard {
@@ -77,18 +110,26 @@ class IdBoard {
 };
 
 /// Runs `body` as every rank, and returns what each threw.
-std::vector<std::string> on_ranks(int size, const std::function<void(const CommunicatorPtr&)>& body,
-                                  Sabotage sabotage = {}) {
-  standin::reset(size);
+std::vector<std::string> on_ranks(int size, const std::function<void(const World&)>& body, Quirks quirks = {}) {
+  standin::reset(size, quirks.buffers_sends);
   IdBoard board;
   std::vector<std::string> errors(size);
   const auto be_rank = [&](int rank) {
     try {
+      const at::Device device(standin_device::type, static_cast<at::DeviceIndex>(quirks.one_device ? 0 : rank));
+      at::accelerator::setDeviceIndex(device.index());
+      const auto make_stream = [=] {
+        return std::make_unique<StandInStream>(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device), quirks);
+      };
+      int64_t calls = 0;
       const NcclPlatform platform{
-          [=] { standin::set_device(sabotage.no_device ? -1 : rank * static_cast<int>(!sabotage.one_device)); },
-          [=] { return std::make_unique<HostStream>(sabotage); },
-          [&, rank](ncclUniqueId& id, const std::vector<int>& members) { board.share(rank, id, members); }};
-      const CommunicatorPtr world = make_nccl_world(rank, size, platform);
+          device,
+          [=] { standin::set_device(quirks.no_device ? -1 : device.index()); },
+          make_stream,
+          [&, rank](ncclUniqueId& id, const std::vector<int>& members) { board.share(rank, id, members); },
+          {[&] { return calls++; },
+           [rank](std::optional<int64_t> oldest) { oldest_calls().at(rank) = oldest.value_or(-1); }}};
+      const World world = make_nccl_world(rank, size, platform);
       body(world);
       world->progress();
     } catch (const std::exception& error) {
@@ -104,7 +145,8 @@ std::vector<std::string> on_ranks(int size, const std::function<void(const Commu
 
 TEST(Nccl, KeepsTheContract) {
   for (const int size : {1, 2, 3, 4}) {
-    EXPECT_THAT(on_ranks(size, [](const CommunicatorPtr& world) { expect_communicator_contract(*world); }), Each(""));
+    EXPECT_THAT(on_ranks(size, [](const World& world) { expect_communicator_contract(*world, own_device()); }),
+                Each(""));
     EXPECT_THAT(standin::violations(), IsEmpty());
   }
 }
@@ -118,16 +160,17 @@ void expect_one_devices_gradients(const Json& keys) {
   reference::Optimizer(c.workload.optimizer).step(parameters, model.differentiate(parameters, 0).gradients, 0);
   const reference::Tensors expected = model.differentiate(parameters, 1).gradients;
 
-  const auto train = [&](const CommunicatorPtr& world) {
+  const auto train = [&](const World& world) {
     const auto engine = make_native_engine(
-        {c.workload, plan_rank(c.workload, c.layout, make_schedule(c.layout), world->rank()), world});
+        {c.workload, plan_rank(c.workload, c.layout, make_schedule(c.layout), world->rank()), world, own_device()});
     engine->compute_gradients(0);
     engine->update(0);
     engine->compute_gradients(1);
     for (const Shard& shard : engine->shards(StateKind::Gradient)) {
       const at::Tensor wanted =
           trace::extract(expected.at(shard.parameter->name), {shard.box.offset, shard.box.extent, shard.range});
-      EXPECT_TRUE(shard.values.allclose(wanted, 1e-9, 1e-13)) << shard.parameter->name << " on rank " << world->rank();
+      EXPECT_TRUE(shard.values.cpu().allclose(wanted, 1e-9, 1e-13))
+          << shard.parameter->name << " on rank " << world->rank();
     }
   };
   EXPECT_THAT(on_ranks(c.world_size(), train), Each(""));
@@ -145,8 +188,10 @@ TEST(Nccl, CarriesTheEngineUnderEveryTechniqueAndSchedule) {
 }
 
 TEST(Nccl, AnAsynchronousErrorAbortsAndThenThrows) {
-  const auto body = [](const CommunicatorPtr& world) {
-    const Handle work = world->receive(at::zeros({1}), 1 - world->rank());
+  std::barrier issued(2);
+  const auto body = [&](const World& world) {
+    const Handle work = world->receive(ones(1), 1 - world->rank());
+    issued.arrive_and_wait();
     standin::break_link();
     work->wait();
   };
@@ -154,46 +199,111 @@ TEST(Nccl, AnAsynchronousErrorAbortsAndThenThrows) {
   EXPECT_THAT(standin::violations(), IsEmpty());
 }
 
-void expect_violation(const std::string& rule, const std::function<void(const CommunicatorPtr&)>& body,
-                      Sabotage sabotage = {}) {
-  EXPECT_THAT(on_ranks(2, body, sabotage), Contains(testing::Ne(""))) << rule;
+void expect_violation(const std::string& rule, const std::function<void(const World&)>& body, Quirks quirks = {}) {
+  EXPECT_THAT(on_ranks(2, body, quirks), Contains(testing::Ne(""))) << rule;
   EXPECT_THAT(standin::violations(), Contains(HasSubstr(rule)));
 }
 
 TEST(NcclStandIn, CatchesABrokenPlatform) {
-  const auto reduce = [](const CommunicatorPtr& world) {
-    const at::Tensor tensor = at::ones({4});
-    // Rank 1 never joins, so that rank 0's call is still queued when it is examined.
-    if (world->rank() == 0) world->all_reduce(tensor)->wait();
+  // The world's first sum is enough.
+  const auto nothing = [](const World& /*world*/) {};
+  expect_violation("share a device", nothing, {.one_device = true});
+  expect_violation("no device is set", nothing, {.no_device = true});
+  expect_violation("no event orders a read", nothing, {.no_following = true});
+  EXPECT_THAT(on_ranks(2, nothing, {.no_waiting = true}),
+              Each(testing::AnyOf(HasSubstr("no event orders a read"), HasSubstr("may still use it"))));
+}
+
+TEST(Nccl, KeepsATensorUntilItsCallIsAwaitedAndNoLonger) {
+  const auto body = [](const World& world) {
+    const auto live = [] { return at::accelerator::getDeviceStats(own_device().index()).requested_bytes[0].current; };
+    const int64_t before = live();
+    world->all_reduce(ones(100));
+    const Handle second = world->all_reduce(ones(10));
+    EXPECT_GE(live() - before, 40);
+    second->wait();
+    EXPECT_EQ(live(), before);
+    // This would throw if either had been freed too early.
+    ones(1);
   };
-  expect_violation("share a device", reduce, {.one_device = true});
-  expect_violation("no device is set", reduce, {.no_device = true});
-  expect_violation("not ordered after the computation", reduce, {.no_ordering = true});
-  expect_violation("not kept alive", reduce, {.no_keeping = true});
+  EXPECT_THAT(on_ranks(2, body), Each(""));
+}
+
+TEST(Nccl, FreesEachCasesGroups) {
+  std::barrier all(4);
+  const auto body = [&](const World& world) {
+    const int rank = world->rank();
+    for (int round = 0; round < 3; ++round) {
+      const CommunicatorPtr pair = world->subgroup("pair", {rank / 2 * 2, rank / 2 * 2 + 1});
+      const at::Tensor sum = ones(1);
+      pair->subgroup("inner", {0, 1})->all_reduce(sum)->wait();
+      EXPECT_EQ(sum.item<float>(), 2);
+      world->free_subgroups();
+      all.arrive_and_wait();
+      EXPECT_EQ(standin::live_communicators(), 4);
+      EXPECT_THROW(pair->all_reduce(sum), std::runtime_error);
+      all.arrive_and_wait();
+    }
+  };
+  EXPECT_THAT(on_ranks(4, body), Each(""));
+  EXPECT_THAT(standin::violations(), IsEmpty());
+  EXPECT_EQ(standin::live_communicators(), 0);
+}
+
+TEST(Nccl, TellsWhichCallTheDeviceIsStuckInThoughTheHostHasGoneOn) {
+  std::barrier seen(2);
+  const auto body = [&](const World& world) {
+    const int peer = 1 - world->rank();
+    world->all_reduce(ones(1))->wait();
+    world->send(ones(1), peer);
+    world->receive(ones(1), peer);
+    const Handle last = world->all_reduce(ones(1));
+    const std::atomic<int64_t>& oldest = oldest_calls().at(world->rank());
+    for (int look = 0; look < 1000 && oldest != 2; ++look) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    EXPECT_EQ(oldest, 2);
+    seen.arrive_and_wait();
+    last->wait();
+  };
+  expect_violation("hang", body);
+}
+
+TEST(Nccl, TwoStagesThatSendFirstHangThoughSmallSendsAreBuffered) {
+  const auto swap = [](const World& world) {
+    const at::Tensor received = ones(4);
+    world->send(ones(4) * world->rank(), 1 - world->rank());
+    world->receive(received, 1 - world->rank())->wait();
+    EXPECT_EQ(received.sum().item<float>(), 4 * (1 - world->rank()));
+  };
+  EXPECT_THAT(on_ranks(2, swap, {.buffers_sends = true}), Each(""));
+  const Case c = resolve_case({{"layout", "pp=2"}});
+  const auto train = [&](const World& world) {
+    const RankPlan plan = plan_rank(c.workload, c.layout, make_schedule(c.layout), world->rank());
+    make_faulty_engine("send-before-receive", {c.workload, plan, world, own_device()})->compute_gradients(0);
+  };
+  expect_violation("hang", train, {.buffers_sends = true});
 }
 
 TEST(NcclStandIn, CatchesBrokenCalls) {
-  expect_violation("collective differ",
-                   [](const CommunicatorPtr& world) { world->all_reduce(at::ones({1 + world->rank()}))->wait(); });
-  expect_violation("a send and its receive differ", [](const CommunicatorPtr& world) {
-    (world->rank() == 0 ? world->send(at::ones({2}), 1) : world->receive(at::ones({2}, at::kDouble), 0))->wait();
+  expect_violation("collective differ", [](const World& world) { world->all_reduce(ones(1 + world->rank()))->wait(); });
+  expect_violation("a send and its receive differ", [](const World& world) {
+    (world->rank() == 0 ? world->send(ones(2), 1) : world->receive(ones(2, at::kDouble), 0))->wait();
   });
-  expect_violation("overlap", [](const CommunicatorPtr& world) {
-    const at::Tensor whole = at::ones({4});
+  expect_violation("overlap", [](const World& world) {
+    const at::Tensor whole = ones(4);
     world->all_gather(whole, whole.narrow(0, 1, 2))->wait();
   });
 }
 
 TEST(NcclStandIn, CatchesHangs) {
-  expect_violation("hang", [](const CommunicatorPtr& world) {
-    world->send(at::ones({1}), 1 - world->rank());
-    world->receive(at::ones({1}), 1 - world->rank())->wait();
+  expect_violation("hang", [](const World& world) {
+    world->send(ones(1), 1 - world->rank());
+    world->receive(ones(1), 1 - world->rank())->wait();
   });
-  expect_violation("hang", [](const CommunicatorPtr& world) {
+  expect_violation("hang", [](const World& world) {
     std::vector groups = {world->subgroup("a", {0, 1}), world->subgroup("b", {0, 1})};
     if (world->rank() == 1) std::swap(groups[0], groups[1]);
-    groups[0]->all_reduce(at::ones({1}));
-    groups[1]->all_reduce(at::ones({1}))->wait();
+    groups[0]->all_reduce(ones(1));
+    groups[1]->all_reduce(ones(1))->wait();
   });
 }
 

@@ -43,6 +43,52 @@ TEST(Postmortem, NamesWhoWaitsAndWhoNeverArrived) {
   }
 }
 
+RecordedCall transfer(const char* operation, bool send, int peer) {
+  RecordedCall call{.group = 9, .group_name = ShortText::of("pp"), .operation = ShortText::of(operation)};
+  (send ? call.sends_to : call.receives_from)[0] = peer;
+  return call;
+}
+
+/// Two stages whose hosts have queued a whole step: a transfer each way, and then a sum.
+RankStates stages(bool second_sends_first, const char* operation, int earlier_calls, bool devices_tell) {
+  std::vector<FlightRecord> records;
+  for (const int rank : {0, 1}) {
+    FlightRecord& record = records.emplace_back(after(std::vector<std::string>(earlier_calls, "all_reduce"), false));
+    const bool sends_first = rank == 0 || second_sends_first;
+    const int64_t first = record.add(transfer(operation, sends_first, 1 - rank));
+    record.add(transfer(operation, !sends_first, 1 - rank));
+    record.add({.group = 11, .group_name = ShortText::of("norm"), .operation = ShortText::of("all_gather")});
+    if (devices_tell) record.on_device = static_cast<int32_t>(first + 1);
+  }
+  return states(records);
+}
+
+TEST(Postmortem, APipelinesDeadlockOnGpusIsNotBlamedOnALink) {
+  const Finding hang = explain_hang(stages(true, "exchange", 300, true), 5);
+  EXPECT_THAT(hang.message, HasSubstr("There is a deadlock: ranks 0 and 1 wait for each other"));
+  EXPECT_THAT(hang.details,
+              HasSubstr("rank 0: waiting in a send to rank 1 on pp at step 1, which rank 1 never matched"));
+  EXPECT_THAT(explain_hang(stages(false, "exchange", 300, true), 5).message,
+              HasSubstr("No rank is missing from a call, so suspect a link"));
+}
+
+TEST(Postmortem, WithoutWordFromTheGpusTheOrderOfTransfersTells) {
+  EXPECT_THAT(explain_hang(stages(true, "send", 3, false), 5).message,
+              HasSubstr("rank 0 made a send to rank 1 on pp, and rank 1 made a send to rank 0 on pp. Unless"));
+  EXPECT_THAT(explain_hang(stages(true, "send", 300, false), 5).message, HasSubstr("do not both send before"));
+  EXPECT_THAT(explain_hang(stages(false, "send", 3, false), 5).message, HasSubstr("5.0 s. No rank is missing"));
+}
+
+TEST(Postmortem, CollectivesQueuedInDifferentOrdersAreADeadlock) {
+  std::vector<FlightRecord> records(2, after({}, false));
+  for (const unsigned rank : {0U, 1U}) {
+    for (const uint64_t group : {7 + 2 * rank, 9 - 2 * rank})
+      records[rank].add({.group = group, .group_name = ShortText::of("g"), .operation = ShortText::of("all_reduce")});
+    records[rank].on_device = 1;
+  }
+  EXPECT_THAT(explain_hang(states(records), 5).message, HasSubstr("There is a deadlock: ranks 0 and 1"));
+}
+
 TEST(Postmortem, BlamesTheMinorityAtTheFirstDifferentCall) {
   const FlightRecord usual = after({"all_gather", "reduce_scatter", "all_gather"}, true);
   const Finding finding =

@@ -7,11 +7,12 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <set>
+
+#include "tests/device/standin.hpp"
 
 struct CUstream_st {
   int device;
-  bool follows_compute = false;
+  c10::Stream stream;
   int64_t latest = 0;  ///< The device's count of calls, after this stream's latest.
 };
 
@@ -34,13 +35,14 @@ struct Op {
   ncclDataType_t type;
   ncclRedOp_t reduction = ncclSum;
   int peer = -1;
+  // The buffers' addresses on the host.
+  std::shared_ptr<void> source = {};
+  std::shared_ptr<void> target = {};
 };
 
 /// One call, or one group of calls.
 struct Kernel {
   std::vector<Op> unfinished;
-  std::set<const void*> unprotected;
-  std::vector<std::shared_ptr<void>> owners;
 };
 
 struct Device {
@@ -61,6 +63,10 @@ struct World {
   std::deque<ncclComm> comms;
   std::vector<std::string> violations;
   bool failed = false;
+  bool buffers_sends = false;
+  /// By communicator, sender and receiver.
+  std::map<std::tuple<const void*, int, int>, std::deque<at::Tensor>> buffered;
+  int live = 0;
 };
 
 struct Thread {
@@ -87,14 +93,19 @@ ncclResult_t violate(const std::string& rule) {
   return ncclInvalidUsage;
 }
 
-at::Tensor view(const void* data, size_t count, ncclDataType_t type) {
+at::ScalarType dtype_of(ncclDataType_t type) {
   static const std::map<ncclDataType_t, at::ScalarType> types = {{ncclUint8, at::kByte},
                                                                  {ncclInt64, at::kLong},
                                                                  {ncclFloat32, at::kFloat},
                                                                  {ncclFloat64, at::kDouble},
                                                                  {ncclBfloat16, at::kBFloat16}};
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): tensors have no const form.
-  return at::from_blob(const_cast<void*>(data), {static_cast<int64_t>(count)}, types.at(type));
+  return types.at(type);
+}
+
+size_t bytes_of(const Op& op) { return op.count * at::elementSize(dtype_of(op.type)); }
+
+at::Tensor view(const std::shared_ptr<void>& data, size_t count, ncclDataType_t type) {
+  return at::from_blob(data.get(), {static_cast<int64_t>(count)}, dtype_of(type));
 }
 
 /// The first op of the kernel that a device is running, among those that `wanted` accepts.
@@ -115,20 +126,38 @@ void finish(const Op* op) {
   ++device.finished;
 }
 
-bool try_send(const Op& any) {
-  const auto between = [&](Kind kind, int peer) {
-    return [&, kind, peer](const Op& op) {
-      return op.kind == kind && op.comm->devices == any.comm->devices && op.peer == peer;
-    };
-  };
-  const Op* send = running(any.comm->devices->at(any.comm->rank), between(Kind::Send, any.peer));
-  const Op* receive = running(any.comm->devices->at(any.peer), between(Kind::Receive, any.comm->rank));
-  if (receive == nullptr) return false;
-  if (send->count != receive->count || send->type != receive->type)
+bool deliver(const at::Tensor& sent, const Op* receive) {
+  if (std::cmp_not_equal(sent.numel(), receive->count) || sent.scalar_type() != dtype_of(receive->type))
     return violate("a send and its receive differ") == ncclSuccess;
-  view(receive->output, send->count, send->type).copy_(view(send->input, send->count, send->type));
-  finish(send);
+  view(receive->target, receive->count, receive->type).copy_(sent);
   finish(receive);
+  return true;
+}
+
+/// Moves the next message between the two ranks that a send or a receive joins.
+bool try_transfer(const Op& any) {
+  const std::vector<int>& devices = *any.comm->devices;
+  const int from = any.kind == Kind::Send ? any.comm->rank : any.peer;
+  const int to = any.kind == Kind::Send ? any.peer : any.comm->rank;
+  const auto first = [&](Kind kind, int rank, int peer) {
+    return running(devices.at(rank),
+                   [&](const Op& op) { return op.kind == kind && op.comm->devices == &devices && op.peer == peer; });
+  };
+  const Op* send = first(Kind::Send, from, to);
+  const Op* receive = first(Kind::Receive, to, from);
+  std::deque<at::Tensor>& slots = world().buffered[{&devices, from, to}];
+  if (receive != nullptr && !slots.empty()) {
+    const at::Tensor sent = slots.front();
+    slots.pop_front();
+    return deliver(sent, receive);
+  }
+  if (send == nullptr) return false;
+  const at::Tensor sent = view(send->source, send->count, send->type);
+  // NCCL_STEPS, and the default of NCCL_P2P_NVL_CHUNKSIZE.
+  const bool fits = world().buffers_sends && slots.size() < 8 && sent.nbytes() <= (512U << 10U);
+  if (receive != nullptr ? !deliver(sent, receive) : !fits) return false;
+  if (receive == nullptr) slots.push_back(sent.clone());
+  finish(send);
   return true;
 }
 
@@ -146,7 +175,7 @@ bool try_collective(const Op& first) {
   }
   std::vector<at::Tensor> inputs(ops.size());
   std::ranges::transform(ops, inputs.begin(), [&](const Op* op) {
-    return view(op->input, op->count * (op->kind == Kind::ReduceScatter ? ops.size() : 1), op->type);
+    return view(op->source, op->count * (op->kind == Kind::ReduceScatter ? ops.size() : 1), op->type);
   });
   const at::Tensor all = at::stack(inputs);
   const at::Tensor reduced = first.reduction == ncclSum ? all.sum(0) : all.amax(0);
@@ -154,7 +183,7 @@ bool try_collective(const Op& first) {
   for (const Op* op : ops) {
     const auto count = static_cast<int64_t>(op->count);
     const at::Tensor own = op->kind == Kind::ReduceScatter ? result.narrow(0, op->comm->rank * count, count) : result;
-    view(op->output, own.numel(), op->type).copy_(own);
+    view(op->target, own.numel(), op->type).copy_(own);
     finish(op);
   }
   return true;
@@ -164,7 +193,7 @@ bool run_one() {
   for (auto& [index, device] : world().devices) {
     if (device.queue.empty() || world().failed) continue;
     for (const Op& op : device.queue.front().unfinished) {
-      if (op.kind == Kind::Send ? try_send(op) : op.kind != Kind::Receive && try_collective(op)) return true;
+      if (op.peer >= 0 ? try_transfer(op) : try_collective(op)) return true;
     }
   }
   return false;
@@ -178,28 +207,38 @@ void check_for_hang() {
 
 bool overlaps_wrongly(const Op& op) {
   if (op.kind != Kind::AllGather && op.kind != Kind::ReduceScatter) return false;
-  const auto bytes = static_cast<std::ptrdiff_t>(view(op.input, op.count, op.type).nbytes());
+  const auto bytes = static_cast<std::ptrdiff_t>(bytes_of(op));
   const auto* whole = static_cast<const char*>(op.kind == Kind::AllGather ? op.output : op.input);
   const auto* shard = static_cast<const char*>(op.kind == Kind::AllGather ? op.input : op.output);
   return shard + bytes > whole && shard < whole + bytes * std::ssize(*op.comm->devices) &&
          shard != whole + bytes * op.comm->rank;
 }
 
+void use_buffers(Op& op, const c10::Stream& stream) {
+  using standin_device::Access;
+  const auto bytes = [&](Kind if_whole) { return bytes_of(op) * (op.kind == if_whole ? op.comm->devices->size() : 1); };
+  if (op.kind != Kind::Receive)
+    op.source = standin_device::use(stream, op.input, bytes(Kind::ReduceScatter), Access::Read);
+  if (op.kind != Kind::Send) op.target = standin_device::use(stream, op.output, bytes(Kind::AllGather), Access::Write);
+}
+
 ncclResult_t launch() {
   const std::scoped_lock lock(world().mutex);
   CUstream_st& stream = *thread().stream;
-  Kernel kernel{std::exchange(thread().grouped, {}), {}, {}};
-  if (!std::exchange(stream.follows_compute, false)) return violate("the stream was not ordered after the computation");
-  for (const Op& op : kernel.unfinished) {
+  Kernel kernel{std::exchange(thread().grouped, {})};
+  for (Op& op : kernel.unfinished) {
     if (op.comm->devices->at(op.comm->rank) != stream.device) return violate("the stream is of another device");
     if (overlaps_wrongly(op)) return violate("buffers overlap, but not in place");
-    if (op.count > 0) kernel.unprotected.insert({op.input, op.output});
+    try {
+      use_buffers(op, stream.stream);
+    } catch (const c10::Error& error) {
+      return violate(error.what_without_backtrace());
+    }
   }
-  kernel.unprotected.erase(nullptr);
   Device& device = world().devices[stream.device];
   device.queue.push_back(std::move(kernel));
   stream.latest = device.finished + std::ssize(device.queue);
-  // Waiters are not woken yet: the call stays queued while its caller protects the buffers and records an event.
+  // Waiters are not woken yet: the call stays queued while its caller records an event.
   return ncclSuccess;
 }
 
@@ -209,16 +248,12 @@ ncclResult_t enqueue(const Op& op, cudaStream_t stream) {
   return thread().group_depth > 0 ? ncclSuccess : launch();
 }
 
-/// The stream's latest call, unless it has run.
-Kernel* latest_kernel(cudaStream_t stream) {
-  Device& device = world().devices[stream->device];
-  return stream->latest > device.finished && !device.aborted ? &device.queue.at(stream->latest - device.finished - 1)
-                                                             : nullptr;
-}
-
 }  // namespace
 
-void reset(int threads) {
+void reset(int threads, bool buffers_sends) {
+  world().buffers_sends = buffers_sends;
+  world().buffered.clear();
+  world().live = 0;
   world().threads = threads;
   world().communicators.clear();
   world().devices.clear();
@@ -234,6 +269,11 @@ void thread_done() {
 
 std::vector<std::string> violations() { return world().violations; }
 
+int live_communicators() {
+  const std::scoped_lock lock(world().mutex);
+  return world().live;
+}
+
 void break_link() {
   const std::scoped_lock lock(world().mutex);
   world().failed = true;
@@ -241,26 +281,16 @@ void break_link() {
 
 void set_device(int device) { thread().device = device; }
 
-cudaStream_t make_stream() {
+cudaStream_t make_stream(const c10::Stream& stream) {
   const std::scoped_lock lock(world().mutex);
-  return &world().streams.emplace_back(CUstream_st{thread().device});
+  return &world().streams.emplace_back(CUstream_st{thread().device, stream});
 }
 
-void follow_compute(cudaStream_t stream) { stream->follows_compute = true; }
+int64_t record(cudaStream_t stream) { return stream->latest; }
 
-void keep_alive(cudaStream_t stream, const void* data, std::shared_ptr<void> owner) {
+bool has_passed(cudaStream_t stream, int64_t event) {
   const std::scoped_lock lock(world().mutex);
-  if (Kernel* kernel = latest_kernel(stream)) {
-    kernel->unprotected.erase(data);
-    kernel->owners.push_back(std::move(owner));
-  }
-}
-
-int64_t record(cudaStream_t stream) {
-  const std::scoped_lock lock(world().mutex);
-  const Kernel* kernel = latest_kernel(stream);
-  if (kernel != nullptr && !kernel->unprotected.empty()) violate("a buffer was not kept alive");
-  return stream->latest;
+  return world().devices[stream->device].finished >= event;
 }
 
 void wait(cudaStream_t stream, int64_t event) {
@@ -307,6 +337,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
   devices.at(rank) = thread().device;
   world().changed.notify_all();
   world().changed.wait(lock, [&] { return world().failed || std::ranges::count(devices, -1) == 0; });
+  ++world().live;
   *comm = &world().comms.emplace_back(ncclComm{&devices, rank});
   return std::ranges::count(devices, -1) == 0 ? ncclSuccess : ncclRemoteError;
 }
@@ -319,6 +350,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* asyncError
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::scoped_lock lock(world().mutex);
+  --world().live;
   world().devices[comm->devices->at(comm->rank)].aborted = true;
   world().changed.notify_all();
   return ncclSuccess;
@@ -326,6 +358,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const std::scoped_lock lock(world().mutex);
+  --world().live;
   const Device& device = world().devices[comm->devices->at(comm->rank)];
   if (device.aborted) return violate("a communicator was destroyed after an error");
   return device.queue.empty() ? ncclSuccess : violate("a communicator was destroyed with calls queued");
