@@ -4,6 +4,7 @@
 
 #include "harness/launch/launch.hpp"
 #include "harness/support/cgroup.hpp"
+#include "harness/telemetry/launchers.hpp"
 
 namespace isograd {
 namespace {
