@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 sys.path.insert(0, str(ROOT / "harness/python"))
 
+from isograd.engine.trainer import summed_loss
 from isograd.sketch import sketch_of
 
 SMALL = {"engine": "pytorch", "layers": 2, "batch": 8, "seq_len": 16, "steps": 2, "timed_steps": 0}
@@ -139,6 +140,15 @@ def test_both_engines_write_the_same_parts_of_a_sketched_trace(cases):
     assert (version, keys) == contents(cases["native-sketched"][1])
     assert version == 2
     assert [key for key in keys if key.startswith("parameter/") or key == "gradient/head.weight"] == []
+
+
+def test_a_loss_that_is_widened_in_blocks_is_the_same():
+    random = torch.Generator().manual_seed(0)
+    logits = torch.randn(23, 11, generator=random).bfloat16().requires_grad_()
+    targets = torch.randint(11, (23,), generator=random).masked_fill(torch.arange(23) < 6, -100)
+    losses = [summed_loss(logits, targets, torch.float32, block) for block in (50, 1000)]
+    assert losses[0].item() == pytest.approx(losses[1].item(), 1e-6)
+    assert torch.equal(*(torch.autograd.grad(loss, logits)[0] for loss in losses))
 
 
 ONE_OF_MANY_RANKS = """

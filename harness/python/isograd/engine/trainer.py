@@ -39,6 +39,15 @@ def storage_bytes(tensors: Iterator[Any]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def summed_loss(logits: Tensor, targets: Tensor, dtype: torch.dtype, block: int = 1 << 26) -> Tensor:
+    """Widens `block` logits at a time. All at once, backward holds three fp32 copies: 12.6 GB for llama-8b."""
+    if logits.dtype == dtype or logits.numel() <= block:
+        return F.cross_entropy(logits.to(dtype), targets, ignore_index=IGNORED, reduction="sum")
+    rows = max(1, block // logits.shape[1])
+    parts = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.stack([summed_loss(part.to(dtype), own, dtype) for part, own in parts]).sum()
+
+
 class Trainer:
     def __init__(self, inputs: Inputs, layout: Layout, groups: Groups, device: torch.device) -> None:
         self.inputs, self.layout, self.groups, self.device = inputs, layout, groups, device
@@ -108,10 +117,11 @@ class Trainer:
         return kind(own, layout.microbatches, loss_fn=self._loss, scale_grads=False)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        logits = logits.flatten(0, 1).to(self.inputs.dtypes.master)
-        if self.tp_mesh is not None:
-            logits = sharded(logits, self.tp_mesh, 1, self.inputs.model["vocab"])
-        total = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        logits, targets, master = logits.flatten(0, 1), targets.flatten(), self.inputs.dtypes.master
+        if self.tp_mesh is None:
+            return summed_loss(logits, targets, master) * self.loss_weight
+        logits = sharded(logits.to(master), self.tp_mesh, 1, self.inputs.model["vocab"])
+        total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
         return (total.to_local() if isinstance(total, DTensor) else total) * self.loss_weight
 
     def _pass(self, ids: Tensor, targets: Tensor, rows: Tensor | None) -> Tensor:
