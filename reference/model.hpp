@@ -1,55 +1,62 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
+#include "harness/plan/judge_plan.hpp"
 #include "reference/data.hpp"
 #include "reference/layers.hpp"
 #include "reference/precision.hpp"
+#include "reference/store.hpp"
 
 namespace isograd::reference {
 
 /// By canonical name.
 using Tensors = std::map<std::string, at::Tensor>;
 
-/// fp32, on the CPU.
-Tensors initial_parameters(const Workload& workload);
+/// Gives a span of a flattened parameter, on the CPU and in any float type. The caller does not change it.
+using Parameters = std::function<at::Tensor(const ParameterSpec&, Range)>;
 
-struct Evaluation {
-  at::Tensor token_losses;  ///< [batch, seq_len], fp64, on the CPU; 0 where a target is ignored.
-  int64_t tokens = 0;       ///< Those that count to the loss.
-  Tensors gradients;        ///< Of the trained parameters, in the master dtype, on the CPU.
+/// From the seed or the checkpoint. `workload` must outlive it.
+Parameters initial_parameters(const Workload& workload);
 
-  double loss() const { return token_losses.sum().item<double>() / static_cast<double>(tokens); }
+/// Where and in what pieces a model computes. None of it changes the result, but for rounding.
+struct Setting {
+  at::Device device = at::kCPU;
+  Chunks chunks = {INT32_MAX, INT32_MAX, INT32_MAX};
+  Spill spill = {};
+  /// Told of each segment that a walk enters.
+  std::function<void(const std::string&)> progress = [](const std::string&) {};
 };
 
-/// The whole model on one device, differentiated by autograd. This is what "right" means.
+/// The arithmetic of the model's segments on one device, which autograd differentiates. This is what "right" means.
 class Model {
  public:
   /// `precision` replaces the workload's, so that one workload can be run as the oracle and as the baseline.
-  Model(const Workload& workload, Precision precision, at::Device device);
+  Model(const Workload& workload, Precision precision, Setting setting = {});
 
-  /// [batch × seq_len, vocab]. `step` chooses the dropout masks.
-  at::Tensor logits(const Tensors& parameters, const at::Tensor& inputs, int step) const;
+  /// One segment on some whole rows, whose place in the step's flattened batch is `tokens`. Both ends are
+  /// [tokens, hidden]. The two tables are the caller's: the embedding takes the rows that were looked up, and the head
+  /// gives what the logits are computed from.
+  at::Tensor segment(const SegmentSpec& spec, const Tensors& weights, const at::Tensor& x, int step,
+                     Range tokens) const;
+  /// For some rows of the head's table.
+  at::Tensor logits(const at::Tensor& normed, const at::Tensor& table) const;
 
-  /// The losses of a step's global batch.
-  Evaluation losses(const Tensors& parameters, int step) const;
+  at::TensorOptions master() const { return at::dtype(dtypes.master).device(setting.device); }
 
-  /// The losses, and the gradient of their mean. With `row_weights`, of each row's summed loss times its weight.
-  Evaluation differentiate(const Tensors& parameters, int step, const std::vector<double>& row_weights = {}) const;
+  Workload workload;
+  Architecture architecture;
+  Dataset data;
+  Dtypes dtypes;
+  Setting setting;
 
  private:
-  at::Tensor token_losses(const Tensors& parameters, int step) const;
-  Evaluation summarise(const at::Tensor& token_losses, int step) const;
-  Tensors placed(const Tensors& parameters) const;
-  at::Tensor norm(const Tensors& parameters, const std::string& prefix, const at::Tensor& x) const;
-  at::Tensor dropout(const at::Tensor& x, const std::string& site, int step) const;
+  at::Tensor as_sent(const at::Tensor& x) const;
+  at::Tensor norm(const Tensors& weights, const std::string& prefix, const at::Tensor& x) const;
+  at::Tensor mix(SegmentKind kind, const std::vector<at::Tensor>& projected) const;
 
-  Workload workload_;
-  Architecture architecture_;
-  Dataset data_;
-  Dtypes dtypes_;
-  at::Device device_;
   Core core_;
 };
 

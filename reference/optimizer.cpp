@@ -4,50 +4,53 @@
 
 namespace isograd::reference {
 
-double global_norm(const Tensors& gradients) {
-  double squares = 0;
-  for (const auto& [name, gradient] : gradients) squares += gradient.to(at::kDouble).square().sum().item<double>();
-  return std::sqrt(squares);
-}
-
 double clip_factor(const OptimizerSettings& settings, double norm) {
   return settings.clip_norm > 0 ? std::min(settings.clip_norm / (norm + 1e-6), 1.0) : 1.0;
 }
 
-void Optimizer::step(Tensors& parameters, const Tensors& gradients, int step) {
-  const double factor = clip_factor(settings_, global_norm(gradients));
-  for (const auto& [name, gradient] : gradients) {
-    at::Tensor& parameter = parameters.at(name);
-    absorb(name, parameter, gradient * factor);
-    parameter = updated(name, parameter, rule(parameter, step));
-  }
-}
-
-void Optimizer::absorb(const std::string& name, const at::Tensor& parameter, const at::Tensor& gradient) {
-  const auto moment = [&](Tensors& moments) {
-    if (!moments.contains(name)) moments[name] = at::zeros_like(parameter);
-    return moments[name];
+Optimizer::Moments Optimizer::stored(const Input& input) const {
+  const auto read = [&](const char* moment, int index) {
+    return settings_.state_tensors() > index ? moments_.read(moment + input.name, input.span) : at::Tensor();
   };
-  if (settings_.kind == OptimizerKind::Sgd) {
-    moment(first_)
-        .mul_(settings_.momentum)
-        .add_(gradient)
-        .add_(parameter, parameter.dim() == 2 ? settings_.weight_decay : 0);
-    return;
-  }
-  moment(first_).mul_(OptimizerSettings::beta1).add_(gradient, 1 - OptimizerSettings::beta1);
-  moment(second_).mul_(OptimizerSettings::beta2).addcmul_(gradient, gradient, 1 - OptimizerSettings::beta2);
+  return {read("first ", 0), read("second ", 1)};
 }
 
-at::Tensor Optimizer::updated(const std::string& name, const at::Tensor& parameter, const UpdateRule& rule) const {
+/// An undefined moment is zero.
+Optimizer::Moments Optimizer::advanced(const Input& input, Moments moments) const {
+  const auto decayed = [&](const at::Tensor& moment, double rate) {
+    return moment.defined() ? moment.mul_(rate) : at::zeros_like(input.parameter);
+  };
+  const at::Tensor& gradient = input.gradient;
+  if (settings_.kind == OptimizerKind::Sgd) {
+    const double decay = input.decays ? settings_.weight_decay : 0;
+    return {decayed(moments.first, settings_.momentum).add_(gradient).add_(input.parameter, decay), {}};
+  }
+  return {decayed(moments.first, OptimizerSettings::beta1).add_(gradient, 1 - OptimizerSettings::beta1),
+          decayed(moments.second, OptimizerSettings::beta2).addcmul_(gradient, gradient, 1 - OptimizerSettings::beta2)};
+}
+
+Optimizer::Moments Optimizer::absorb(const Input& input) {
+  Moments moments = advanced(input, input.step > 0 ? stored(input) : Moments{});
+  if (settings_.state_tensors() > 0) moments_.write("first " + input.name, input.size, input.span.begin, moments.first);
+  if (settings_.state_tensors() > 1)
+    moments_.write("second " + input.name, input.size, input.span.begin, moments.second);
+  return moments;
+}
+
+Optimizer::Moments Optimizer::absorbed(const Input& input) const {
+  return settings_.state_tensors() > 0 ? stored(input) : advanced(input, {});
+}
+
+at::Tensor Optimizer::updated(const Input& input, const Moments& moments, const UpdateRule& rule) const {
+  const at::Tensor& parameter = input.parameter;
   const double decay = rule.decays ? settings_.weight_decay : 0;
   if (settings_.kind == OptimizerKind::Sgd) {
     // The momentum holds the usual decay already.
-    const double absorbed = parameter.dim() == 2 ? settings_.weight_decay : 0;
-    return parameter - first_.at(name).add(parameter, decay - absorbed).mul_(rule.lr);
+    const double absorbed = input.decays ? settings_.weight_decay : 0;
+    return parameter - moments.first.add(parameter, decay - absorbed).mul_(rule.lr);
   }
-  const at::Tensor mean = first_.at(name) / (1 - std::pow(OptimizerSettings::beta1, rule.count));
-  const at::Tensor spread = (second_.at(name) / (1 - std::pow(OptimizerSettings::beta2, rule.count))).sqrt_();
+  const at::Tensor mean = moments.first / (1 - std::pow(OptimizerSettings::beta1, rule.count));
+  const at::Tensor spread = (moments.second / (1 - std::pow(OptimizerSettings::beta2, rule.count))).sqrt_();
   return (parameter * (1 - rule.lr * decay)).addcdiv_(mean, spread.add_(OptimizerSettings::epsilon), -rule.lr);
 }
 

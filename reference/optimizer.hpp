@@ -1,10 +1,9 @@
 #pragma once
 
-#include "reference/model.hpp"
+#include "harness/plan/workload.hpp"
+#include "reference/store.hpp"
 
 namespace isograd::reference {
-
-double global_norm(const Tensors& gradients);
 
 /// What clipping multiplies gradients of this norm by, as in torch.nn.utils.clip_grad_norm_.
 double clip_factor(const OptimizerSettings& settings, double norm);
@@ -16,26 +15,40 @@ struct UpdateRule {
   bool decays;
 };
 
-/// AdamW and SGD with momentum, as torch.optim defines them, one tensor at a time and in the parameter's dtype.
+/// AdamW and SGD with momentum, as torch.optim defines them, on a span of a tensor at a time and in its dtype.
 class Optimizer {
  public:
-  explicit Optimizer(const OptimizerSettings& settings) : settings_(settings) {}
+  Optimizer(const OptimizerSettings& settings, const Spill& spill) : settings_(settings), moments_(spill) {}
 
-  /// Clips, then replaces each parameter that has a gradient.
-  void step(Tensors& parameters, const Tensors& gradients, int step);
+  /// A span of one of the arrays that are updated, with its values before the step and its clipped gradient.
+  struct Input {
+    std::string name;
+    int64_t size;
+    Range span;
+    bool decays;
+    int step;
+    at::Tensor parameter;
+    at::Tensor gradient;
+  };
+  struct Moments {
+    at::Tensor first;
+    at::Tensor second;
+  };
 
-  // One tensor's step in two halves, for a caller that cannot hold the whole model at once.
-  UpdateRule rule(const at::Tensor& parameter, int step) const {
-    return {settings_.lr_at(step), step + 1, parameter.dim() == 2};
-  }
-  /// Takes a clipped gradient into the tensor's moments.
-  void absorb(const std::string& name, const at::Tensor& parameter, const at::Tensor& gradient);
-  at::Tensor updated(const std::string& name, const at::Tensor& parameter, const UpdateRule& rule) const;
+  /// Takes the gradient into the moments. Once for each element and step, in the steps' order.
+  Moments absorb(const Input& input);
+  /// What absorb gave, until the next step is absorbed.
+  Moments absorbed(const Input& input) const;
+
+  UpdateRule rule(const Input& input) const { return {settings_.lr_at(input.step), input.step + 1, input.decays}; }
+  at::Tensor updated(const Input& input, const Moments& moments, const UpdateRule& rule) const;
 
  private:
+  Moments stored(const Input& input) const;
+  Moments advanced(const Input& input, Moments moments) const;
+
   OptimizerSettings settings_;
-  Tensors first_;
-  Tensors second_;
+  Store moments_;
 };
 
 }  // namespace isograd::reference

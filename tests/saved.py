@@ -39,3 +39,10 @@ def save(folder, content, selected=None, stopped=None):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps(content))
     return folder
+
+
+def holds(new, old):
+    """Whether all that is in the old JSON is in the new."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old

@@ -47,9 +47,9 @@ def test_includes_keep_to_the_rule(folder):
         assert uses(path) <= ALLOWED[folder] | {folder, "harness/support"}, path
 
 
-def test_the_judge_reaches_the_reference_only_through_the_rerun_and_knows_no_fault():
+def test_the_judge_has_the_reference_model_in_one_folder_and_knows_no_fault():
     paths = list((ROOT / "harness/judge").rglob("*.?pp"))
-    assert [path.name for path in paths if "reference" in uses(path)] == ["reference_rerun.cpp"]
+    assert {path.parent.name for path in paths if "reference" in uses(path)} == {"model"}
     assert [path.name for path in paths if re.search(r"inject|fault_catalog", path.read_text())] == []
 
 

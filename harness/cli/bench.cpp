@@ -9,32 +9,6 @@
 namespace isograd {
 namespace {
 
-/// A smaller model of the same family under the same layout, if the machine can run the case but not judge it.
-Case gate_of(const Case& c, const Machine& machine, const Placement& placement) {
-  if (!machine.obstacle(c, placement) || machine.obstacle(c, placement, /*judged=*/false)) return c;
-  const ModelDims& dims = c.workload.model;
-  Json config = c.config;
-  for (const char* key : {"batch", "lr", "weight_decay", "freeze", "name"}) config.erase(key);
-  int64_t layers = 2;
-  int64_t tp = 1;
-  for (const Layout* layout : {&c.layout, c.resume_from ? &*c.resume_from : &c.layout}) {
-    layers = std::max(layers, int64_t{layout->pp} * layout->chunks);
-    tp = std::lcm(tp, layout->tp);
-  }
-  const int64_t kv_heads = tp == 1 ? 2 : tp;
-  const int64_t heads = dims.has_attention() ? kv_heads * std::min<int64_t>(dims.heads / dims.kv_heads, 2) : 4;
-  constexpr std::array tiny = {"llama-tiny", "gpt2-tiny", "mlp-tiny"};
-  config.update({{"model", tiny.at(static_cast<size_t>(dims.family))},
-                 {"layers", layers},
-                 {"hidden", 16 * heads},
-                 {"ffn", 250 + tp},
-                 {"vocab", 259 + tp},
-                 {"seq_len", std::min<int64_t>(c.workload.seq_len, 32)},
-                 {"name", "gate-of-" + c.id}});
-  if (dims.has_attention()) config.update({{"heads", heads}, {"kv_heads", kv_heads}});
-  return resolve_case(config);
-}
-
 /// "auto" is five limits from the highest that the GPUs allow down to the lowest.
 std::vector<double> limits_to_try(const std::string& text, const PowerLimits& limits) {
   std::vector<double> watts;
@@ -51,7 +25,7 @@ std::vector<double> limits_to_try(const std::string& text, const PowerLimits& li
   return watts;
 }
 
-Bencher::Entry entry_of(const Case& c, const Case& gate, const Placement& placement, const CaseResult& judged,
+Bencher::Entry entry_of(const Case& c, const Placement& placement, const CaseResult& judged,
                         const std::string& reproduce) {
   Bencher::Entry entry{c, placement, describe_case(c)};
   CaseResult& result = entry.result;
@@ -63,16 +37,10 @@ Bencher::Entry entry_of(const Case& c, const Case& gate, const Placement& placem
   result.seconds = judged.seconds;
   if (judged.folder) result.folder = "gate/" + *judged.folder;
   Verdict verdict = judged.verdict;
-  if (gate.id == c.id) {
-    entry.step_estimate = verdict.metrics.step_seconds.value_or(StepSeconds{}).median;
-    // The traced steps' traffic, for an engine that does not count it in timed ones.
-    for (const RankResult& rank : verdict.ranks) {
-      if (rank.bytes_sent) entry.traced.emplace_back().traffic = {{}, rank.groups, *rank.bytes_sent};
-    }
-  } else {
-    bench_of(result).gated_on = cat(gate.workload.model.name, " with ", count_of(gate.workload.model.layers, "layer"),
-                                    " of width ", gate.workload.model.hidden);
-    verdict.ranks.clear();
+  entry.step_estimate = verdict.metrics.step_seconds.value_or(StepSeconds{}).median;
+  // The traced steps' traffic, for an engine that does not count it in timed ones.
+  for (const RankResult& rank : verdict.ranks) {
+    if (rank.bytes_sent) entry.traced.emplace_back().traffic = {{}, rank.groups, *rank.bytes_sent};
   }
   // The gate's few timed steps are no benchmark.
   verdict.metrics = {.gradient_error = verdict.metrics.gradient_error};
@@ -98,8 +66,6 @@ ExitStatus bench_command(const Suite& suite, const RunArguments& arguments, cons
     if (gpus.empty()) refuse("--power-limits needs ranks on GPUs, and these are on the CPU");
     options.power_limits = limits_to_try(bench.power_limits, limits.emplace(programs, gpus));
   }
-  Suite gates = suite;
-  for (size_t i = 0; i < suite.cases.size(); ++i) gates.cases[i] = gate_of(suite.cases[i], machine, placements[i]);
 
   const RunFolder claimed(arguments.output);
   const fs::path& out = claimed.path();
@@ -109,17 +75,18 @@ ExitStatus bench_command(const Suite& suite, const RunArguments& arguments, cons
   report.save();
   RunOptions gating{make_folder(out / "gate"), arguments.devices, arguments.keep_traces,
                     shell_command(arguments.output.invoked_as), arguments.python};
+  gating.on_progress = progress_log();
   gating.on_finish = [](const CaseResult& result) {
     std::cerr << "gate: " << printable(result.id) << ": " << outcome_text(result) << '\n';
   };
   try {
-    Runner runner(gates, placements, programs, machine, gating);
+    Runner runner(suite, placements, programs, machine, gating);
     const ReportFile& judged = runner.run();
     if (const std::optional<std::string> why = judged.summary().stopped) fail(*why);
     std::vector<Bencher::Entry> entries;
     const Results verdicts = judged.cases();
     for (size_t i = 0; i < suite.cases.size(); ++i)
-      entries.push_back(entry_of(suite.cases[i], gates.cases[i], placements[i], *verdicts.at(i),
+      entries.push_back(entry_of(suite.cases[i], placements[i], *verdicts.at(i),
                                  reproduce_line("bench", suite.cases[i], gating) + bench.given));
     Bencher(programs, machine, options, out, limits ? &*limits : nullptr,
             {[](const std::string& stage) { std::cerr << stage << '\n'; },

@@ -3,6 +3,7 @@
 #include "harness/cli/commands.hpp"
 #include "harness/cli/plan_drawings.hpp"
 #include "harness/plan/cost.hpp"
+#include "harness/plan/judge_plan.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/table.hpp"
 
@@ -101,10 +102,33 @@ std::string predictions_text(const CasePlan& plan) {
          (payloads.empty() ? "" : "\nPayloads of a rank in a step\n" + traffic.render("  "));
 }
 
+/// `plan` knows no machine, so it shows a CPU host and the usual GPU, each with all the host memory that it wants.
+constexpr int64_t usual_gpu_bytes = 80'000'000'000;
+JudgePlan judge_on(const Case& c, int64_t gpu_bytes) { return plan_judge(c, {INT64_MAX, gpu_bytes}); }
+
+std::string judge_text(const Case& c) {
+  Table table({"ranks on", ">GPU memory", ">host memory", ">disk", ">rows at once", ">queries", ">vocabulary"});
+  for (const int64_t gpu : {int64_t{0}, usual_gpu_bytes}) {
+    const JudgePlan plan = judge_on(c, gpu);
+    table.add({gpu == 0 ? "CPUs" : cat("GPUs of ", bytes(gpu)),
+               gpu == 0 ? "-" : cat(bytes(plan.device_bytes), plan.device_bytes > gpu ? ", too much" : ""),
+               bytes(plan.host_bytes), bytes(plan.disk_bytes), cat(plan.chunks.rows), cat(plan.chunks.queries),
+               cat(plan.chunks.vocabulary)});
+  }
+  return cat("\nThe judge's peak, about, beside a trace of ", bytes(trace_bytes(c)), c.sketch ? " with sketches" : "",
+             '\n', table.render("  "));
+}
+
+Json judge_json(const JudgePlan& plan) {
+  return {{"gpu_bytes", plan.device_bytes}, {"host_bytes", plan.host_bytes},  {"disk_bytes", plan.disk_bytes},
+          {"rows", plan.chunks.rows},       {"queries", plan.chunks.queries}, {"vocabulary", plan.chunks.vocabulary}};
+}
+
 std::string plan_text(const CasePlan& plan) {
   const Case& c = plan.c;
   std::string text = cat(printable(c.id), '\n', c.workload.model.name, " (",
-                         format_count(static_cast<double>(plan.model.parameter_count())), " parameters) under ",
+                         format_count(static_cast<double>(plan.model.parameter_count())), " parameters",
+                         c.workload.model.is_preset || c.workload.checkpoint ? "" : ", seeded", ") under ",
                          c.layout.text(), " on ", count_of(c.layout.world_size(), "rank"), ", with batches of ",
                          c.workload.batch, " x ", c.workload.seq_len, " tokens\n");
   if (c.resume_from)
@@ -114,7 +138,7 @@ std::string plan_text(const CasePlan& plan) {
                 draw_rank_grid(c.layout), "\nGroups\n", groups_text(plan));
   }
   if (c.layout.pp > 1) text += "\n" + schedule_text(plan);
-  return text + "\n" + predictions_text(plan);
+  return text + "\n" + predictions_text(plan) + judge_text(c);
 }
 
 Json plan_json(const CasePlan& plan) {
@@ -141,7 +165,9 @@ Json plan_json(const CasePlan& plan) {
           {"microbatches", c.layout.microbatches},
           {"bubble", plan.bubble},
           {"groups", groups},
-          {"predictions", predictions}};
+          {"predictions", predictions},
+          {"trace_bytes", trace_bytes(c)},
+          {"judge", {{"cpu", judge_json(judge_on(c, 0))}, {"gpu", judge_json(judge_on(c, usual_gpu_bytes))}}}};
 }
 
 }  // namespace

@@ -25,6 +25,12 @@ class Progress {
     redraw();
   }
 
+  void update(const Case& c, const std::string& activity) {
+    running_ = cat(c.id, ": ", activity);
+    redraw();
+    if (!live_) log_(c, activity);
+  }
+
   void finish(const CaseResult& result) {
     ++finished_;
     if (!live_ || !result.as_expected) {
@@ -54,6 +60,7 @@ class Progress {
   size_t total_;
   size_t finished_ = 0;
   std::string running_;
+  std::function<void(const Case&, const std::string&)> log_ = progress_log();
   double started_ = seconds_now();
   bool live_ = isatty(STDERR_FILENO) != 0 && environment_variable("TERM") != "dumb";
 };
@@ -69,10 +76,11 @@ ExitStatus run_command(const Suite& suite, const RunArguments& arguments) {
   const fs::path& out = claimed.path();
   announce(suite, machine, placements, arguments.devices);
   Progress progress(suite.cases.size());
-  Runner runner(
-      suite, placements, programs, machine,
-      {out, arguments.devices, arguments.keep_traces, shell_command(arguments.output.invoked_as), arguments.python,
-       [&](const Case& c) { progress.start(c); }, [&](const CaseResult& result) { progress.finish(result); }});
+  Runner runner(suite, placements, programs, machine,
+                {out, arguments.devices, arguments.keep_traces, shell_command(arguments.output.invoked_as),
+                 arguments.python, [&](const Case& c) { progress.start(c); },
+                 [&](const Case& c, const std::string& activity) { progress.update(c, activity); },
+                 [&](const CaseResult& result) { progress.finish(result); }});
   supervise_signals();
   const ReportFile& report = runner.run();
   progress.clear();

@@ -1,4 +1,4 @@
-// The checks of one step's arithmetic, each of one phase alone.
+// The checks of one step's arithmetic that every kind of subject has.
 
 #include <cmath>
 
@@ -23,146 +23,124 @@ void list_error(Verdict& verdict, const std::string& name, double relative_error
   entry->tolerance_used.push_back(brief(used));
 }
 
-void note_unjudged(Ledger& ledger) {
-  std::vector<std::string> names;
+void note_limits(Ledger& ledger, const Gaps& gaps) {
+  Names unjudged;
   for (const TensorErrors& entry : ledger.verdict.gradients) {
-    if (!entry.judged) names.push_back(entry.name);
+    if (!entry.judged) unjudged.push_back(entry.name);
   }
-  if (names.empty()) return;
-  ledger.note("gradients",
-              cat("not judged, beyond being as small as rounding, since the tolerance is over half their size: ",
-                  some_of(names)));
+  Names notes;
+  if (const auto count = std::ranges::count_if(gaps, [](const auto& entry) { return entry.second.sketched; });
+      count > 0)
+    notes.push_back(cat(count, " of ", gaps.size(), " were judged from sketches"));
+  if (!unjudged.empty()) {
+    notes.push_back(cat("not judged, beyond being as small as rounding, since the tolerance is over half their size: ",
+                        some_of(unjudged)));
+  }
+  ledger.note("gradients", join(notes, "; "));
 }
 
-/// A wrong count can move the mean by less than bf16's rounding, so it is compared by itself.
-bool counts_match(const Evidence& evidence) {
-  return std::ranges::all_of(evidence.pieces.manifests(), [&](const trace::Manifest& manifest) {
-    int64_t tokens = 0;
-    for (const Range& rows : manifest.rows) tokens += evidence.oracle.tokens(rows);
-    return manifest.loss_tokens == 0 || manifest.rows.empty() || manifest.loss_tokens == tokens;
+void list_errors(const Evidence& evidence, const Gaps& gaps, const GradientTolerances& tolerances, Ledger& ledger) {
+  for (const std::string& name : evidence.names) {
+    const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);
+    const double size = tolerances.is_zero(tolerance) ? tolerances.norm : tolerance.norm;
+    list_error(ledger.verdict, name, share(gaps.at(name).subject.l2(), size), tolerance.used_by(gaps.at(name)).likely,
+               tolerance.judged());
+  }
+  note_limits(ledger, gaps);
+}
+
+/// The sketched tensors that might be past their tolerance, or all of them if the scale might be.
+Names in_doubt(const Evidence& evidence, const Gaps& gaps, const GradientTolerances& tolerances) {
+  const bool scale = tolerances.scale_used_by(gaps).is_open();
+  Names names;
+  std::ranges::copy_if(evidence.names, std::back_inserter(names), [&](const std::string& name) {
+    return gaps.at(name).sketched && (scale || tolerances.tensors.at(name).used_by(gaps.at(name)).most > 1);
   });
+  return names;
 }
 
 }  // namespace
 
-bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
-  const double cap = baseline_limit(evidence, tolerances.baseline_error);
-  const bool too_coarse = k * tolerances.baseline_error * yardstick_scale(evidence.precision()) > 0.5;
-  if (too_coarse && tolerances.baseline_error <= cap) {
+bool reject_damaged(const trace::Damaged& error, std::optional<int> step, Ledger& ledger) {
+  return ledger.reject("coverage", {.code = "incomplete-trace",
+                                    .message = cat(step ? cat("at step ", *step, ", ") : "", error.what(), '.'),
+                                    .step = step});
+}
+
+bool check_gradients(StepReference& reference, const Gaps& gaps, GradientTolerances tolerances, Ledger& ledger) {
+  const Evidence& evidence = reference.evidence();
+  const Use used = tolerances.used_by(gaps);
+  // Where one token amplifies rounding, the error is nearly one random number, and one baseline's can be small by luck.
+  // So before a narrow miss counts, one device's error is drawn a few more times.
+  const auto redrawn = used.least > 1 && used.least <= k ? reference.redrawn(tolerances) : std::nullopt;
+  const bool excused = redrawn && redrawn->used_by(gaps).least <= 1;
+  if (const Names open = used.is_open() || excused ? in_doubt(evidence, gaps, tolerances) : Names{}; !open.empty()) {
+    // The later checks go on, so that one more run can settle all steps.
+    list_errors(evidence, gaps, tolerances, ledger);
+    return ledger.doubt(open, evidence.step);
+  }
+  if (excused && reference.rounding().is_coarse) {
+    // The wider tolerance must not give a pass there.
     return ledger.abstain(
         {.code = "ill-conditioned",
          .message =
-             cat("rounding alone moves this workload's gradient by ", format_percent(tolerances.baseline_error),
-                 " at step ", evidence.step,
-                 ", even on one device, so a bug could not be told from it. Use a wider model or a finer precision."),
+             cat("the gradients use ", significant(used.likely, 2), " times their tolerance at step ", evidence.step,
+                 ", but one device's own rounding error varies by as much here, so a bug could not be told from "
+                 "it. Use a finer precision, a wider model or a larger batch."),
          .step = evidence.step});
   }
-  if (ledger.score("baseline", tolerances.baseline_error / cap, evidence.step)) return true;
-  if (!std::isfinite(tolerances.baseline_error)) {
-    return ledger.reject("baseline",
-                         {.code = "non-finite",
-                          .message = cat("one device gets NaN or infinity from the subject's parameters at step ",
-                                         evidence.step, ". Training has probably diverged; lower lr."),
-                          .step = evidence.step});
+  if (excused) tolerances = *redrawn;
+
+  // Apart, since a difference is no failure if the runs turn out not to be comparable.
+  Ledger trial = ledger;
+  list_errors(evidence, gaps, tolerances, trial);
+  Names failing;
+  std::ranges::copy_if(evidence.names, std::back_inserter(failing), [&](const std::string& name) {
+    return !trial.score("gradients", tolerances.tensors.at(name).used_by(gaps.at(name)).likely, evidence.step, name);
+  });
+  if (failing.empty() &&
+      trial.score("gradients", tolerances.scale_used_by(gaps).likely, evidence.step, "(scale of the whole model)")) {
+    ledger = std::move(trial);
+    return reference.check_agreement(tolerances, ledger);
   }
-  const bool like_tf32 =
-      evidence.precision() != Precision::Bf16 && tolerances.baseline_error > 1e-4 && tolerances.baseline_error < 5e-3;
-  const std::string message = cat(
-      "one device's own gradient is ", significant(tolerances.baseline_error, 2), " from the fp64 oracle's at step ",
-      evidence.step, ", where rounding explains ", significant(cap, 2), " at most, so it cannot serve as a yardstick. ",
-      like_tf32 ? "That is the size of TF32's error: look for TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, or a container that "
-                  "forces TF32."
-                : "Suspect the device or its libraries.");
-  return ledger.reject("baseline", {.code = "baseline-inexact", .message = message, .step = evidence.step});
+  const Finding finding = reference.refine(explain_gradients(reference, gaps, tolerances, failing));
+  if (finding.code == "not-comparable") return ledger.abstain(finding);
+  ledger = std::move(trial);
+  return ledger.reject("gradients", finding);
 }
 
-bool check_loss(const Evidence& evidence, Ledger& ledger) {
-  const double error = std::abs(global_loss(evidence.pieces.manifests()) - evidence.oracle.loss());
-  const bool holds = ledger.score("loss", share(error, loss_tolerance(evidence)), evidence.step);
-  if (const std::optional<Finding> rows = explain_rows(evidence)) return ledger.reject("loss", *rows);
-  return (holds && counts_match(evidence)) || ledger.reject("loss", explain_loss(evidence));
-}
-
-bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances,
-                        Ledger& ledger) {
-  // An fp64 yardstick has room for this already.
-  const double used = evidence.precision() == Precision::Fp64 ? 0 : tolerances.used_by(errors);
-  if (std::isnan(used) || used <= 1 || used > k) return true;
-  const GradientTolerances redrawn = tolerances.redrawn(evidence);
-  if (redrawn.used_by(errors) > 1) return true;
-  if (evidence.precision() == Precision::Fp32) {
-    tolerances = redrawn;
-    return true;
-  }
-  // A bug can be as small as bf16's tolerance, so the wider one must not give a pass.
-  return ledger.abstain(
-      {.code = "ill-conditioned",
-       .message = cat("the gradients use ", significant(used, 2), " times their tolerance at step ", evidence.step,
-                      ", but one device's own rounding error varies by as much here, so a bug could not be told from "
-                      "it. Use a finer precision, a wider model or a larger batch."),
-       .step = evidence.step});
-}
-
-bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors,
-                     const GradientTolerances& tolerances, Ledger& ledger) {
-  std::vector<std::string> failing;
-  for (const std::string& name : evidence.names) {
-    const GradientTolerances::Entry& tolerance = tolerances.tensors.at(name);
-    const GradientErrors::Entry& error = errors.tensors.at(name);
-    const double used = tolerance.used_by(error);
-    if (!ledger.score("gradients", used, evidence.step, name)) failing.push_back(name);
-    const bool truly_zero = tolerances.is_zero(tolerance);
-    list_error(ledger.verdict, name, share(error.l2, truly_zero ? tolerances.norm : tolerance.norm), used,
-               tolerance.judged());
-  }
-  note_unjudged(ledger);
-  const bool holds = failing.empty() && ledger.score("gradients", tolerances.scale_used_by(errors), evidence.step,
-                                                     "(scale of the whole model)");
-  return holds || ledger.reject("gradients", explain_gradients(evidence, tolerances, failing));
-}
-
-bool check_grad_norm(const Evidence& evidence, Ledger& ledger) {
-  std::map<std::string, double> squares;
-  double total = 0;
-  for (const auto& [name, gradient] : evidence.gradients)
-    total += squares[name] = gradient.to(at::kDouble).square().sum().item<double>();
-  const double norm = std::sqrt(total);
-  const double tolerance = norm_tolerance(evidence.precision()) +
-                           (evidence.subject.native ? 0 : norm_allowance(evidence.gradients, evidence.precision()));
-  std::vector<int> wrong;
-  bool any = false;
+bool check_clipping(const StepReference& reference, const Gaps& gaps, Ledger& ledger) {
+  const Evidence& evidence = reference.evidence();
+  const std::optional<ClipRule> rule = reference.clip_rule(gaps, ledger);
+  if (!rule) return true;
+  const double norm = rule->norm.value_or(subject_norm(gaps));
+  std::map<int, double> wrong;
   for (const trace::Manifest& manifest : evidence.pieces.manifests()) {
-    if (!manifest.clipping) continue;
-    any = true;
-    const double used = share(std::abs(manifest.clipping->norm - norm), tolerance * norm);
-    if (!ledger.score("grad_norm", used, evidence.step)) wrong.push_back(manifest.rank);
+    if (!manifest.clipping || !rule->norm) continue;
+    const double used = share(std::abs(manifest.clipping->norm - norm), rule->tolerance * norm);
+    if (!ledger.score("grad_norm", used, evidence.step)) wrong[manifest.rank] = manifest.clipping->norm;
   }
-  if (!any) ledger.note("grad_norm", "the trace has no clipping norm");
-  return wrong.empty() || ledger.reject("grad_norm", explain_norm(evidence, squares, wrong));
+  wrong.merge(reference.misclipped(norm, rule->tolerance, ledger));
+  return wrong.empty() || ledger.reject("grad_norm", explain_norm(evidence, gaps, norm, wrong));
 }
 
-bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger) {
-  const auto& manifests = evidence.pieces.manifests();
-  const auto reported =
-      std::ranges::find_if(manifests, [](const trace::Manifest& manifest) { return manifest.clipping.has_value(); });
-  double norm = reported == manifests.end() ? 0 : reported->clipping.value_or(trace::Clipping{}).norm;
-  if (reported == manifests.end()) {
-    for (const auto& [name, gradient] : evidence.gradients) norm = std::hypot(norm, l2(gradient));
+bool check_update(StepReference& reference, const Gaps& gaps, Ledger& ledger) {
+  const Evidence& evidence = reference.evidence();
+  const double norm = subject_norm(gaps);
+  Names failing;
+  std::set<int> ranks;
+  for (const std::string& name : evidence.parameters) {
+    UpdateError error = reference.update_error(name, norm);
+    if (ledger.score("update", error.used, evidence.step, name)) continue;
+    failing.push_back(name);
+    ranks.merge(error.ranks);
   }
-  const double lr = evidence.subject.c.workload.optimizer.lr_at(evidence.step);
-  std::vector<std::string> failing;
-  for (const std::string& name : evidence.subject.names(trace::parameter_kind)) {
-    const at::Tensor& before = evidence.parameters.at(name);
-    const at::Tensor after = next.assemble(piece_key(trace::parameter_kind, name));
-    double used = after.equal(before) ? 0 : INFINITY;
-    if (evidence.gradients.contains(name)) {
-      evidence.rerun.absorb(name, before, evidence.gradients.at(name), norm);
-      const at::Tensor error = evidence.rerun.updated(name, before, evidence.step, {}).sub_(after).abs_();
-      used = error.div_(update_tolerance(evidence.precision(), before, lr)).max().item<double>();
-    }
-    if (!ledger.score("update", used, evidence.step, name)) failing.push_back(name);
-  }
-  return failing.empty() || ledger.reject("update", explain_update(evidence, next, failing));
+  if (failing.empty()) return true;
+  const auto [expected, cause] = reference.explain_update(failing, norm);
+  const std::string message = cat(failing.size(), " of ", evidence.parameters.size(), " parameters (",
+                                  printable(some_of(failing)), ") are not what ", expected, " at step ", evidence.step,
+                                  ", on ", numbered("rank", listed(ranks)), ". ", cause);
+  return ledger.reject("update", {"update-mismatch", message, listed(ranks), failing, evidence.step});
 }
 
 }  // namespace isograd::judge

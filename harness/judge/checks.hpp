@@ -1,30 +1,17 @@
 #pragma once
 
-#include "harness/judge/ledger.hpp"
-#include "harness/judge/tolerance.hpp"
+#include "harness/judge/model/subject.hpp"
+#include "harness/judge/reference.hpp"
 
 // Each check scores itself in the ledger. If it fails, it adds the finding and returns false.
 
 namespace isograd::judge {
 
-bool check_coverage(const Subject& subject, Ledger& ledger);
-bool check_init(const Subject& subject, const trace::PieceReader& pieces, Rerun& rerun, Ledger& ledger);
+bool reject_damaged(const trace::Damaged& error, std::optional<int> step, Ledger& ledger);
 
-bool check_baseline(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
-bool check_loss(const Evidence& evidence, Ledger& ledger);
-/// Where one token amplifies rounding, the error is nearly one random number, and one baseline's can be small by luck.
-/// So before a narrow miss counts, one device's error is drawn a few more times.
-bool review_narrow_miss(const Evidence& evidence, const GradientErrors& errors, GradientTolerances& tolerances,
-                        Ledger& ledger);
-bool check_gradients(const GradientEvidence& evidence, const GradientErrors& errors,
-                     const GradientTolerances& tolerances, Ledger& ledger);
-bool check_grad_norm(const Evidence& evidence, Ledger& ledger);
-bool check_update(const Evidence& evidence, const trace::PieceReader& next, Ledger& ledger);
-
-/// As much of one device's own training as check_curve needs.
-FreeRun run_freely(const Case& c, Rerun& rerun);
-/// Records the curve in any case, and judges it only if nothing has failed.
-void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun, Ledger& ledger);
+bool check_gradients(StepReference& reference, const Gaps& gaps, GradientTolerances tolerances, Ledger& ledger);
+bool check_clipping(const StepReference& reference, const Gaps& gaps, Ledger& ledger);
+bool check_update(StepReference& reference, const Gaps& gaps, Ledger& ledger);
 
 void check_participation(const Subject& subject, Ledger& ledger);
 /// Ranks that ran on one GPU, if there are any.

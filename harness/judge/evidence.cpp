@@ -1,63 +1,33 @@
 #include "harness/judge/evidence.hpp"
 
-#include <set>
-
 namespace isograd::judge {
 
-Subject::Subject(fs::path folder, trace::Header header)
-    : folder(std::move(folder)),
-      header(std::move(header)),
-      c(resolve_traced_case(this->folder, this->header.config)),
-      model(c.workload.model),
-      native(this->header.config.value("engine", Json()) == "native") {}
+std::string Evidence::key(const std::string& name) const { return piece_key(kind, name); }
 
-std::vector<trace::Manifest> Subject::manifests(int step) const {
-  std::vector<trace::Manifest> all(c.layout_at(step).world_size());
-  for (int rank = 0; rank < std::ssize(all); ++rank)
-    all[rank] = trace::read_manifest(trace::step_folder(folder, step), rank);
-  return all;
+const Shape& Evidence::shape(const std::string& name) const { return pieces.entries().at(parameter_key(name)).shape; }
+
+at::Tensor Evidence::gradient(const std::string& name, Range span) const {
+  if (!pieces.entries().contains(key(name))) return at::zeros({span.size()}, at::kDouble);
+  return pieces.read(key(name), span).to(at::kDouble);
 }
 
-std::vector<std::vector<trace::Manifest>> Subject::timed_steps() const {
-  if (c.timed_steps == 0) return {};
-  Round round(folder, c);
-  std::ranges::move(round.steps, std::back_inserter(round.warmup));
-  return round.warmup;
+void add_holders(std::set<int>& ranks, const trace::Part& part) {
+  for (const trace::Part::Holder& holder : part.holders) ranks.insert(holder.rank);
 }
 
-std::vector<std::string> Subject::names(const char* kind) const {
-  const bool all = std::string_view(kind) == trace::parameter_kind;
-  std::vector<std::string> result;
-  for (const ParameterSpec& spec : model.parameters) {
-    if (all || c.workload.trains(spec)) result.push_back(spec.name);
+void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const std::string& key) {
+  if (!pieces.entries().contains(key)) return;
+  for (const trace::Part& part : pieces.entries().at(key).parts) add_holders(ranks, part);
+}
+
+void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const std::string& key,
+                 const at::Tensor& marked, int64_t first) {
+  if (!pieces.entries().contains(key) || !marked.any().item<bool>()) return;
+  const auto& [shape, parts] = pieces.entries().at(key);
+  for (const trace::Part& part : parts) {
+    const trace::Region inside = trace::clip(part.region, shape, {first, first + marked.numel()});
+    if (trace::extract(marked.contiguous(), inside, shape, first).any().item<bool>()) add_holders(ranks, part);
   }
-  return result;
-}
-
-Tensors Subject::assemble(const trace::PieceReader& pieces, const char* kind) const {
-  Tensors tensors;
-  for (const std::string& name : names(kind)) tensors[name] = pieces.assemble(piece_key(kind, name));
-  return tensors;
-}
-
-double global_loss(const std::vector<trace::Manifest>& manifests) {
-  double sum = 0;
-  int64_t tokens = 0;
-  for (const trace::Manifest& manifest : manifests) {
-    sum += manifest.loss_sum;
-    tokens += manifest.loss_tokens;
-  }
-  return sum / static_cast<double>(tokens);
-}
-
-std::vector<int> ranks_holding(const trace::PieceReader& pieces, const std::string& key, const at::Tensor& marked) {
-  if (!pieces.entries().contains(key)) return {};
-  std::set<int> ranks;
-  for (const trace::Part& part : pieces.entries().at(key).parts) {
-    if (!trace::extract(marked, part.region).any().item<bool>()) continue;
-    for (const trace::Part::Holder& holder : part.holders) ranks.insert(holder.rank);
-  }
-  return {ranks.begin(), ranks.end()};
 }
 
 }  // namespace isograd::judge

@@ -1,84 +1,77 @@
 #pragma once
 
-#include "harness/bench/round.hpp"
-#include "harness/judge/rerun.hpp"
+#include <functional>
+
 #include "harness/judge/spread.hpp"
+#include "harness/plan/mesh.hpp"
 #include "harness/trace/pieces.hpp"
 
 namespace isograd::judge {
 
 using Names = std::vector<std::string>;
 
-/// A trace, and the case that its header describes.
-struct Subject {
-  Subject(fs::path folder, trace::Header header);
-
-  /// Step `c.steps` holds the last parameters.
-  trace::PieceReader read(int step) const { return {trace::step_folder(folder, step), c.layout_at(step).world_size()}; }
-  /// The manifests alone, of a traced step.
-  std::vector<trace::Manifest> manifests(int step) const;
-  /// For each step of the timed pass, warm-up included, each rank's manifest. Empty if there is no timed pass.
-  std::vector<std::vector<trace::Manifest>> timed_steps() const;
-
-  /// In the model's order.
-  std::vector<std::string> names(const char* kind) const;
-  Tensors assemble(const trace::PieceReader& pieces, const char* kind) const;
-
-  fs::path folder;
-  trace::Header header;
-  Case c;
-  Architecture model;
-  /// The plan's traffic and memory, and copies that are equal by construction, are the native engine's alone.
-  bool native;
+/// A span of one flattened gradient as one device computes it, in fp64 on the CPU.
+struct Slice {
+  const std::string& name;
+  int64_t size;  ///< Of the whole tensor.
+  Range span;
+  at::Tensor oracle;
+  std::vector<at::Tensor> reruns = {};  ///< They differ from the oracle by rounding alone.
 };
 
-/// One step of the subject, beside one device's results from the subject's own parameters.
-struct Evidence {
-  const Subject& subject;
-  Rerun& rerun;
-  int step;
-  const trace::PieceReader& pieces;
-  const Tensors& parameters;
-  Outcome oracle;
-  Outcome baseline;
-  Tensors gradients = {};
-
-  Spread spread() const { return {subject.c.workload, layout()}; }
-  const Layout& layout() const { return subject.c.layout_at(step); }
-  Precision precision() const { return subject.c.workload.precision; }
-};
+/// Computes a step's gradients, and hands them over a slice at a time. A tensor's slices follow each other in order.
+using Visit = std::function<void(const Slice&)>;
+using Gradients = std::function<void(const Visit&)>;
 
 /// Another way of weighing the batch, with the gradients that one device gets from it.
 struct Rival {
   std::string code;
   std::string message;
-  std::function<Tensors()> gradients;
+  Gradients gradients;
 };
 
-/// One step's gradients beside one device's, whatever the model.
-struct GradientEvidence {
+/// Which ranks' copies of a tensor must be equal to the last bit.
+struct Copies {
+  std::optional<Mesh> mesh;
+  /// For each rank, a number that it shares with the ranks that read the same rows. Empty demands equal bits of all.
+  std::vector<int> readers;
+};
+
+/// One step of the subject, whatever the model.
+struct Evidence {
   int step;
   const trace::PieceReader& pieces;
-  const char* kind;
-  Names names;  ///< In the model's order.
-  const Tensors& gradients;
-  const Tensors& oracle;
+  Names parameters;  ///< In the model's order.
+  Names names;       ///< Those with gradients.
+  const char* kind;  ///< Of the gradients' pieces.
   Spread spread;
-  std::function<std::vector<Rival>()> rivals;
-  bool loss_is_right;  ///< False if that is not known.
+  Copies copies;
+  Copies copies_after;         ///< A resume case has another layout after the step.
+  uint64_t seed = 0;           ///< Of the sketches.
+  bool loss_is_right = false;  ///< False if that is not known.
+
+  std::string key(const std::string& name) const;
+  const Shape& shape(const std::string& name) const;
+  /// In fp64. Zero where the subject has none: to an optimizer, no gradient is the nearest thing to that.
+  at::Tensor gradient(const std::string& name, Range span) const;
 };
 
 inline std::string piece_key(const char* kind, const std::string& name) { return kind + ("/" + name); }
+inline std::string parameter_key(const std::string& name) { return piece_key(trace::parameter_kind, name); }
 
-/// Token-weighted. Ranks that repeat each other's rows, as tp ranks do, cancel out.
-double global_loss(const std::vector<trace::Manifest>& manifests);
-
-/// The ranks whose pieces of a tensor hold an element for which `marked` is true.
-std::vector<int> ranks_holding(const trace::PieceReader& pieces, const std::string& key, const at::Tensor& marked);
+/// Adds the ranks that hold an element of a tensor for which `marked`, which starts at element `first`, is true.
+void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const std::string& key,
+                 const at::Tensor& marked, int64_t first = 0);
+/// Adds all that hold any of it.
+void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const std::string& key);
+void add_holders(std::set<int>& ranks, const trace::Part& part);
+inline std::vector<int> listed(const std::set<int>& ranks) { return {ranks.begin(), ranks.end()}; }
 
 inline double l2(const at::Tensor& tensor) { return at::linalg_vector_norm(tensor.to(at::kDouble)).item<double>(); }
 inline double inner_product(const at::Tensor& a, const at::Tensor& b) {
   return at::dot(a.flatten().to(at::kDouble), b.flatten().to(at::kDouble)).item<double>();
 }
+/// Unlike std::max, this keeps a NaN.
+inline void raise_to(double& most, double value) { most = most >= value || std::isnan(most) ? most : value; }
 
 }  // namespace isograd::judge

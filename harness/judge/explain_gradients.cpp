@@ -11,24 +11,61 @@ std::string factor_text(double factor) {
   return std::abs(factor - 1) < 0.01 || std::abs(factor) < 0.01 ? significant(factor, 7) : fixed(factor, 3);
 }
 
-/// The best multiple of a candidate, and what is left over.
+/// The best multiple of a candidate for some of the subject's values, and what is left over.
 struct Fit {
-  double factor = 0;
-  double residual = INFINITY;
-  double size = 0;  ///< Of that multiple.
-};
+  Fit() = default;
+  explicit Fit(const Pairing::Pair& pair)
+      : along(inner_product(pair.subject, pair.oracle)), squares(inner_product(pair.oracle, pair.oracle)) {
+    residual = l2(pair.subject.sub(pair.oracle, factor()));
+  }
 
-Fit fit(const Tensors& subject, const Tensors& candidate, const Names& names) {
+  /// What is left is kept beside each part's own factor. From the sums alone, it would be lost to cancellation.
+  void add(const Fit& other) {
+    const Fit own = *this;
+    along += other.along;
+    squares += other.squares;
+    const auto left = [&](const Fit& part) {
+      return std::hypot(part.residual, (part.factor() - factor()) * std::sqrt(part.squares));
+    };
+    residual = std::hypot(left(own), left(other));
+  }
+
+  double factor() const { return squares > 0 ? along / squares : 0; }
+  /// Of that multiple.
+  double size() const { return std::abs(factor()) * std::sqrt(squares); }
+
   double along = 0;
   double squares = 0;
-  for (const std::string& name : names) {
-    along += inner_product(subject.at(name), candidate.at(name));
-    squares += inner_product(candidate.at(name), candidate.at(name));
-  }
-  Fit result{along / squares, 0, std::abs(along) / std::sqrt(squares)};
-  for (const std::string& name : names)
-    result.residual = std::hypot(result.residual, l2(subject.at(name) - candidate.at(name) * result.factor));
-  return result;
+  double residual = 0;
+};
+
+/// Where one gradient is off.
+struct Damage {
+  std::set<int> non_finite;  ///< Ranks.
+  std::set<int> ranks;
+  int64_t elements = 0;
+  std::string first;  ///< The first such element and its values, in words.
+};
+
+/// Fits each of the subject's gradients. `look` also gets each slice's elements.
+template <class Look>
+std::map<std::string, Fit> fit_each(const Evidence& evidence, const Gradients& candidate, Look look) {
+  std::map<std::string, Fit> fits;
+  std::optional<Pairing> pairing;
+  candidate([&](const Slice& slice) {
+    if (slice.span.begin == 0 || !pairing) pairing.emplace(evidence, slice.name);
+    const Pairing::Pair elements = pairing->elements(slice);
+    look(slice, *pairing, elements);
+    if (!pairing->is_sketched()) fits[slice.name].add(Fit(elements));
+    if (pairing->is_sketched() && slice.span.end == slice.size) fits[slice.name] = Fit(pairing->sketches());
+  });
+  return fits;
+}
+
+Fit sum_of(const std::map<std::string, Fit>& fits) {
+  Fit sum;
+  for (const auto& [name, fit] : fits) sum.add(fit);
+  return sum;
 }
 
 std::string cause_of_factor(const Spread& spread, double factor) {
@@ -43,11 +80,20 @@ std::string cause_of_factor(const Spread& spread, double factor) {
 
 class Explainer {
  public:
-  Explainer(const GradientEvidence& evidence, const GradientTolerances& tolerances, const Names& failing)
-      : evidence_(evidence),
+  Explainer(StepReference& reference, const Gaps& gaps, const GradientTolerances& tolerances, const Names& failing)
+      : reference_(reference),
+        evidence_(reference.evidence()),
+        gaps_(gaps),
         tolerances_(tolerances),
-        all_(evidence.names),
-        failing_(failing.empty() ? all_ : failing) {}
+        all_(evidence_.names),
+        failing_(failing.empty() ? all_ : failing) {
+    for (const std::string& name : failing_) damage_[name];
+    fits_ = fit_each(evidence_, reference.gradients(/*with_reruns=*/false),
+                     [&](const Slice& slice, const Pairing& pairing, const Pairing::Pair& elements) {
+                       if (!damage_.contains(slice.name)) return;
+                       pairing.is_sketched() ? locate_in_sketches(slice, pairing) : locate(slice, elements);
+                     });
+  }
 
   Finding explain() const {
     if (auto finding = non_finite()) return *finding;
@@ -61,27 +107,53 @@ class Explainer {
     return {code, message, std::move(ranks), failing_, evidence_.step};
   }
 
-  at::Tensor error_of(const std::string& name) const {
-    return evidence_.gradients.at(name) - evidence_.oracle.at(name);
+  double error_of(const std::string& name) const { return gaps_.at(name).subject.l2(); }
+
+  void locate(const Slice& slice, const Pairing::Pair& elements) {
+    Damage& damage = damage_.at(slice.name);
+    const std::string key = evidence_.key(slice.name);
+    add_holders(damage.non_finite, evidence_.pieces, key, elements.subject.isfinite().logical_not(), slice.span.begin);
+    const at::Tensor errors = (elements.subject - elements.oracle).abs_();
+    const at::Tensor off = errors.gt(tolerances_.tensors.at(slice.name).element);
+    add_holders(damage.ranks, evidence_.pieces, key, off, slice.span.begin);
+    const auto count = off.sum().item<int64_t>();
+    if (std::exchange(damage.elements, damage.elements + count) > 0 || count == 0) return;
+    const auto index = errors.argmax().item<int64_t>();
+    damage.first = cat("number ", slice.span.begin + index, " on ", numbered("rank", listed(damage.ranks)), ": ",
+                       significant(elements.subject[index].item<double>(), 6), " for ",
+                       significant(elements.oracle[index].item<double>(), 6));
   }
 
-  template <class Mark>
-  std::vector<int> ranks_where(Mark mark) const {
-    std::set<int> ranks;
-    for (const std::string& name : failing_) {
-      for (const int rank : ranks_holding(evidence_.pieces, piece_key(evidence_.kind, name), mark(name)))
-        ranks.insert(rank);
+  void locate_in_sketches(const Slice& slice, const Pairing& pairing) {
+    if (slice.span.end < slice.size) return;
+    Damage& damage = damage_.at(slice.name);
+    const std::vector<trace::Part>& parts = evidence_.pieces.entries().at(evidence_.key(slice.name)).parts;
+    const double tolerance = tolerances_.tensors.at(slice.name).l2;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const double error = l2(pairing.part_sketches()[i].subject - pairing.part_sketches()[i].oracle);
+      if (!std::isfinite(error + parts[i].sketched().squares)) add_holders(damage.non_finite, parts[i]);
+      if (error > tolerance / std::sqrt(parts.size())) add_holders(damage.ranks, parts[i]);
     }
-    return {ranks.begin(), ranks.end()};
+    // One wrong element enters every entry of a sketch, with one sign or the other.
+    const at::Tensor sizes = (pairing.sketches().subject - pairing.sketches().oracle).abs_();
+    const double size = l2(sizes);
+    const bool is_one = size > k * tolerance && l2(sizes - sizes.mean()) <= std::max(tolerance, 1e-9 * size);
+    damage.elements = is_one ? 1 : slice.size;
+    damage.first = cat("on ", numbered("rank", listed(damage.ranks)), ", by ", significant(size, 3));
+  }
+
+  std::vector<int> ranks_with(std::set<int> Damage::* kind) const {
+    std::set<int> ranks;
+    for (const auto& [name, damage] : damage_) ranks.insert((damage.*kind).begin(), (damage.*kind).end());
+    return listed(ranks);
   }
 
   std::optional<Finding> non_finite() const {
-    const auto mark = [&](const std::string& name) { return evidence_.gradients.at(name).isfinite().logical_not(); };
     Names names;
     std::ranges::copy_if(failing_, std::back_inserter(names),
-                         [&](const std::string& name) { return mark(name).any().item<bool>(); });
+                         [&](const std::string& name) { return !damage_.at(name).non_finite.empty(); });
     if (names.empty()) return std::nullopt;
-    const std::vector<int> ranks = ranks_where(mark);
+    const std::vector<int> ranks = ranks_with(&Damage::non_finite);
     return Finding{"non-finite",
                    cat(names.size(), " of ", all_.size(), " gradients hold NaN or infinity at step ", evidence_.step,
                        " (", some_of(names), "), on ", numbered("rank", ranks), ", where one device's are finite."),
@@ -91,25 +163,26 @@ class Explainer {
   /// One factor for the whole model, of the right gradient or of another weighing of the rows. The closest wins.
   std::optional<Finding> whole_model() const {
     double unexplained = 0;
-    for (const std::string& name : all_) unexplained = std::hypot(unexplained, l2(error_of(name)));
+    for (const std::string& name : all_) unexplained = std::hypot(unexplained, error_of(name));
     std::optional<Finding> best;
     double to_beat = unexplained * 0.8;
     const auto wins = [&](const Fit& candidate) {
-      const bool better = candidate.residual <= k * tolerances_.scale * candidate.size && candidate.residual < to_beat;
+      const bool better =
+          candidate.residual <= k * tolerances_.scale * candidate.size() && candidate.residual < to_beat;
       if (better) to_beat = candidate.residual * 0.8;
       return better;
     };
-    if (const Fit plain = fit(evidence_.gradients, evidence_.oracle, all_); wins(plain) && plain.factor != 0) {
-      best = found("gradient-scale", cat("all ", all_.size(), " gradients are ", factor_text(plain.factor),
+    if (const Fit plain = sum_of(fits_); wins(plain) && plain.factor() != 0) {
+      best = found("gradient-scale", cat("all ", all_.size(), " gradients are ", factor_text(plain.factor()),
                                          " times the reference's at step ", evidence_.step, '.',
-                                         cause_of_factor(evidence_.spread, plain.factor)));
+                                         cause_of_factor(evidence_.spread, plain.factor())));
       best->tensors = all_;
     }
-    for (const Rival& rival : evidence_.rivals()) {
-      const Fit other = fit(evidence_.gradients, rival.gradients(), all_);
+    for (const Rival& rival : reference_.rivals()) {
+      const Fit other = sum_of(fit_each(evidence_, rival.gradients, [](const auto&...) {}));
       if (!wins(other)) continue;
       best = found(rival.code, cat("the gradients at step ", evidence_.step, " are",
-                                   near(other.factor, 1) ? "" : cat(' ', factor_text(other.factor), " times"),
+                                   near(other.factor(), 1) ? "" : cat(' ', factor_text(other.factor()), " times"),
                                    " those of ", rival.message, '.'));
     }
     return best;
@@ -123,16 +196,16 @@ class Explainer {
     std::map<int, std::vector<double>> by_chunk;
     for (const std::string& name : failing_) {
       const GradientTolerances::Entry& tolerance = tolerances_.tensors.at(name);
-      const Fit own = fit(evidence_.gradients, evidence_.oracle, {name});
-      const bool pure = own.factor != 0 && own.residual <= tolerance.l2 * std::abs(own.factor) &&
-                        own.residual < l2(error_of(name)) / 2;
+      const Fit& own = fits_.at(name);
+      const bool pure = own.factor() != 0 && own.residual <= tolerance.l2 * std::abs(own.factor()) &&
+                        own.residual < error_of(name) / 2;
       // A weight that two stages share is the sum of two parts, which can have different factors.
       const bool mixed = spread.shared.contains(name);
       if (!pure && (mixed || !tolerance.judged())) continue;
       if (!pure) return std::nullopt;
       scaled.push_back(name);
-      factors.push_back(own.factor);
-      by_chunk[spread.part_of.at(name)].push_back(own.factor);
+      factors.push_back(own.factor());
+      by_chunk[spread.part_of.at(name)].push_back(own.factor());
     }
     if (scaled.empty()) return std::nullopt;
     if (2 * scaled.size() > all_.size() / static_cast<size_t>(spread.parts)) {
@@ -177,32 +250,27 @@ class Explainer {
   }
 
   Finding facts() const {
-    const auto off = [&](const std::string& name) {
-      return error_of(name).abs().gt(tolerances_.tensors.at(name).element);
-    };
-    const std::vector<int> ranks = ranks_where(off);
-    const std::vector<int> holders =
-        ranks_where([&](const std::string& name) { return at::ones_like(evidence_.gradients.at(name), at::kBool); });
+    const std::vector<int> ranks = ranks_with(&Damage::ranks);
+    std::set<int> holders;
     int64_t wrong = 0;
-    for (const std::string& name : failing_) wrong += off(name).sum().item<int64_t>();
+    for (const auto& [name, damage] : damage_) {
+      add_holders(holders, evidence_.pieces, evidence_.key(name));
+      wrong += damage.elements;
+    }
     const std::string worst = std::ranges::max(
-        failing_, {}, [&](const std::string& name) { return l2(error_of(name)) / tolerances_.tensors.at(name).l2; });
-    const at::Tensor& subject = evidence_.gradients.at(worst);
+        failing_, {}, [&](const std::string& name) { return error_of(name) / tolerances_.tensors.at(name).l2; });
 
     std::string message = cat(failing_.size(), " of ", all_.size(), " gradients differ from the reference's at step ",
                               evidence_.step, " (", some_of(failing_), "). ");
     if (wrong == 1) {
-      const auto index = error_of(worst).abs().argmax().item<int64_t>();
-      message += cat("A single element is off, number ", index, " on ", numbered("rank", ranks), ": ",
-                     significant(subject.flatten()[index].item<double>(), 6), " for ",
-                     significant(evidence_.oracle.at(worst).flatten()[index].item<double>(), 6),
-                     ". Suspect corrupted memory or a link.");
+      const auto hit = std::ranges::find_if(damage_, [](const auto& entry) { return entry.second.elements > 0; });
+      message += cat("A single element is off, ", hit->second.first, ". Suspect corrupted memory or a link.");
       return found("gradient-mismatch", message, ranks);
     }
-    message += l2(subject) == 0
+    message += gaps_.at(worst).subject_squares == 0
                    ? cat(worst, " is all zero. ")
                    : cat("The worst, ", worst, ", is off by ",
-                         significant(l2(error_of(worst)) / tolerances_.tensors.at(worst).norm, 2), " of its norm. ");
+                         significant(error_of(worst) / tolerances_.tensors.at(worst).norm, 2), " of its norm. ");
     message += "No constant factor, part of the batch or weighing of its pieces fits. ";
     if (!ranks.empty() && ranks.size() < holders.size()) {
       message += cat("The errors are only in the pieces of ", numbered("rank", ranks),
@@ -218,17 +286,21 @@ class Explainer {
     return found("gradient-mismatch", message, ranks);
   }
 
-  const GradientEvidence& evidence_;
+  StepReference& reference_;
+  const Evidence& evidence_;
+  const Gaps& gaps_;
   const GradientTolerances& tolerances_;
   Names all_;
   Names failing_;
+  std::map<std::string, Damage> damage_;
+  std::map<std::string, Fit> fits_;
 };
 
 }  // namespace
 
-Finding explain_gradients(const GradientEvidence& evidence, const GradientTolerances& tolerances,
-                          const std::vector<std::string>& failing) {
-  return Explainer(evidence, tolerances, failing).explain();
+Finding explain_gradients(StepReference& reference, const Gaps& gaps, const GradientTolerances& tolerances,
+                          const Names& failing) {
+  return Explainer(reference, gaps, tolerances, failing).explain();
 }
 
 }  // namespace isograd::judge

@@ -50,7 +50,28 @@ bool Ledger::abstain(Finding finding) {
   return false;
 }
 
+bool Ledger::doubt(const std::vector<std::string>& tensors, int step) {
+  if (!doubt_.step) doubt_.step = step;
+  for (const std::string& name : tensors) {
+    if (std::ranges::count(doubt_.tensors, name) == 0) doubt_.tensors.push_back(name);
+  }
+  return true;
+}
+
+void Ledger::close_doubt() {
+  if (!doubt_.step) return;
+  doubt_.message = cat("the sketches of ", count_of(std::ssize(doubt_.tensors), "gradient"), " (",
+                       some_of(doubt_.tensors), ") are too near their tolerance to decide, first at step ",
+                       *doubt_.step, ". Train again, and write those whole.");
+  if (Check& check = find("gradients"); check.status != CheckStatus::Fail)
+    check = {.name = check.name, .note = "its sketches cannot decide"};
+  doubt_.warning = failed();
+  abstained_ = abstained_ || !failed();
+  verdict.findings.push_back(doubt_);
+}
+
 Verdict Ledger::close() {
+  close_doubt();
   bool any_failed = false;
   for (Check& check : verdict.checks) {
     any_failed = any_failed || check.status == CheckStatus::Fail;

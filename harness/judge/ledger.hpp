@@ -17,6 +17,8 @@ class Ledger {
   bool reject(const std::string& check, Finding finding);
   /// The evidence can show neither a pass nor a fault. Returns false, like reject.
   bool abstain(Finding finding);
+  /// The sketches of these gradients can show neither. Returns true, since the other checks can go on.
+  bool doubt(const std::vector<std::string>& tensors, int step);
   /// For a check that is not run, the reason; for any other, a remark.
   void note(const std::string& check, const std::string& text) { find(check).note = text; }
 
@@ -28,7 +30,10 @@ class Ledger {
  private:
   Check& find(const std::string& check);
 
+  void close_doubt();
+
   bool abstained_ = false;
+  Finding doubt_{.code = "sketch-undecided", .message = {}};
 };
 
 }  // namespace isograd::judge

@@ -1,29 +1,54 @@
 // isograd-judge TRACE          prints the verdict of one trace as JSON; exits 0 on a pass, 1 on a failure, else 3.
-// isograd-judge --serve LOCK   answers each line of input, a trace's path as a JSON string, with a line of JSON. It
-//                              holds LOCK while it works, which keeps it out of timed passes.
+// isograd-judge --serve LOCK   answers each line of input, a trace's path as a JSON string, with a line of JSON,
+//                              and before that with lines of progress. It holds LOCK while it works, which keeps it
+//                              out of timed passes, and spills to LOCK's folder.
+
+#include <ATen/DeviceAccelerator.h>
+#include <unistd.h>
 
 #include <iostream>
+#include <mutex>
 
 #include "harness/judge/judge.hpp"
+#include "harness/plan/judge_plan.hpp"
 #include "harness/support/system.hpp"
 #include "harness/support/text.hpp"
 
 namespace isograd {
 namespace {
 
-Verdict judge_or_explain(const fs::path& folder) {
+using Say = void (*)(const std::string&);
+
+Verdict judge_or_explain(const fs::path& folder, const fs::path& scratch, Say say) {
+  constexpr double quiet_seconds = 10;
+  std::mutex mutex;
+  double said_at = seconds_now();
+  const auto progress = [&](const std::string& text) {
+    const std::scoped_lock lock(mutex);
+    if (seconds_now() - said_at < quiet_seconds) return;
+    said_at = seconds_now();
+    say(text);
+  };
   try {
-    return judge::judge_trace(folder);
+    return judge::judge_trace(folder, {spill_folder(scratch), progress});
   } catch (const std::exception& error) {
     return Verdict::without_evidence(Status::Error, {"judge-failed", printable(split(error.what(), '\n').front())});
   }
 }
 
+/// The next case's ranks need it, however this one ended.
+void give_memory_back() {
+  if (const auto type = at::getAccelerator(); type && at::getDeviceAllocator(*type)->initialized())
+    at::accelerator::emptyCache();
+}
+
 void serve(const fs::path& lock_path) {
+  const Say say = [](const std::string& text) { std::cout << dump({{"progress", text}}) << '\n' << std::flush; };
   for (std::string line; std::getline(std::cin, line);) {
     const FileLock lock(lock_path);
     const double start = seconds_now();
-    const Verdict verdict = judge_or_explain(Json::parse(line).get<std::string>());
+    const Verdict verdict = judge_or_explain(Json::parse(line).get<std::string>(), lock_path.parent_path(), say);
+    give_memory_back();
     std::cout << dump({{"seconds", seconds_now() - start}, {"verdict", encode(verdict)}}) << '\n' << std::flush;
   }
 }
@@ -38,7 +63,9 @@ ExitStatus run(const std::vector<std::string>& arguments) {
     std::cerr << "usage: isograd-judge TRACE\n";
     return ExitStatus::BadUsage;
   }
-  const Verdict verdict = judge_or_explain(arguments[0]);
+  const fs::path trace = arguments[0];
+  const Verdict verdict = judge_or_explain(trace, access(trace.c_str(), W_OK) == 0 ? trace : fs::temp_directory_path(),
+                                           [](const std::string& text) { std::cerr << text << '\n'; });
   std::cout << dump(encode(verdict), 1) << '\n';
   if (verdict.status == Status::Pass) return ExitStatus::AsExpected;
   return verdict.status == Status::Fail ? ExitStatus::Failed : ExitStatus::NoVerdict;

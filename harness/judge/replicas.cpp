@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "harness/support/slices.hpp"
+
 namespace isograd::judge {
 namespace {
 
@@ -39,13 +41,22 @@ bool compare_overlaps(const trace::PieceReader& pieces, const std::string& key, 
   int64_t held = 0;
   for (const trace::Part& part : entry.parts) held += part.region.range.size();
   if (held == elements(entry.shape)) return true;
-  const at::Tensor whole = pieces.assemble(key);
+  // First parameters that are digests are each held to the reference's.
+  const auto has_values = [](const trace::Part& part) {
+    return std::ranges::any_of(part.holders, [](const trace::Part::Holder& holder) { return !holder.crc32; });
+  };
+  if (!std::ranges::all_of(entry.parts, has_values)) return true;
   bool agree = true;
-  for (const trace::Part& part : entry.parts) {
-    if (trace::digest(trace::extract(whole, part.region)) == trace::digest(pieces.values(key, part, part.region)))
-      continue;
-    agree = false;
-    for (const trace::Part::Holder& holder : part.holders) found.ranks.insert(holder.rank);
+  for (const Range& span : slices_of({0, elements(entry.shape)})) {
+    const at::Tensor all = pieces.read(key, span);
+    for (const trace::Part& part : entry.parts) {
+      const trace::Region inside = trace::clip(part.region, entry.shape, span);
+      if (trace::digest(trace::extract(all, inside, entry.shape, span.begin)) ==
+          trace::digest(pieces.values(key, part, inside)))
+        continue;
+      agree = false;
+      add_holders(found.ranks, part);
+    }
   }
   return agree;
 }
@@ -68,18 +79,19 @@ std::string likely_cause(const Disagreement& found, const std::string& kind, siz
 double redundant_distance(const trace::PieceReader& pieces, const std::string& key, const trace::Part& part,
                           const std::vector<int>& readers) {
   std::map<int, std::set<uint32_t>> by_rows;
-  std::map<uint32_t, at::Tensor> values;
+  std::map<uint32_t, const trace::Part::Holder*> writers;
   for (const trace::Part::Holder& holder : part.holders) {
     const uint32_t digest = pieces.digest_of(key, holder);
     by_rows[readers.at(holder.rank)].insert(digest);
-    if (!holder.crc32) values[digest] = pieces.values(key, holder);
+    if (!holder.crc32) writers[digest] = &holder;
   }
   double distance = 0;
   for (const auto& [rows, digests] : by_rows) {
     if (digests != by_rows.begin()->second) return INFINITY;
     for (const uint32_t digest : digests) {
-      if (!values.contains(digest)) return INFINITY;
-      const double own = l2(values[digest] - values.begin()->second);
+      if (!writers.contains(digest)) return INFINITY;
+      if (digest == writers.begin()->first) continue;
+      const double own = l2(pieces.values(key, *writers[digest]) - pieces.values(key, *writers.begin()->second));
       distance = std::isnan(own) ? INFINITY : std::max(distance, own);
     }
   }
@@ -88,25 +100,32 @@ double redundant_distance(const trace::PieceReader& pieces, const std::string& k
 
 }  // namespace
 
-bool Replicas::check_gradients(const trace::PieceReader& pieces, const char* kind, const Names& names,
-                               const Ranks& ranks, const GradientTolerances& tolerances, int step, Ledger& ledger) {
+bool Replicas::check_first_parameters(const Evidence& evidence, Ledger& ledger) {
+  const auto none = [](const std::string&) { return 0.0; };
+  return check(evidence.pieces, trace::parameter_kind, evidence.parameters, evidence.copies, none, 0, ledger);
+}
+
+bool Replicas::check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {
   // One yardstick, since these copies share all but the last roundings.
-  return check(
-      pieces, kind, names, ranks, [&](const std::string& name) { return tolerances.tensors.at(name).l2 / k; }, step,
-      ledger);
+  const auto slack = [&](const std::string& name) { return tolerances.tensors.at(name).l2 / k; };
+  return check(evidence.pieces, evidence.kind, evidence.names, evidence.copies, slack, evidence.step, ledger);
 }
 
-bool Replicas::check_parameters(const trace::PieceReader& pieces, const Names& names, const Ranks& ranks,
-                                const Tensors& before, int step, Ledger& ledger) {
+bool Replicas::check_updated_parameters(StepReference& reference, Ledger& ledger) {
+  const Evidence& evidence = reference.evidence();
   const auto slack = [&](const std::string& name) {
-    if (!drifting_ || !before.contains(name)) return 0.0;
-    return drift_tolerance(travelled_[name] +=
-                           l2(pieces.assemble(piece_key(trace::parameter_kind, name)) - before.at(name)));
+    if (!drifting_) return 0.0;
+    double moved = 0;
+    for (const Range& span : slices_of({0, elements(evidence.shape(name))}))
+      moved =
+          std::hypot(moved, l2(reference.after().read(parameter_key(name), span) - reference.parameter(name, span)));
+    return drift_tolerance(travelled_[name] += moved);
   };
-  return check(pieces, trace::parameter_kind, names, ranks, slack, step, ledger);
+  return check(reference.after(), trace::parameter_kind, evidence.parameters, evidence.copies_after, slack,
+               evidence.step + 1, ledger);
 }
 
-bool Replicas::check(const trace::PieceReader& pieces, const char* kind, const Names& names, const Ranks& ranks,
+bool Replicas::check(const trace::PieceReader& pieces, const char* kind, const Names& names, const Copies& ranks,
                      const Slack& slack, int step, Ledger& ledger) {
   Disagreement found;
   for (const std::string& name : names) {

@@ -2,9 +2,7 @@
 
 #include <functional>
 
-#include "harness/judge/ledger.hpp"
-#include "harness/judge/tolerance.hpp"
-#include "harness/plan/mesh.hpp"
+#include "harness/judge/reference.hpp"
 
 namespace isograd::judge {
 
@@ -15,22 +13,14 @@ namespace isograd::judge {
 /// they may differ by rounding, and their parameters by what that does to an update.
 class Replicas {
  public:
-  struct Ranks {
-    std::optional<Mesh> mesh;
-    /// For each rank, a number that it shares with the ranks that read the same rows. Empty demands equal bits.
-    std::vector<int> readers;
-  };
-
-  bool check_gradients(const trace::PieceReader& pieces, const char* kind, const Names& names, const Ranks& ranks,
-                       const GradientTolerances& tolerances, int step, Ledger& ledger);
-  /// `before` holds the previous step's parameters, if there is one.
-  bool check_parameters(const trace::PieceReader& pieces, const Names& names, const Ranks& ranks, const Tensors& before,
-                        int step, Ledger& ledger);
+  bool check_first_parameters(const Evidence& evidence, Ledger& ledger);
+  bool check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger);
+  bool check_updated_parameters(StepReference& reference, Ledger& ledger);
 
  private:
   /// The L2 distance that copies of a tensor may have.
   using Slack = std::function<double(const std::string& name)>;
-  bool check(const trace::PieceReader& pieces, const char* kind, const Names& names, const Ranks& ranks,
+  bool check(const trace::PieceReader& pieces, const char* kind, const Names& names, const Copies& ranks,
              const Slack& slack, int step, Ledger& ledger);
 
   bool drifting_ = false;

@@ -17,6 +17,8 @@ Spread::Spread(const Workload& workload, const Layout& layout)
       microbatches(layout.microbatches),
       parts(layout.pp * layout.chunks),
       part_noun(layout.chunks > 1 ? "chunk" : "stage") {
+  const Mesh mesh(layout);
+  for (int rank = 0; rank < layout.world_size(); ++rank) stage_of_rank.push_back(mesh.index(rank, Axis::Pp));
   const Architecture model(workload.model);
   const std::vector<Range> chunks = chunk_segments(workload, layout);
   for (int part = 0; part < parts; ++part) {

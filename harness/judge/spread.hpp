@@ -24,6 +24,7 @@ struct Spread {
   // A pipeline's parts: its stages, or its chunks.
   int parts = 1;
   std::string part_noun = "stage";
+  std::vector<int> stage_of_rank;
   std::map<std::string, int> part_of;  ///< Where each parameter is first used.
   std::set<std::string> shared;        ///< Parameters that two parts use.
 };

@@ -1,73 +1,36 @@
 #include "harness/judge/tolerance.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <cmath>
 
 namespace isograd::judge {
-namespace {
 
-GradientTolerances::Rounding rounding_of(const Evidence& evidence) {
-  const Precision precision = evidence.precision();
-  const Layout& layout = evidence.layout();
-  return {yardstick_scale(precision),
-          gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
-                         static_cast<double>(layout.dp()) * layout.passes() * layout.tp),
-          master_eps(precision), /*zeros_cancel=*/true};
-}
-
-/// In fp64, each moved by up to this share of itself.
-Tensors nudge(const Tensors& parameters, double unit, uint64_t seed) {
-  at::Generator random = at::detail::createCPUGenerator(seed);
-  Tensors nudged;
-  for (const auto& [name, parameter] : parameters)
-    nudged[name] = at::empty_like(parameter, at::kDouble).uniform_(1 - unit, 1 + unit, random).mul_(parameter);
-  return nudged;
-}
-
-/// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
-/// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
-double rounding_sensitivity(const Evidence& evidence) {
-  const double unit = (evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps) / 2;
-  const Outcome moved = evidence.rerun.oracle(nudge(evidence.parameters, unit, /*seed=*/0), evidence.step, {});
-  double distance = 0;
-  double norm = 0;
-  for (const auto& [name, oracle] : evidence.oracle.gradients) {
-    distance = std::hypot(distance, l2(moved.gradients.at(name) - oracle));
-    norm = std::hypot(norm, l2(oracle));
-  }
-  return share(distance, norm);
-}
-
-}  // namespace
-
-double baseline_limit(const Evidence& evidence, double error) {
-  const double cap = baseline_cap(evidence.precision());
-  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can.
-  return error > cap ? std::max(cap, k * rounding_sensitivity(evidence)) : cap;
-}
-
-double norm_allowance(const Tensors& gradients, Precision precision) {
+double norm_allowance(const Evidence& evidence, Precision precision) {
   double squares = 0;
   double lost = 0;
-  for (const auto& [name, gradient] : gradients) {
-    const at::Tensor narrow = gradient.to(at::kFloat);
-    const double exact = l2(narrow);
-    squares += exact * exact;
+  const auto add = [&](const trace::Sketched& size) {
+    const double exact = std::sqrt(size.squares);
+    squares += size.squares;
     // Each tensor's error counts in full, since errors that cancel here need not cancel in the subject's shards.
-    lost += exact * std::abs(at::linalg_vector_norm(narrow).item<double>() - exact);
+    lost += exact * std::abs(size.norm - exact);
+  };
+  for (const std::string& name : evidence.names) {
+    const std::string key = evidence.key(name);
+    if (evidence.pieces.is_sketched(key)) {
+      for (const trace::Part& part : evidence.pieces.entries().at(key).parts) add(part.sketched());
+    } else if (evidence.pieces.entries().contains(key)) {
+      const at::Tensor narrow = evidence.pieces.assemble(key).to(at::kFloat);
+      add({trace::sum_of_squares(narrow), at::linalg_vector_norm(narrow).item<double>()});
+    }
   }
   return k * share(lost, squares) * yardstick_scale(precision);
 }
 
-double loss_tolerance(const Evidence& evidence) {
-  const double loss = evidence.oracle.loss();
+double loss_tolerance(Precision precision, const at::Tensor& oracle, const at::Tensor& baseline, int64_t tokens) {
+  const at::Tensor errors = baseline - oracle;
   // Token errors can cancel in the baseline's mean, so the yardstick is at least the mean's standard error.
-  const double standard_error =
-      l2(evidence.baseline.token_losses - evidence.oracle.token_losses) / static_cast<double>(evidence.oracle.tokens());
-  const double yardstick =
-      std::max(std::abs(evidence.baseline.loss() - loss), standard_error) * yardstick_scale(evidence.precision());
-  return std::max(k * yardstick, 4 * master_eps(evidence.precision()) * std::abs(loss));
+  const double yardstick = std::max(std::abs(errors.sum().item<double>()), l2(errors)) * yardstick_scale(precision);
+  return std::max(k * yardstick, 4 * master_eps(precision) * std::abs(oracle.sum().item<double>())) /
+         static_cast<double>(tokens);
 }
 
 double curve_tolerance(Precision precision, double loss, double token_gap) {
@@ -76,6 +39,16 @@ double curve_tolerance(Precision precision, double loss, double token_gap) {
 
 at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr) {
   return parameter.abs().to(at::kDouble).mul_(4).add_(256 * lr).mul_(master_eps(precision));
+}
+
+/// By Cauchy-Schwarz, over the weights that the two moments give to each step's gradient.
+double longest_adam_step(int count) {
+  constexpr double beta1 = OptimizerSettings::beta1;
+  constexpr double beta2 = OptimizerSettings::beta2;
+  constexpr double ratio = beta1 * beta1 / beta2;
+  const double first = (1 - beta1) / (1 - std::pow(beta1, count));
+  const double second = (1 - beta2) / (1 - std::pow(beta2, count));
+  return first * std::sqrt((1 - std::pow(ratio, count)) / (1 - ratio) / second);
 }
 
 at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
@@ -93,91 +66,78 @@ at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, c
   return at::where(error.eq(0), 0.0, error / (usual + k * yardstick));
 }
 
-GradientErrors::GradientErrors(const GradientEvidence& evidence) {
-  for (const std::string& name : evidence.names) {
-    const at::Tensor& oracle = evidence.oracle.at(name);
-    const at::Tensor error = evidence.gradients.at(name) - oracle;
-    tensors[name] = {l2(error), error.abs().max().item<double>()};
-    along_oracle += inner_product(error, oracle);
-  }
-}
-
-GradientTolerances::GradientTolerances(const Evidence& evidence)
-    : GradientTolerances(evidence.oracle.gradients, {&evidence.baseline.gradients}, rounding_of(evidence)) {}
-
-GradientTolerances::GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns,
-                                       const Rounding& rounding) {
-  for (const auto& [name, gradient] : oracle) {
-    tensors[name] = {l2(gradient), 0, 0};
-    norm = std::hypot(norm, tensors[name].norm);
-  }
-  // Unlike std::max, this keeps a NaN.
-  const auto raise = [](double& most, double value) { most = most >= value || std::isnan(most) ? most : value; };
+GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& rounding) : scale(4 * rounding.master_eps) {
+  std::vector<Distance> reruns;
   double largest_rms = 0;
-  scale = 4 * rounding.master_eps;
-  for (const Tensors* rerun : reruns) {
-    double distance = 0;
-    double along_oracle = 0;
-    for (auto& [name, entry] : tensors) {
-      const at::Tensor error = rerun->at(name) - oracle.at(name);
-      const double own = l2(error);
-      raise(entry.l2, own);
-      raise(entry.element, error.abs().max().item<double>());
-      raise(largest_rms, own / std::sqrt(static_cast<double>(error.numel())));
-      distance = std::hypot(distance, own);
-      along_oracle += inner_product(error, oracle.at(name));
+  for (const auto& [name, tensor] : gaps) {
+    Entry& entry = tensors[name] = {tensor.norm(), 0, 0};
+    norm = std::hypot(norm, entry.norm);
+    reruns.resize(tensor.reruns.size());
+    for (size_t i = 0; i < reruns.size(); ++i) {
+      const Distance& own = tensor.reruns[i];
+      raise_to(entry.l2, own.l2());
+      raise_to(entry.element, own.element);
+      raise_to(largest_rms, own.l2() / std::sqrt(static_cast<double>(tensor.size)));
+      reruns[i].squares += own.squares;
+      reruns[i].along += own.along;
     }
-    raise(baseline_error, share(distance, norm));
+  }
+  for (const Distance& rerun : reruns) {
+    raise_to(baseline_error, share(rerun.l2(), norm));
     // Rounding usually lies across the gradient, and then barely changes its scale. When a few tokens dominate, as
     // late in training, it lies along it, and the rerun's own scale is nearly a whole yardstick off.
-    raise(scale, (share(distance, norm) + share(std::abs(along_oracle), norm * norm)) * rounding.to_yardstick);
+    raise_to(scale, (share(rerun.l2(), norm) + share(std::abs(rerun.along), norm * norm)) * rounding.to_yardstick);
   }
   for (auto& [name, entry] : tensors) {
-    const at::Tensor& gradient = oracle.at(name);
+    const TensorGaps& tensor = gaps.at(name);
     // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
-    if (gradient.numel() < 16 || (rounding.zeros_cancel && is_zero(entry))) {
-      entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(gradient.numel())));
+    if (tensor.size < 16 || (rounding.zeros_cancel && is_zero(entry))) {
+      entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(tensor.size)));
       entry.element = std::max(entry.element, largest_rms);
     }
     entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, rounding.floor * entry.norm);
-    entry.element =
-        std::max(k * rounding.to_yardstick * entry.element, rounding.floor * gradient.abs().max().item<double>());
+    entry.element = std::max(k * rounding.to_yardstick * entry.element, rounding.floor * tensor.oracle_largest);
   }
 }
 
-double GradientTolerances::Entry::used_by(const GradientErrors::Entry& error) const {
-  // A NaN makes the first share NaN, and std::max then keeps it.
-  return std::max(share(error.l2, l2), share(error.element, element));
+void GradientTolerances::include(const GradientTolerances& other) {
+  for (auto& [name, entry] : tensors) {
+    entry.l2 = std::max(entry.l2, other.tensors.at(name).l2);
+    entry.element = std::max(entry.element, other.tensors.at(name).element);
+  }
+  scale = std::max(scale, other.scale);
 }
 
-double GradientTolerances::scale_used_by(const GradientErrors& errors) const {
-  return share(std::abs(errors.along_oracle), norm * norm) / scale;
+Use GradientTolerances::Entry::used_by(const TensorGaps& gaps) const {
+  const auto times = [&](double factor) {
+    double used = share(gaps.subject.l2() * (gaps.sketched ? factor : 1), l2);
+    raise_to(used, share(gaps.subject.element, element));
+    return used;
+  };
+  return {times(1 / sketch_distortion), times(1), times(sketch_distortion)};
 }
 
-double GradientTolerances::used_by(const GradientErrors& errors) const {
-  double worst = scale_used_by(errors);
-  for (const auto& [name, error] : errors.tensors) worst = std::max(worst, tensors.at(name).used_by(error));
+Use GradientTolerances::scale_used_by(const Gaps& gaps) const {
+  double along = 0;
+  double doubt = 0;
+  for (const auto& [name, tensor] : gaps) {
+    along += tensor.subject.along;
+    if (tensor.sketched) doubt += tensor.subject.squares * (sketch_distortion * sketch_distortion - 1) / 2;
+  }
+  const auto used = [&](double value) { return share(value, norm * norm) / scale; };
+  return {used(std::abs(along) - std::min(doubt, std::abs(along))), used(std::abs(along)),
+          used(std::abs(along) + doubt)};
+}
+
+Use GradientTolerances::used_by(const Gaps& gaps) const {
+  Use worst = scale_used_by(gaps);
+  for (const auto& [name, tensor] : gaps) {
+    const Use own = tensors.at(name).used_by(tensor);
+    raise_to(worst.least, own.least);
+    raise_to(worst.likely, own.likely);
+    raise_to(worst.most, own.most);
+  }
   return worst;
-}
-
-GradientTolerances GradientTolerances::redrawn(const Evidence& evidence) const {
-  GradientTolerances farthest = *this;
-  for (int draw = 1; draw <= further_baselines; ++draw) {
-    // Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
-    Tensors nudged = nudge(evidence.parameters, evidence.precision() == Precision::Bf16 ? bf16_eps : fp32_eps, draw);
-    for (auto& [name, parameter] : nudged) parameter = parameter.to(at::kFloat);
-    const Outcome baseline = evidence.rerun.baseline(nudged, evidence.step);
-    const GradientTolerances again(evidence.rerun.oracle(nudged, evidence.step, {}).gradients, {&baseline.gradients},
-                                   rounding_of(evidence));
-    if (std::isnan(again.baseline_error) || again.baseline_error > baseline_limit(evidence, again.baseline_error))
-      continue;
-    for (auto& [name, entry] : farthest.tensors) {
-      entry.l2 = std::max(entry.l2, again.tensors.at(name).l2);
-      entry.element = std::max(entry.element, again.tensors.at(name).element);
-    }
-    farthest.scale = std::max(farthest.scale, again.scale);
-  }
-  return farthest;
 }
 
 }  // namespace isograd::judge

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "harness/judge/evidence.hpp"
+#include "harness/judge/gaps.hpp"
 
 // Every tolerance of the product. docs/method.md gives the reasons and the measured margins.
 
@@ -11,12 +11,21 @@ namespace isograd::judge {
 /// How many yardsticks the subject may be from the oracle.
 constexpr double k = 8;
 constexpr int further_baselines = 4;
+/// A sketch's estimate of a distance is within this factor of it, but for about one time in 100,000 at worst.
+constexpr double sketch_distortion = 2;
+/// The relative error of a baseline past which the tolerance would be over half the gradient.
+constexpr double coarsest_baseline = 0.5 / k;
+/// Gradients that pass against so exact a baseline cannot be those of other samples.
+constexpr double sharp_baseline = 1e-3 / k;
 
 constexpr double fp64_eps = std::numeric_limits<double>::epsilon();
 constexpr double fp32_eps = std::numeric_limits<float>::epsilon();
+constexpr double fp16_eps = 0x1p-10;
 constexpr double bf16_eps = 0x1p-7;
 
 constexpr double master_eps(Precision precision) { return precision == Precision::Fp64 ? fp64_eps : fp32_eps; }
+/// Of the baseline, which is in fp32 for an fp64 subject.
+constexpr double baseline_eps(Precision precision) { return precision == Precision::Bf16 ? bf16_eps : fp32_eps; }
 
 /// From the baseline's distance to a yardstick. In fp64 the oracle has no better run to be measured against, so the
 /// fp32 distance is scaled down, with room for the oracle's own rounding.
@@ -26,8 +35,15 @@ constexpr double yardstick_scale(Precision precision) {
 
 /// The most that the baseline's whole gradient may be from the oracle's, relative to it.
 constexpr double baseline_cap(Precision precision) { return precision == Precision::Bf16 ? 0.1 : 2e-5; }
+/// The same for a script's one-process runs. Noise that is not seeded would pass for rounding, and widen every
+/// tolerance.
+constexpr double rerun_cap(double working_eps, bool draws_noise) {
+  const double usual = k * baseline_cap(working_eps > fp32_eps ? Precision::Bf16 : Precision::Fp32);
+  return draws_noise ? std::min(usual, coarsest_baseline) : coarsest_baseline;
+}
 
-constexpr double norm_tolerance(Precision precision) { return 16 * master_eps(precision); }
+/// For a clipping norm of gradients with this eps, relative to it.
+constexpr double norm_tolerance(double eps) { return (eps > fp32_eps ? 4 : 16) * eps; }
 
 constexpr int most_gated_curve_steps = 5;
 /// For copies of a parameter whose gradients differ by rounding, from the length of the way that it has come.
@@ -41,33 +57,34 @@ inline double gradient_floor(double working_eps, double pieces) {
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
 
-/// The most that a baseline which is `error` from the oracle may be, to serve as a yardstick.
-double baseline_limit(const Evidence& evidence, double error);
+/// Whether a hypothesis that gives `candidate` explains a norm that is `used` in place of `right`.
+inline bool explains_norm(double candidate, double used, double right) {
+  return std::abs(candidate - used) < std::min(1e-3 * used, std::abs(right - used) / 10);
+}
 
-/// What PyTorch's own norm() may add to the relative error of the norm of these gradients. On a CPU it sums a tensor
-/// in one run, and loses 81 eps at a million elements.
-double norm_allowance(const Tensors& gradients, Precision precision);
-double loss_tolerance(const Evidence& evidence);
+/// What PyTorch's own norm() may add to the relative error of the norm of the subject's gradients. On a CPU it sums a
+/// tensor in one run, and loses 81 eps at a million elements.
+double norm_allowance(const Evidence& evidence, Precision precision);
+/// From the oracle's and the baseline's losses for each token, of which `tokens` count.
+double loss_tolerance(Precision precision, const at::Tensor& oracle, const at::Tensor& baseline, int64_t tokens);
 double curve_tolerance(Precision precision, double loss, double token_gap);
 /// For each element.
 at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr);
+/// The farthest that Adam's update number `count` can move an element, over the learning rate, whatever the gradients.
+double longest_adam_step(int count);
 
 /// The shares of their tolerance that the errors of a script's update use. Its optimizer is not known, so the longest
 /// move in the `right` update stands for the learning rate, and the `nudged` runs' updates show its own sensitivity.
 at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
                          const std::vector<at::Tensor>& nudged, double eps);
 
-/// How far the subject's gradients are from the oracle's.
-struct GradientErrors {
-  struct Entry {
-    double l2;
-    double element;  ///< The largest.
-  };
+/// The share of a tolerance that is used, and its bounds. They differ only where it comes from a sketch.
+struct Use {
+  double least = 0;
+  double likely = 0;  ///< NaN if a gradient has one.
+  double most = 0;
 
-  explicit GradientErrors(const GradientEvidence& evidence);
-
-  std::map<std::string, Entry> tensors;
-  double along_oracle = 0;  ///< ⟨subject - oracle, oracle⟩.
+  bool is_open() const { return least <= 1 && most > 1; }
 };
 
 struct GradientTolerances {
@@ -78,8 +95,7 @@ struct GradientTolerances {
 
     /// A wider tolerance could not tell the gradient from half of it.
     bool judged() const { return l2 <= norm / 2; }
-    /// NaN if the error has one.
-    double used_by(const GradientErrors::Entry& error) const;
+    Use used_by(const TensorGaps& gaps) const;
   };
 
   struct Rounding {
@@ -88,19 +104,19 @@ struct GradientTolerances {
     double master_eps;
     /// A gradient that is zero is a sum of terms that cancel. A script's can be that of a parameter that is not used.
     bool zeros_cancel = false;
+    bool is_coarse = false;  ///< A bug can be as small as the tolerance.
   };
 
-  /// Each of `reruns` differs from the oracle by rounding alone. The farthest gives the yardstick.
-  GradientTolerances(const Tensors& oracle, const std::vector<const Tensors*>& reruns, const Rounding& rounding);
-  explicit GradientTolerances(const Evidence& evidence);
+  /// The farthest of the reruns gives the yardstick.
+  GradientTolerances(const Gaps& gaps, const Rounding& rounding);
+  /// Takes each of the other's tolerances that is wider.
+  void include(const GradientTolerances& other);
 
   /// But for the oracle's own rounding, as a key bias's gradient is.
   bool is_zero(const Entry& entry) const { return entry.norm < 1e-10 * norm; }
-  double scale_used_by(const GradientErrors& errors) const;
-  /// The largest share, of a tensor or of the scale. NaN if a gradient has one.
-  double used_by(const GradientErrors& errors) const;
-  /// With the farthest of this baseline and some further ones as the yardstick. Those past their limit do not count.
-  GradientTolerances redrawn(const Evidence& evidence) const;
+  Use scale_used_by(const Gaps& gaps) const;
+  /// The largest share, of a tensor or of the scale.
+  Use used_by(const Gaps& gaps) const;
 
   std::map<std::string, Entry> tensors;
   double norm = 0;            ///< Of the oracle's whole gradient.

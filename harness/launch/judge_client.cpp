@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <iostream>
+
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
 #include "harness/telemetry/processes.hpp"
@@ -14,8 +16,13 @@ JudgeClient::Server::Server(const std::vector<std::string>& command, const fs::p
       process(
           {.arguments = command, .input = requests.reader(), .output = answers.writer(), .errors = log.descriptor()}) {}
 
-JudgeClient::JudgeClient(std::vector<std::string> command, fs::path log)
-    : command_(std::move(command)), log_(std::move(log)), server_(std::make_unique<Server>(command_, log_)) {}
+JudgeClient::JudgeClient(std::vector<std::string> command, fs::path log, Progress progress)
+    : command_(std::move(command)),
+      log_(std::move(log)),
+      progress_(std::move(progress)),
+      server_(std::make_unique<Server>(command_, log_)) {}
+
+void JudgeClient::log_progress(size_t /*ticket*/, const std::string& text) { std::cerr << "judging: " << text << '\n'; }
 
 JudgeClient::Answer JudgeClient::answer(double seconds, Verdict verdict) {
   const size_t ticket = queue_.front().first;
@@ -52,8 +59,13 @@ std::optional<JudgeClient::Answer> JudgeClient::poll(bool awaited) {
     server.worked_at = seconds_now();
   }
   server.answers.read_into(server.received, 0);
-  if (server.received.ends_with('\n')) {
-    const Json reply = Json::parse(std::exchange(server.received, {}));
+  for (size_t end = server.received.find('\n'); end != std::string::npos; end = server.received.find('\n')) {
+    const Json reply = Json::parse(server.received.substr(0, end));
+    server.received.erase(0, end + 1);
+    if (reply.contains("progress")) {
+      progress_(queue_.front().first, reply["progress"].get<std::string>());
+      continue;
+    }
     server.busy = false;
     return answer(reply.at("seconds").get<double>(), decode<Verdict>(reply.at("verdict")));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 
 #include "harness/launch/process.hpp"
@@ -18,7 +19,10 @@ class JudgeClient {
     Verdict verdict;
   };
 
-  JudgeClient(std::vector<std::string> command, fs::path log);
+  /// Told, now and then during long work, of a ticket and what the judge is doing with it.
+  using Progress = std::function<void(size_t, const std::string&)>;
+
+  JudgeClient(std::vector<std::string> command, fs::path log, Progress progress = log_progress);
 
   void submit(size_t ticket, const fs::path& trace) { queue_.emplace_back(ticket, trace); }
   bool idle() const { return queue_.empty(); }
@@ -41,11 +45,13 @@ class JudgeClient {
     double worked_at = 0;
   };
 
+  static void log_progress(size_t ticket, const std::string& text);
   std::optional<std::string> trouble(Server& server, bool awaited) const;
   Answer answer(double seconds, Verdict verdict);
 
   std::vector<std::string> command_;
   fs::path log_;
+  Progress progress_;
   std::unique_ptr<Server> server_;
   std::deque<std::pair<size_t, fs::path>> queue_;
 };

@@ -2,11 +2,14 @@
 
 #include <ctime>
 #include <iomanip>
+#include <iostream>
 #include <set>
 #include <system_error>
 
 #include "harness/launch/allocation.hpp"
 #include "harness/plan/fault_catalog.hpp"
+#include "harness/plan/judge_plan.hpp"
+#include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
 #include "harness/support/system.hpp"
 
@@ -22,6 +25,44 @@ bool ran_out_of_disk(const Launch& ranks, const fs::path& folder) {
   return std::ranges::any_of(ranks.look(false), says_so) || has_no_room(folder);
 }
 
+std::optional<std::string> judge_obstacle(const Machine& machine, const Case& c, const Placement& placement,
+                                          const fs::path& folder) {
+  const auto lack = [](const std::string& who, int64_t needed, const std::string& what, int64_t had) {
+    return cat(who, " about ", format_bytes(static_cast<double>(needed)), ' ', what, " has ",
+               format_bytes(static_cast<double>(had)));
+  };
+  const auto free_in = [](const fs::path& path) { return static_cast<int64_t>(fs::space(path).available); };
+  const fs::path spill = spill_folder(folder);
+  if (!fs::is_directory(spill))
+    refuse("ISOGRAD_SCRATCH is ", quote(spill.string()), ", which is not a folder; make it first");
+  const int64_t trace = trace_bytes(c);
+  const int64_t beside = spill == folder ? trace : 0;
+  const Host& host = machine.local;
+  const JudgeRoom room{host.memory_bytes, placement.device == "cuda" ? host.libraries.gpus.front().memory_bytes : 0,
+                       free_in(spill) - beside};
+  const JudgePlan plan = plan_judge(c, room);
+  if (plan.host_bytes > room.host_bytes)
+    return lack("its judge needs", plan.host_bytes, "of memory, and this machine", room.host_bytes);
+  if (plan.device_bytes > room.device_bytes)
+    return lack("its judge needs", plan.device_bytes, "on a GPU, and " + host.libraries.gpus.front().name,
+                room.device_bytes);
+  if (trace > free_in(folder))
+    return lack("its trace takes", trace, "of disk, and the output folder", free_in(folder)) +
+           " free; use another --out, or fewer --steps";
+  if (plan.disk_bytes <= room.disk_bytes) return std::nullopt;
+  return lack("its judge spills", plan.disk_bytes, "to disk, and " + quote(spill.string()), room.disk_bytes) +
+         " free beside the trace; set ISOGRAD_SCRATCH to a folder with more";
+}
+
+/// Its ranks and the judge may each need most of the machine, so they take turns.
+bool is_large(const Case& c) { return trace_bytes(c) > 1'000'000'000; }
+
+std::string activity_of(const Launch& ranks) {
+  const std::optional<FlightRecord> record = ranks.look(false).front().record;
+  if (!record || record->step < 0) return "the ranks are starting";
+  return cat("the ranks are at ", record->timed ? "timed" : "traced", " step ", record->step);
+}
+
 /// What the shards of one run have in common.
 std::optional<std::string> run_id() {
   for (const char* name : {"ISOGRAD_RUN_ID", "GITHUB_RUN_ID", "CI_PIPELINE_ID", "SLURM_ARRAY_JOB_ID"}) {
@@ -31,6 +72,14 @@ std::optional<std::string> run_id() {
 }
 
 }  // namespace
+
+std::function<void(const Case&, const std::string&)> progress_log() {
+  return [said_at = seconds_now()](const Case& c, const std::string& activity) mutable {
+    if (seconds_now() - said_at < 30) return;
+    said_at = seconds_now();
+    std::cerr << printable(c.id) << ": " << activity << '\n';
+  };
+}
 
 std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options) {
   std::vector<std::string> words = reproduce_arguments(c);
@@ -119,7 +168,8 @@ const ReportFile& Runner::run() {
   try {
     const ScratchFolder scratch(options_.out);
     scratch_ = scratch.path();
-    run_batches();
+    for (size_t index = 0; index < cases_.size(); ++index) waiting_.push_back(index);
+    while (!waiting_.empty() && !stopping()) run_batches();
   } catch (const std::exception& error) {
     report_.stop(error);
   }
@@ -131,24 +181,35 @@ const ReportFile& Runner::run() {
   return report_;
 }
 
+std::optional<std::string> Runner::obstacle(const Case& c, const Placement& placement) const {
+  if (std::optional<std::string> lack = machine_.obstacle(c, placement, false)) return lack;
+  return judge_obstacle(machine_, c, placement, scratch_);
+}
+
 void Runner::run_batches() {
-  std::map<std::tuple<std::string, int, bool>, Batch> batches;
-  for (size_t index = 0; index < suite_.cases.size() && !stopping(); ++index) {
-    const Case& c = suite_.cases[index];
-    if (const std::optional<std::string> obstacle = machine_.obstacle(c, placements_[index])) {
-      conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *obstacle + "."}));
+  std::map<std::tuple<size_t, std::string, int, bool>, Batch> batches;
+  for (const size_t index : std::exchange(waiting_, {})) {
+    if (stopping()) return;
+    const Case& c = cases_[index];
+    if (const std::optional<std::string> lack = obstacle(c, placements_[index])) {
+      conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *lack + "."}));
     } else {
-      batches[{c.engine, c.world_size(), has_coarse_matmul(c)}].push_back(index);
+      batches[{is_large(c) ? index + 1 : 0, c.engine, c.world_size(), has_coarse_matmul(c)}].push_back(index);
     }
   }
   try {
     for (auto& [key, batch] : batches) {
+      if (std::get<0>(key) > 0) await_verdicts();
       while (!batch.empty() && !stopping()) launch(batch);
     }
   } catch (const std::system_error& error) {
     if (!is_disk_full(error)) throw;
     report_.stop(error);
   }
+  await_verdicts();
+}
+
+void Runner::await_verdicts() {
   // After a full disk the traces that are already whole can still be judged; after a signal there is no time.
   const auto busy = [](const auto& entry) { return !entry.second.idle(); };
   for (; std::ranges::any_of(judges_, busy) && !(stopping() && interruption()); sleep_for(poll_seconds))
@@ -159,24 +220,26 @@ JudgeClient& Runner::judge_for(const Case& c) {
   const bool coarse = has_coarse_matmul(c);
   std::vector<std::string> command = programs_.command(programs_.judge, coarse);
   command.insert(command.end(), {"--serve", scratch_ / "quiet.lock"});
-  return judges_.try_emplace(coarse, command, scratch_ / cat("judge-", coarse, ".log")).first->second;
+  const auto progress = [this](size_t index, const std::string& text) {
+    options_.on_progress(cases_[index], "judging " + text);
+  };
+  return judges_.try_emplace(coarse, command, scratch_ / cat("judge-", coarse, ".log"), progress).first->second;
 }
 
 void Runner::launch(Batch& batch) {
-  const Case& first = suite_.cases[batch.front()];
+  const Case& first = cases_[batch.front()];
   std::vector<JobLaunch::Item> items;
   for (const size_t index : batch) {
-    items.push_back(
-        {&suite_.cases[index], {fs::absolute(options_.out / folder_of(index)), suite_.cases[index].config}});
+    items.push_back({&cases_[index], {fs::absolute(options_.out / folder_of(index)), cases_[index].config}});
     fs::remove_all(items.back().job.trace);
-    unjudged_[index] = 0;
+    unjudged_.try_emplace(index, 0);
   }
   JudgeClient& judge = judge_for(first);
   JobLaunch job(programs_, machine_, placements_[batch.front()], items, scratch_, /*pinned=*/false);
   options_.on_start(first);
   double case_started = seconds_now();
   const auto on_done = [&](size_t item, const CaseEnding& ending) {
-    unjudged_[batch.front()] = ending.seconds;
+    unjudged_[batch.front()] += ending.seconds;
     if (placements_[batch.front()].backend == "nccl") transports_[batch.front()] = job.ranks().transports();
     if (ending.unsupported) {
       fs::remove_all(items[item].job.trace);
@@ -190,13 +253,19 @@ void Runner::launch(Batch& batch) {
     if (!batch.empty()) options_.on_start(suite_.cases[batch.front()]);
     case_started = seconds_now();
   };
+  double told_at = 0;
   const auto goes_on = [&] {
+    constexpr double quiet_seconds = 10;
+    if (seconds_now() > std::max(case_started, told_at) + quiet_seconds && !job.ranks().waits_for_judge()) {
+      options_.on_progress(cases_[batch.front()], activity_of(job.ranks()));
+      told_at = seconds_now();
+    }
     collect_verdicts(job.ranks().waits_for_judge());
     return !stopping();
   };
   const std::optional<Finding> trouble = job.follow({on_done, goes_on}, poll_seconds);
   if (!trouble) return;
-  unjudged_[batch.front()] = seconds_now() - case_started;
+  unjudged_[batch.front()] += seconds_now() - case_started;
   // A batch scheduler signals every process of a job, so the ranks may have died of what is stopping the run.
   if (!stopping()) give_up(batch, job.ranks(), *trouble);
 }
@@ -218,9 +287,29 @@ void Runner::collect_verdicts(bool awaited) {
   // Judges take turns at one lock, so one that stands still may be waiting for the other.
   const auto busy = std::ranges::count_if(judges_, [](const auto& entry) { return !entry.second.idle(); });
   for (auto& [coarse, judge] : judges_) {
-    while (std::optional<JudgeClient::Answer> answer = judge.poll(awaited && busy == 1))
-      conclude(answer->ticket, answer->seconds, std::move(answer->verdict));
+    while (std::optional<JudgeClient::Answer> answer = judge.poll(awaited && busy == 1)) {
+      if (!run_again(answer->ticket, answer->seconds, answer->verdict))
+        conclude(answer->ticket, answer->seconds, std::move(answer->verdict));
+    }
   }
+}
+
+bool Runner::run_again(size_t index, double seconds, const Verdict& verdict) {
+  const auto doubt = std::ranges::find(verdict.findings, "sketch-undecided", &Finding::code);
+  if (doubt == verdict.findings.end() || stopping()) return false;
+  Json config = cases_[index].config;
+  std::vector<std::string> whole = cases_[index].whole;
+  std::ranges::copy(doubt->tensors, std::back_inserter(whole));
+  // A subject that does not repeat itself could raise new doubts for ever.
+  config["whole"] = cases_[index].whole == suite_.cases[index].whole ? Json(whole) : Json("*");
+  Case again = resolve_case(config);
+  if (obstacle(again, placements_[index])) return false;
+  options_.on_progress(again, cat("running again, since the sketches of ", some_of(doubt->tensors), " cannot decide"));
+  fs::remove_all(options_.out / folder_of(index));
+  cases_[index] = std::move(again);
+  unjudged_[index] += seconds;
+  waiting_.push_back(index);
+  return true;
 }
 
 void Runner::conclude(size_t index, double seconds, Verdict verdict) {
@@ -232,6 +321,10 @@ void Runner::conclude(size_t index, double seconds, Verdict verdict) {
   result.backend = placement.backend;
   result.oversubscribed = placement.shares_devices || (placement.device == "cpu" && placement.shares_cores);
   result.seconds = unjudged_[index] + seconds;
+  for (Check& check : verdict.checks) {
+    if (check.name == "gradients" && cases_[index].whole != c.whole)
+      check.note += cat(check.note.empty() ? "" : "; ", "a further run wrote those whole that sketches left in doubt");
+  }
   result.conclude(std::move(verdict));
   review_launch(machine_, widest_, transports_[index], result);
   unjudged_.erase(index);

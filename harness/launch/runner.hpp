@@ -17,8 +17,13 @@ struct RunOptions {
   std::string command;      ///< How the user calls isograd, as one shell word.
   std::string python = {};  ///< As the user gave it.
   std::function<void(const Case&)> on_start = [](const Case&) {};
+  /// Every few seconds of a long case, with what is being done.
+  std::function<void(const Case&, const std::string&)> on_progress = [](const Case&, const std::string&) {};
   std::function<void(const CaseResult&)> on_finish = [](const CaseResult&) {};
 };
+
+/// For RunOptions::on_progress: a line on standard error, at most twice a minute.
+std::function<void(const Case&, const std::string&)> progress_log();
 
 /// The command line that gives this case alone to one of isograd's commands.
 std::string reproduce_line(const std::string& command, const Case& c, const RunOptions& options);
@@ -37,7 +42,7 @@ int widest_case(const Suite& suite);
 /// For each case. Throws UsageError if the devices asked for are not there.
 std::vector<Placement> place_all(const Suite& suite, const Machine& machine, const DeviceRequest& request);
 
-/// Runs a suite's cases, one launch for each world size, and keeps the report up to date.
+/// Runs a suite's cases, one launch for each world size and for each large case, and keeps the report up to date.
 class Runner {
  public:
   Runner(const Suite& suite, std::vector<Placement> placements, const Programs& programs, const Machine& machine,
@@ -49,18 +54,25 @@ class Runner {
  private:
   using Batch = std::deque<size_t>;
 
+  std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
+  /// Runs and judges the cases that are waiting.
   void run_batches();
+  void await_verdicts();
   /// Takes the cases that it has dealt with off the batch: all, unless the job was lost on the way.
   void launch(Batch& batch);
 
   void give_up(Batch& batch, const Launch& ranks, const Finding& finding);
   JudgeClient& judge_for(const Case& c);
   void collect_verdicts(bool awaited);
+  /// Puts a case back to wait for a second run, if its sketches could not decide. Returns whether it did.
+  bool run_again(size_t index, double seconds, const Verdict& verdict);
   void conclude(size_t index, double seconds, Verdict verdict);
   bool stopping();
   fs::path folder_of(size_t index) const { return case_folder(suite_.cases[index].id); }
 
   const Suite& suite_;
+  std::vector<Case> cases_ = suite_.cases;  ///< As they are run: a second run writes more gradients whole.
+  Batch waiting_;
   const Programs& programs_;
   const Machine& machine_;
   RunOptions options_;

@@ -107,27 +107,6 @@ def test_a_failed_gate_gives_no_speed_and_a_corrupted_collective_fails(tmp_path)
     assert (tmp_path / case["folder"] / "trace.json").exists()
 
 
-def test_a_model_too_large_to_judge_is_gated_on_a_smaller_one(tmp_path):
-    options = [
-        "--model",
-        "llama-small",
-        "--layout",
-        "pp=2,recompute=on",
-        "--set",
-        "batch=16",
-        "--set",
-        "seq_len=64",
-        *QUICK,
-    ]
-    env = {"ISOGRAD_MEMORY_BYTES": "330000000"}
-    assert run(tmp_path / "run", *options[:-2], env=env).cases[0]["status"] == "unsupported"
-    result = run(tmp_path / "bench", *options, command="bench", env=env)
-    assert result.status == 0, result.output
-    assert result.cases[0]["bench"]["gated_on"] == "llama-tiny with 2 layers of width 64"
-    assert sum(rank["parameter_bytes"] for rank in result.cases[0]["ranks"]) > 19e6
-    assert "too large to judge on one device" in result.output
-
-
 def test_power_options_need_a_sweep_and_gpus(tmp_path):
     assert "requires --power-limits" in isograd("bench", "--power-goal", "energy").stderr
     assert "needs ranks on GPUs" in isograd("bench", "--device", "cpu", "--power-limits", "300", cwd=tmp_path).stderr

@@ -10,7 +10,7 @@
 #include "harness/faults/faults.hpp"
 #include "harness/plan/case.hpp"
 #include "harness/trace/pieces.hpp"
-#include "reference/optimizer.hpp"
+#include "reference/training.hpp"
 #include "tests/comm/contract.hpp"
 #include "tests/comm/standin/standin.hpp"
 #include "tests/device/standin.hpp"
@@ -154,11 +154,10 @@ TEST(Nccl, KeepsTheContract) {
 void expect_one_devices_gradients(const Json& keys) {
   SCOPED_TRACE(dump(keys));
   const Case c = resolve_case(keys);
-  const reference::Model model(c.workload, Precision::Fp64, at::kCPU);
-  reference::Tensors parameters = reference::initial_parameters(c.workload);
-  for (auto& [name, tensor] : parameters) tensor = tensor.to(at::kDouble);
-  reference::Optimizer(c.workload.optimizer).step(parameters, model.differentiate(parameters, 0).gradients, 0);
-  const reference::Tensors expected = model.differentiate(parameters, 1).gradients;
+  const reference::Model model(c.workload, Precision::Fp64);
+  reference::Training alone(model);
+  alone.step();
+  alone.step();
 
   const auto train = [&](const World& world) {
     const auto engine = make_native_engine(
@@ -168,7 +167,7 @@ void expect_one_devices_gradients(const Json& keys) {
     engine->compute_gradients(1);
     for (const Shard& shard : engine->shards(StateKind::Gradient)) {
       const at::Tensor wanted =
-          trace::extract(expected.at(shard.parameter->name), {shard.box.offset, shard.box.extent, shard.range});
+          trace::extract(alone.gradient(*shard.parameter), {shard.box.offset, shard.box.extent, shard.range});
       EXPECT_TRUE(shard.values.cpu().allclose(wanted, 1e-9, 1e-13))
           << shard.parameter->name << " on rank " << world->rank();
     }

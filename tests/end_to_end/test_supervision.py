@@ -163,12 +163,19 @@ def on_small_disk(folder, mounted, size, *arguments):
 
 
 # With the disk at out/cases, the output folder has room, as it has under a quota or once a passed trace is removed.
-@pytest.mark.parametrize(("engine", "mounted"), [("native", "out"), ("native", "out/cases"), ("pytorch", "out/cases")])
-def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine, mounted):
+@pytest.mark.parametrize("engine", ["native", "pytorch"])
+def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine):
     suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]], defaults={"engine": engine})
-    report = on_small_disk(tmp_path, mounted, "20m", "run", suite)
+    report = on_small_disk(tmp_path, "out/cases", "20m", "run", suite)
     assert [case["status"] for case in report["cases"]] == ["pass"]
     assert report["summary"]["stopped"] == "the disk is full"
+
+
+def test_a_trace_that_is_known_not_to_fit_costs_no_other_case(tmp_path):
+    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]])
+    report = on_small_disk(tmp_path, "out", "30m", "run", suite)
+    assert [case["status"] for case in report["cases"]] == ["pass", "unsupported", "pass"]
+    assert "of disk" in report["cases"][1]["findings"][0]["message"]
 
 
 def test_no_room_for_the_pytorch_engines_inputs_is_no_crash(tmp_path):

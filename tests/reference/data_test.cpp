@@ -3,8 +3,8 @@
 #include <set>
 
 #include "harness/plan/case.hpp"
-#include "reference/optimizer.hpp"
 #include "reference/random.hpp"
+#include "reference/training.hpp"
 #include "reference/weights.hpp"
 
 namespace isograd::reference {
@@ -12,13 +12,13 @@ namespace {
 
 TEST(Random, ABlockOfWeightsIsThatBlockOfTheWhole) {
   const Workload workload = resolve_case({{"model", "gpt2-tiny"}}).workload;
-  const Tensors whole = initial_parameters(workload);
   for (const ParameterSpec& spec : Architecture(workload.model).parameters) {
+    const at::Tensor whole = initial_parameters(workload)(spec, {0, elements(spec.shape)}).view(spec.shape);
     const Box box = spec.tensor_parallel_box(1, 3);
     const int dim = std::max(spec.split_dim, 0);
-    const at::Tensor block = whole.at(spec.name).narrow(dim, box.offset[dim], box.extent[dim]).flatten();
+    const at::Tensor block = whole.narrow(dim, box.offset[dim], box.extent[dim]).flatten();
     EXPECT_TRUE(initial_values(workload, spec, box, {3, block.numel() - 2}).equal(block.slice(0, 3, -2))) << spec.name;
-    EXPECT_GT(whole.at(spec.name).std().item<double>(), spec.init_std / 2) << spec.name;
+    EXPECT_GT(whole.std().item<double>(), spec.init_std / 2) << spec.name;
   }
 }
 
@@ -58,16 +58,14 @@ TEST(Data, TextRowsAreWindowsOfTheFilesBytes) {
 TEST(Data, SyntheticTokensCanBeLearnedAndDefaultClippingBites) {
   for (const char* name : {"llama-tiny", "gpt2-tiny", "mlp-tiny"}) {
     const Workload workload = resolve_case({{"model", name}}).workload;
-    const Model model(workload, Precision::Fp32, at::kCPU);
-    Tensors parameters = initial_parameters(workload);
-    Optimizer optimizer(workload.optimizer);
+    const Model model(workload, Precision::Fp32);
+    Training training(model);
     for (int step = 0; step < 40; ++step) {
-      const Tensors gradients = model.differentiate(parameters, step).gradients;
-      EXPECT_GT(global_norm(gradients), workload.optimizer.clip_norm) << name;
-      optimizer.step(parameters, gradients, step);
+      training.step();
+      EXPECT_GT(training.norm(), workload.optimizer.clip_norm) << name;
     }
     // On a batch that it has never seen, where guessing gives log(vocab).
-    EXPECT_LT(model.losses(parameters, 1000).loss(), std::log(workload.model.vocab) - 1) << name;
+    EXPECT_LT(Walk::losses_of(model, training.parameters(), 1000).mean(), std::log(workload.model.vocab) - 1) << name;
   }
 }
 

@@ -5,27 +5,27 @@
 
 #include "harness/plan/case.hpp"
 #include "harness/trace/safetensors.hpp"
-#include "reference/optimizer.hpp"
+#include "reference/training.hpp"
 
 namespace isograd::reference {
 namespace {
 
 void dump_run(const Case& c, const fs::path& path) {
-  const Model model(c.workload, c.workload.precision, at::kCPU);
-  Optimizer optimizer(c.workload.optimizer);
-  Tensors parameters = initial_parameters(c.workload);
-  for (auto& [name, tensor] : parameters) tensor = tensor.to(dtypes_of(c.workload.precision).master);
+  const Model model(c.workload, c.workload.precision);
+  Training training(model);
   trace::NamedTensors out;
   for (int step = 0; step < c.steps; ++step) {
-    const Batch batch = Dataset(c.workload).rows(step, {0, c.workload.batch});
-    const Tensors gradients = model.differentiate(parameters, step).gradients;
+    const Batch batch = model.data.rows(step, {0, c.workload.batch});
     out.emplace_back(cat(step, "/inputs"), batch.inputs);
     out.emplace_back(cat(step, "/targets"), batch.targets);
-    out.emplace_back(cat(step, "/logits"), model.logits(parameters, batch.inputs, step));
     out.emplace_back(cat(step, "/lr"), at::scalar_tensor(c.workload.optimizer.lr_at(step), at::kDouble));
-    for (const auto& [name, tensor] : parameters) out.emplace_back(cat(step, "/parameter/", name), tensor);
-    for (const auto& [name, tensor] : gradients) out.emplace_back(cat(step, "/gradient/", name), tensor);
-    optimizer.step(parameters, gradients, step);
+    for (const ParameterSpec& spec : model.architecture.parameters) {
+      out.emplace_back(cat(step, "/parameter/", spec.name),
+                       training.parameters()(spec, {0, elements(spec.shape)}).to(model.master()).view(spec.shape));
+    }
+    out.emplace_back(cat(step, "/losses"), training.step().of_tokens);
+    for (const ParameterSpec& spec : model.architecture.parameters)
+      out.emplace_back(cat(step, "/gradient/", spec.name), training.gradient(spec));
   }
   trace::write_safetensors(path, out);
   std::cout << dump(c.config) << '\n';

@@ -87,6 +87,11 @@ def gpt2(config):
     return transformers.GPT2LMHeadModel(settings), convert
 
 
+def token_losses(logits, tensors):
+    targets = tensors["0/targets"]
+    return torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view(targets.shape)
+
+
 def assert_near(ours, theirs, limit, name):
     error = (ours - theirs).norm() / theirs.norm()
     assert error < limit, f"{name} is off by {error:.1e}"
@@ -101,7 +106,7 @@ def assert_near(ours, theirs, limit, name):
         (gpt2, {"model": "gpt2-tiny"}, 1e-12),
     ],
 )
-def test_logits_and_gradients_match_transformers(tmp_path, build, keys, limit):
+def test_losses_and_gradients_match_transformers(tmp_path, build, keys, limit):
     config, tensors = dump(tmp_path, precision="fp64", steps=1, **keys)
     model, convert = build(config)
     parameters = dict(model.double().eval().named_parameters())
@@ -113,7 +118,7 @@ def test_logits_and_gradients_match_transformers(tmp_path, build, keys, limit):
     logits = model(tensors["0/inputs"]).logits.flatten(0, 1)
     torch.nn.functional.cross_entropy(logits, tensors["0/targets"].flatten()).backward()
 
-    assert_near(tensors["0/logits"], logits, limit, "logits")
+    assert_near(tensors["0/losses"], token_losses(logits, tensors), limit, "losses")
     gradients = convert(under(tensors, "0/gradient/"))
     for name, parameter in parameters.items():
         assert_near(gradients[name], parameter.grad, limit, name)
@@ -136,7 +141,7 @@ def test_the_mlp_matches_torch_functions(tmp_path):
     logits = functional.linear(functional.layer_norm(x, x.shape[1:], *pair("head.norm")), weights["head.weight"])
     functional.cross_entropy(logits, tensors["0/targets"].flatten()).backward()
 
-    assert_near(tensors["0/logits"], logits, 1e-12, "logits")
+    assert_near(tensors["0/losses"], token_losses(logits, tensors), 1e-12, "losses")
     for name, weight in weights.items():
         assert_near(tensors[f"0/gradient/{name}"], weight.grad, 1e-12, name)
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 from driver import BIN, isograd, read_report, run, write_suite
-from saved import MARKUP, RELEASED, report, save, set_outcome
+from saved import MARKUP, RELEASED, holds, report, save, set_outcome
 
 FORMATS = {"html": "html", "md": "markdown", "xml": "junit"}
 
@@ -92,11 +92,6 @@ def test_junit_shows_a_pass_only_for_a_pass(tmp_path):
 
 
 def test_a_released_report_opens_whole():
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[key], value) for key, value in old.items())
-        return all(map(holds, new, old)) and len(new) == len(old) if isinstance(old, list) else new == old
-
     assert holds(json.loads(printed("report", RELEASED, "--format", "json")), json.loads(RELEASED.read_text()))
 
 

@@ -28,6 +28,13 @@ TEST(Pieces, ARegionIsARangeOfAFlattenedBlock) {
     region.range.end = between(region.range.begin, block.numel());
     EXPECT_TRUE(extract(whole, region).equal(block.flatten().narrow(0, region.range.begin, region.range.size())))
         << "trial " << trial;
+    // Each value is its own place in the flattened tensor.
+    const at::Tensor values = extract(whole, region);
+    const int64_t first = between(0, whole.numel());
+    const Range span{first, between(first, whole.numel())};
+    EXPECT_TRUE(extract(whole.flatten().narrow(0, first, span.size()), clip(region, shape, span), shape, first)
+                    .equal(values.masked_select(values.ge(span.begin) & values.lt(span.end))))
+        << "trial " << trial;
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/judge/ledger.hpp"
+#include "harness/judge/reference.hpp"
 #include "harness/judge/script/samples.hpp"
 
 // The parts of a script's verdict that a reference model's has no need of.
@@ -12,9 +12,11 @@ std::vector<Rival> rivals_of(const Step& step, const Names& names);
 /// "not-comparable" means that the difference need be no fault.
 Finding explain_mismatch(const Step& step, const Samples& samples, Finding general);
 
-/// `gradients` are the parallel run's, before clipping.
-bool check_clipping(const Step& step, const Tensors& gradients, Ledger& ledger);
-bool check_update(const Step& step, const Tensors& before, const RunStep& next, Ledger& ledger);
+// The one-process run clipped and updated with the parallel run's own gradients, so each is judged alone.
+std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence);
+std::map<int, double> misclipped(const Step& step, double norm, double tolerance, Ledger& ledger);
+UpdateError update_error(const Step& step, const RunStep& next, const std::string& name);
+std::string cause_of_update(const Step& step, const RunStep& next, const std::string& name);
 
 /// Participation and traffic.
 void check_ranks(const Step& step, const Samples& samples, Ledger& ledger);

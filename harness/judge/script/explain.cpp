@@ -142,8 +142,9 @@ std::vector<Rival> rivals_of(const Step& step, const Names& names) {
   std::vector<Rival> rivals;
   for (const auto& [rerun, message] : known) {
     if (!step.script.has_rerun(rerun, step.index)) continue;
-    rivals.push_back({"partial-batch", message, [&step, &names, rerun] {
-                        return step.script.alone(rerun, step.index).tensors(trace::gradient_kind, names);
+    rivals.push_back({"partial-batch", message, [&step, &names, rerun](const Visit& visit) {
+                        const RunStep run = step.script.alone(rerun, step.index);
+                        read_gradients({&run}, names, visit);
                       }});
   }
   return rivals;

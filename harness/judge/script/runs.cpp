@@ -1,6 +1,9 @@
 #include "harness/judge/script/runs.hpp"
 
+#include <ranges>
 #include <set>
+
+#include "harness/support/slices.hpp"
 
 namespace isograd::judge::script {
 namespace {
@@ -67,18 +70,34 @@ Names RunStep::names(const char* kind) const {
   return ordered;
 }
 
-at::Tensor RunStep::tensor(const char* kind, const std::string& name) const {
-  if (has(kind, name)) return pieces.assemble(piece_key(kind, name)).to(at::kDouble);
-  for (const char* other : {trace::parameter_kind, update_kind}) {
-    if (has(other, name)) return at::zeros(pieces.entries().at(piece_key(other, name)).shape, at::kDouble);
+const Shape& RunStep::shape(const std::string& name) const {
+  for (const char* kind : {trace::parameter_kind, update_kind, trace::gradient_kind}) {
+    if (has(kind, name)) return pieces.entries().at(piece_key(kind, name)).shape;
   }
   throw trace::Damaged(cat("a run has nothing of ", printable(name)));
 }
 
-Tensors RunStep::tensors(const char* kind, const Names& names) const {
-  Tensors all;
-  for (const std::string& name : names) all[name] = tensor(kind, name);
-  return all;
+at::Tensor RunStep::read(const char* kind, const std::string& name, Range span) const {
+  if (!has(kind, name)) return at::zeros({span.size()}, at::kDouble);
+  if (pieces.entries().at(piece_key(kind, name)).shape != shape(name))
+    throw trace::Damaged(cat(printable(piece_key(kind, name)), " has another shape than its parameter"));
+  return pieces.read(piece_key(kind, name), span).to(at::kDouble);
+}
+
+at::Tensor RunStep::tensor(const char* kind, const std::string& name) const {
+  return read(kind, name, {0, elements(shape(name))}).view(shape(name));
+}
+
+void read_gradients(const std::vector<const RunStep*>& runs, const Names& names, const Visit& visit) {
+  for (const std::string& name : names) {
+    const int64_t size = elements(runs.front()->shape(name));
+    for (const Range& span : slices_of({0, size})) {
+      Slice slice{name, size, span, runs.front()->read(trace::gradient_kind, name, span)};
+      for (const RunStep* rerun : runs | std::views::drop(1))
+        slice.reruns.push_back(rerun->read(trace::gradient_kind, name, span));
+      visit(slice);
+    }
+  }
 }
 
 Script::Script(fs::path folder, trace::Header header)
@@ -93,7 +112,7 @@ bool Script::has_rerun(const std::string& rerun, int step) const {
 
 double Script::working_eps() const {
   const std::map<std::string, double> known = {
-      {"fp64", fp64_eps}, {"fp32", fp32_eps}, {"tf32", 0x1p-10}, {"fp16", 0x1p-10}, {"bf16", bf16_eps}};
+      {"fp64", fp64_eps}, {"fp32", fp32_eps}, {"tf32", fp16_eps}, {"fp16", fp16_eps}, {"bf16", bf16_eps}};
   if (!known.contains(run.precision))
     throw trace::Damaged(cat("trace.json has the unknown precision ", quote(run.precision)));
   return known.at(run.precision);
@@ -113,6 +132,7 @@ Spread Step::spread() const {
   const Record& first = parallel.records.front();
   for (const auto& [name, degree] : first.degrees) spread.degrees.emplace_back(degree, cat("the ", name, " degree"));
   spread.microbatches = static_cast<int>(first.passes.size());
+  spread.stage_of_rank = stages;
   spread.parts = std::ranges::max(stages) + 1;
   spread.degrees.insert(spread.degrees.end(), {{script.run.world_size, "the number of processes"},
                                                {spread.microbatches, "the micro-batch count"},

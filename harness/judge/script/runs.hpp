@@ -14,11 +14,17 @@ struct RunStep {
   bool has(const char* kind, const std::string& name) const { return pieces.entries().contains(piece_key(kind, name)); }
   /// In fp64. Zero where this run has no such tensor: to an optimizer, no gradient is the nearest thing to that.
   at::Tensor tensor(const char* kind, const std::string& name) const;
-  Tensors tensors(const char* kind, const Names& names) const;
+  /// A span of it, flattened.
+  at::Tensor read(const char* kind, const std::string& name, Range span) const;
+  /// From whichever kind the run has.
+  const Shape& shape(const std::string& name) const;
 
   trace::PieceReader pieces;
   std::vector<Record> records;  ///< By rank.
 };
+
+/// The gradients of one-process runs. The first is the oracle, and the others are reruns.
+void read_gradients(const std::vector<const RunStep*>& runs, const Names& names, const Visit& visit);
 
 /// The parallel run's trace, which holds the one-process runs' traces.
 struct Script {

@@ -1,8 +1,8 @@
 #include <cmath>
 
-#include "harness/judge/checks.hpp"
+#include "harness/judge/model/step.hpp"
 
-namespace isograd::judge {
+namespace isograd::judge::model {
 namespace {
 
 bool follows(const Subject& subject, const FreeRun& reference, const std::vector<double>& losses, bool timed,
@@ -22,7 +22,7 @@ bool follows(const Subject& subject, const FreeRun& reference, const std::vector
   return true;
 }
 
-void check_learning(const Subject& subject, Rerun& rerun, const FreeRun& reference, Ledger& ledger) {
+void check_learning(const Subject& subject, const Rerun& rerun, const FreeRun& reference, Ledger& ledger) {
   const double start = reference.losses.front();
   // If one device barely gains, that is the workload's doing, and rounding could turn the sign.
   if (start - reference.first_batch_at_end <=
@@ -30,8 +30,9 @@ void check_learning(const Subject& subject, Rerun& rerun, const FreeRun& referen
     ledger.note("curve", "whether training helps is not judged, since it does not clearly help one device");
     return;
   }
+  const trace::PieceReader last = subject.read(subject.c.steps);
   const double end =
-      rerun.oracle_losses(subject.assemble(subject.read(subject.c.steps), trace::parameter_kind), 0).loss();
+      reference::Walk::losses_of(rerun.oracle, traced_parameters(subject, subject.c.steps, last), 0).mean();
   if (end < start) return;
   ledger.reject("curve", {"no-learning",
                           cat("the first batch's loss went from ", significant(start, 6), " to ", significant(end, 6),
@@ -40,13 +41,13 @@ void check_learning(const Subject& subject, Rerun& rerun, const FreeRun& referen
 
 }  // namespace
 
-FreeRun run_freely(const Case& c, Rerun& rerun) {
+FreeRun run_freely(const Case& c, const Rerun& rerun) {
   const int timed = c.timed_steps > 0 ? c.warmup_steps + c.timed_steps : 0;
   const int gated = std::min(std::max(c.steps, timed), most_gated_curve_steps);
   return rerun.free_run(std::max(c.steps, gated), gated);
 }
 
-void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun, Ledger& ledger) {
+void check_curve(const Subject& subject, const FreeRun& reference, const Rerun& rerun, Ledger& ledger) {
   std::vector<double> traced(subject.c.steps);
   for (int step = 0; step < subject.c.steps; ++step) traced[step] = global_loss(subject.manifests(step));
   std::vector<double> timed;
@@ -61,4 +62,4 @@ void check_curve(const Subject& subject, const FreeRun& reference, Rerun& rerun,
   }
 }
 
-}  // namespace isograd::judge
+}  // namespace isograd::judge::model

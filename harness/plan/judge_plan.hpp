@@ -1,0 +1,41 @@
+#pragma once
+
+#include "harness/plan/case.hpp"
+
+// How the judge cuts its work to fit a machine, and what it then takes.
+
+namespace isograd {
+
+/// How much the reference computes at once.
+struct Chunks {
+  int64_t rows;        ///< Of the batch.
+  int64_t queries;     ///< Of a row, in the oracle's attention.
+  int64_t vocabulary;  ///< Rows of the embedding and of the head.
+};
+
+struct JudgeRoom {
+  int64_t host_bytes;
+  int64_t device_bytes = 0;  ///< 0 if the subject ran on CPUs.
+  int64_t disk_bytes = INT64_MAX;
+};
+
+struct JudgePlan {
+  Chunks chunks{};
+  bool oracle_on_device = false;
+  int64_t kept_bytes = 0;  ///< What each of the judge's stores keeps in memory before it spills to disk.
+  // The predicted peaks.
+  int64_t host_bytes = 0;
+  int64_t device_bytes = 0;
+  int64_t disk_bytes = 0;
+};
+
+/// If nothing fits the room, this is the smallest plan.
+JudgePlan plan_judge(const Case& c, const JudgeRoom& room);
+
+/// The size of a case's trace, with its checkpoint if it resumes.
+int64_t trace_bytes(const Case& c);
+
+/// Where the judge spills: ISOGRAD_SCRATCH, or else `usual`.
+fs::path spill_folder(const fs::path& usual);
+
+}  // namespace isograd

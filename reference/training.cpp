@@ -1,0 +1,56 @@
+#include "reference/training.hpp"
+
+#include <cmath>
+
+#include "harness/support/slices.hpp"
+
+namespace isograd::reference {
+
+Parameters Training::parameters() const {
+  return [this](const ParameterSpec& spec, Range span) {
+    const bool has_moved = step_ > 0 && store_.has(spec.name);
+    return has_moved ? store_.read(spec.name, span) : initial_parameters(model_.workload)(spec, span);
+  };
+}
+
+Losses Training::differentiate() {
+  Walk walk(model_, parameters(), step_);
+  double squares = 0;
+  while (const std::optional<GradientBlock> block = walk.next()) {
+    const at::Tensor values = block->values.cpu();
+    store_.write("gradient " + block->parameter->name, elements(block->parameter->shape), block->span.begin, values);
+    for (const Range& slice : slices_of({0, values.numel()}))
+      squares += values.narrow(0, slice.begin, slice.size()).to(at::kDouble).square().sum().item<double>();
+  }
+  norm_ = std::sqrt(squares);
+  return walk.losses();
+}
+
+void Training::update(const ParameterSpec& spec) {
+  model_.setting.progress(cat("step ", step_, ", updating ", spec.name));
+  const int64_t size = elements(spec.shape);
+  for (const Range& span : slices_of({0, size})) {
+    const Optimizer::Input input{
+        spec.name,
+        size,
+        span,
+        spec.decays(),
+        step_,
+        parameters()(spec, span).to(model_.dtypes.master),
+        store_.read("gradient " + spec.name, span).mul_(clip_factor(model_.workload.optimizer, norm_))};
+    store_.write(spec.name, size, span.begin,
+                 optimizer_.updated(input, optimizer_.absorb(input), optimizer_.rule(input)));
+  }
+}
+
+Losses Training::step() {
+  // Clipping needs the whole gradient's norm, so no update can start before the walk ends.
+  Losses losses = differentiate();
+  for (const ParameterSpec& spec : model_.architecture.parameters) {
+    if (model_.workload.trains(spec)) update(spec);
+  }
+  ++step_;
+  return losses;
+}
+
+}  // namespace isograd::reference

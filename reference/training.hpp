@@ -1,0 +1,34 @@
+#pragma once
+
+#include "reference/optimizer.hpp"
+#include "reference/walk.hpp"
+
+namespace isograd::reference {
+
+/// One device training on its own, from the workload's first parameters. Its whole state is in stores.
+class Training {
+ public:
+  explicit Training(const Model& model)
+      : model_(model), store_(model.setting.spill), optimizer_(model.workload.optimizer, model.setting.spill) {}
+
+  /// Takes the next step, and returns its losses.
+  Losses step();
+
+  /// Whatever they are when it is called.
+  Parameters parameters() const;
+  /// Of the latest step, before clipping.
+  at::Tensor gradient(const ParameterSpec& spec) const { return store_.read("gradient " + spec.name).view(spec.shape); }
+  double norm() const { return norm_; }
+
+ private:
+  Losses differentiate();
+  void update(const ParameterSpec& spec);
+
+  const Model& model_;
+  Store store_;
+  Optimizer optimizer_;
+  int step_ = 0;
+  double norm_ = 0;
+};
+
+}  // namespace isograd::reference
