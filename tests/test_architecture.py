@@ -14,7 +14,8 @@ ALLOWED = {
     "reports": set(),
     "reference": {"harness/plan", *TORCH},
     "harness/comm": {"mpi.h", "nccl.h", "cuda_runtime_api.h", *TORCH},
-    "harness/parallel": {"harness/plan", "harness/comm", "reference", *TORCH},
+    "harness/kernels": {"reference", "cuda_runtime_api.h", *TORCH},
+    "harness/parallel": {"harness/plan", "harness/comm", "harness/kernels", "reference", *TORCH},
     "harness/faults": {"harness/parallel", *TORCH},
     "harness/trace": TORCH,
     "harness/telemetry": {"reports"},
@@ -41,7 +42,7 @@ def test_every_folder_has_a_rule():
 
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_includes_keep_to_the_rule(folder):
-    paths = [*(ROOT / folder).rglob("*.?pp"), *(ROOT / folder).rglob("*.py")]
+    paths = [*(ROOT / folder).rglob("*.?pp"), *(ROOT / folder).rglob("*.cu"), *(ROOT / folder).rglob("*.py")]
     assert paths
     for path in paths:
         assert uses(path) <= ALLOWED[folder] | {folder, "harness/support"}, path

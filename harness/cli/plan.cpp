@@ -70,13 +70,10 @@ std::string groups_text(const CasePlan& plan) {
 
 std::string schedule_text(const CasePlan& plan) {
   const Layout& layout = plan.c.layout;
-  std::vector<std::string> layers(plan.schedule.chunks);
-  for (int chunk = 0; chunk < plan.schedule.chunks; ++chunk)
-    layers[chunk] = cat(Range{0, plan.model.dims.layers}.part(chunk, plan.schedule.chunks).size());
   return wrap(cat("Schedule: ", schedule_name(layout.schedule), ", ", layout.microbatches,
                   layout.microbatches == 1 ? " micro-batch" : " micro-batches",
                   layout.accumulate > 1 ? cat(", ", layout.accumulate, " times a step") : "", ", layers cut ",
-                  join(layers, "+"), ". It is free of deadlock, and the predicted bubble is ",
+                  draw_cut(plan.c.workload, layout), ". It is free of deadlock, and the predicted bubble is ",
                   fixed(100 * plan.bubble, 1), "%.")) +
          draw_schedule(plan.schedule) +
          cat("  F forward, B backward, ", plan.schedule.splits_backward ? "W weight gradients, " : "",

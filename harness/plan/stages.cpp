@@ -59,13 +59,37 @@ std::vector<Range> balanced_chunks(const Costs& before, int64_t count) {
   return chunks;
 }
 
+/// The chunks' remainders can pile up on one stage. This moves single segments to a neighbouring chunk for as long as
+/// that brings the two stages closer.
+void level_stages(std::vector<Range>& chunks, const Costs& before, size_t stages) {
+  const auto cost = [&](Range segments) { return before[segments.end] - before[segments.begin]; };
+  std::vector<int64_t> loads(stages);
+  for (size_t i = 0; i < chunks.size(); ++i) loads[i % stages] += cost(chunks[i]);
+  const auto hand_over = [&](size_t from, size_t to) {
+    const int64_t segment = to > from ? chunks[from].end - 1 : chunks[from].begin;
+    const int64_t moved = cost({segment, segment + 1});
+    if (moved == cost(chunks[from]) || loads[to % stages] + moved >= loads[from % stages]) return false;
+    loads[from % stages] -= moved;
+    loads[to % stages] += moved;
+    chunks[std::min(from, to)].end = chunks[std::max(from, to)].begin = to > from ? segment : segment + 1;
+    return true;
+  };
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (size_t i = 0; i + 1 < chunks.size(); ++i) changed = hand_over(i, i + 1) || hand_over(i + 1, i) || changed;
+  }
+}
+
 }  // namespace
 
 std::vector<Range> chunk_segments(const Workload& workload, const Layout& layout) {
   const Architecture model(workload.model);
   const int64_t count = int64_t{layout.pp} * layout.chunks;
-  return layout.balanced ? balanced_chunks(running_costs(model, workload.seq_len, layout.recompute), count)
-                         : even_chunks(model, count);
+  if (!layout.balanced) return even_chunks(model, count);
+  const Costs before = running_costs(model, workload.seq_len, layout.recompute);
+  std::vector<Range> chunks = balanced_chunks(before, count);
+  level_stages(chunks, before, layout.pp);
+  return chunks;
 }
 
 }  // namespace isograd

@@ -72,6 +72,16 @@ TEST(Stages, NoCutHasACheaperDearestStageThanTheBalancedOne) {
   }
 }
 
+TEST(Stages, StayLevelWhenEachHasManySmallChunks) {
+  for (int chunks = 2; chunks <= 8; ++chunks) {
+    const Case c = resolve_case({{"model", "llama-small"},
+                                 {"layers", 12},
+                                 {"layout", cat("pp=2,stages=balanced,schedule=interleaved,chunks=", chunks)}});
+    const double gap = stage_flops_per_token(c.workload, c.layout, 0) - stage_flops_per_token(c.workload, c.layout, 1);
+    EXPECT_LE(std::abs(gap), Architecture(c.workload.model).flops_per_token(2, c.workload.seq_len)) << chunks;
+  }
+}
+
 TEST(Stages, AreRefusedWithTheFix) {
   EXPECT_THAT(refusal([] { parse_layout("pp=2,stages=flops"); }), HasSubstr("use even or balanced"));
   EXPECT_THAT(refusal([] { parse_layout("stages=4"); }), HasSubstr("pp=4 for the number of stages"));
