@@ -54,10 +54,15 @@ endif()
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES all-major CACHE STRING "The GPUs to compile the kernels for")
 endif()
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 string(APPEND CMAKE_CUDA_FLAGS_INIT " -Wno-deprecated-gpu-targets")
 enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+# Debian 12's CMake, 3.25.1, does not know nvcc's flag for it.
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 # The kernels are started through the runtime that LibTorch loads, not through a copy of nvcc's.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
