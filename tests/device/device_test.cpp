@@ -92,6 +92,7 @@ TEST(StandInDevice, TheHostCannotReadItsMemory) {
 }
 
 TEST(Memory, OnAGpuIsWhatWasAskedForAndWhatWasReserved) {
+  at::accelerator::emptyCache();
   const at::Tensor kept = at::empty({1}, device(2));
   reset_peak_memory(device(2));
   const int64_t before = tensor_memory(device(2)).live;
