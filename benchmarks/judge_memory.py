@@ -1,39 +1,59 @@
-"""The judge's peak resident memory on one workload, as the trace gets more steps and more ranks."""
+"""The judge's peak resident memory beside `plan`'s prediction. Arguments are rows to run, such as "llama-1b steps=1"."""
 
-import os
+import json
 import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-WORKLOAD = ["--model=llama-small", "--set=batch=8", "--set=seq_len=16", "--set=timed_steps=0", "--device=cpu"]
+BRIEF = "steps=1 timed_steps=0"
+ROWS = [
+    # The prediction's constants were set on these two.
+    f"llama-small layers=2 seq_len=256 {BRIEF}",
+    f"gpt2-124m layers=1 vocab=20000 {BRIEF}",
+    # It was not fitted to these: wide layers, long rows, and a large vocabulary.
+    f"llama-1b layers=1 vocab=4000 batch=2 seq_len=32 optimizer=sgd {BRIEF}",
+    f"llama-small layers=1 batch=2 seq_len=2048 {BRIEF}",
+    f"mlp-tiny layers=2 hidden=256 ffn=1024 vocab=60000 batch=8 seq_len=64 {BRIEF}",
+]
 
 
-def peak_bytes(layout: str, steps: int) -> int:
+def measure(row: str) -> tuple[int, int, float]:
+    """The predicted and the measured bytes, and the seconds that the run takes."""
+    model, *keys = row.split()
+    case = [f"--model={model}", "--layout=fsdp=2", *(f"--set={key}" for key in keys)]
+    [plan] = json.loads(subprocess.check_output(["isograd", "plan", "--json", *case]))["cases"]
     with tempfile.TemporaryDirectory() as out:
-        command = [
-            "isograd",
-            "run",
-            *WORKLOAD,
-            f"--layout={layout}",
-            f"--steps={steps}",
-            "--keep-traces",
-            f"--out={out}",
-        ]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        [trace] = Path(out, "cases").iterdir()
-        judge = subprocess.Popen(["isograd-judge", trace], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(judge.pid, 0)
-        if status != 0:
-            raise RuntimeError(f"the judge did not pass {layout}")
-        return usage.ru_maxrss * 1024
+        start = time.monotonic()
+        run = subprocess.Popen(["isograd", "run", *case, "--device=cpu", f"--out={out}"], stdout=subprocess.DEVNULL)
+        peak = 0
+        while run.poll() is None:
+            peak = max(peak, judge_peak(run.pid))
+            time.sleep(0.05)
+        if run.returncode != 0:
+            raise RuntimeError(f"{row} did not pass: {Path(out, 'report.md').read_text()}")
+        return plan["judge"]["cpu"]["host_bytes"], peak, time.monotonic() - start
+
+
+def judge_peak(parent: int) -> int:
+    """The kernel's high-water mark of that process's judge, so far."""
+    try:
+        for child in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
+            status = dict(line.split(":", 1) for line in Path(f"/proc/{child}/status").read_text().splitlines())
+            if status["Name"].strip() == "isograd-judge":
+                return int(status.get("VmHWM", "0").split()[0]) * 1024
+    except (FileNotFoundError, ProcessLookupError):
+        pass
+    return 0
 
 
 def main() -> None:
-    print("| Layout | Steps | Peak memory | Ratio |\n|---|--:|--:|--:|")
-    peaks = []
-    for layout, steps in [("fsdp=2", 3), ("fsdp=2", 24), ("fsdp=8", 3), ("ddp=8", 3)]:
-        peaks.append(peak_bytes(layout, steps))
-        print(f"| `{layout}` | {steps} | {peaks[-1] / 1e6:.0f} MB | {peaks[-1] / peaks[0]:.2f} |", flush=True)
+    print("| Case | Predicted | Measured | Ratio | The whole run |\n|---|--:|--:|--:|--:|")
+    for row in sys.argv[1:] or ROWS:
+        predicted, peak, seconds = measure(row)
+        figures = f"{predicted / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {predicted / peak:.2f} | {seconds:.0f} s"
+        print(f"| `{row.removesuffix(BRIEF).strip()}` | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

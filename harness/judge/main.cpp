@@ -4,6 +4,7 @@
 //                              out of timed passes, and spills to LOCK's folder.
 
 #include <ATen/DeviceAccelerator.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <iostream>
@@ -53,8 +54,16 @@ void serve(const fs::path& lock_path) {
   }
 }
 
-ExitStatus run(const std::vector<std::string>& arguments) {
+/// A layer's tensors differ in size, so the heap would keep much more than is ever alive. Large ones go back to the
+/// kernel at once instead, and LibTorch asks for huge pages, which makes getting them again cheap.
+void configure_allocator() {
   keep_freed_memory();
+  mallopt(M_MMAP_THRESHOLD, 2 << 20);
+  setenv("THP_MEM_ALLOC_ENABLE", "1", 0);
+}
+
+ExitStatus run(const std::vector<std::string>& arguments) {
+  configure_allocator();
   if (arguments.size() == 2 && arguments[0] == "--serve") {
     serve(arguments[1]);
     return ExitStatus::AsExpected;

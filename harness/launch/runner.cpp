@@ -38,7 +38,7 @@ std::optional<std::string> judge_obstacle(const Machine& machine, const Case& c,
   const int64_t trace = trace_bytes(c);
   const int64_t beside = spill == folder ? trace : 0;
   const Host& host = machine.local;
-  const JudgeRoom room{host.memory_bytes, placement.device == "cuda" ? host.libraries.gpus.front().memory_bytes : 0,
+  const JudgeRoom room{host.memory_bytes, placement.device != "cpu" ? host.libraries.gpus.front().memory_bytes : 0,
                        free_in(spill) - beside};
   const JudgePlan plan = plan_judge(c, room);
   if (plan.host_bytes > room.host_bytes)

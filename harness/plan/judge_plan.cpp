@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t megabyte = 1 << 20;
 /// A judge with a CPU LibTorch, and the slices that it compares.
-constexpr int64_t process_bytes = 200 * megabyte;
+constexpr int64_t process_bytes = 175 * megabyte;
 /// CUDA's context and cuBLAS's workspace.
 constexpr int64_t context_bytes = 1024 * megabyte;
 
@@ -19,20 +19,27 @@ class WalkModel {
   /// What autograd keeps of one row in a segment, and what backward adds to that at most.
   int64_t row_values(SegmentKind kind) const {
     const int64_t kv = dims_.kv_heads * dims_.head_dim();
-    const int64_t mixing = dims_.is_llama() ? 6 * dims_.attention_width() + 6 * kv : 8 * dims_.hidden;
-    const int64_t inner = kind == SegmentKind::Attention ? mixing : (dims_.is_llama() ? 6 : 4) * dims_.ffn;
-    return workload_.seq_len * (6 * dims_.hidden + inner);
+    const int64_t mixing = 5 * dims_.attention_width() + 4 * kv;
+    const int64_t inner = kind == SegmentKind::Attention ? mixing : (dims_.is_llama() ? 6 : 3) * dims_.ffn;
+    return workload_.seq_len * (5 * dims_.hidden + inner);
   }
 
   /// The scores of one query in one row: the probabilities, their gradient and the scores' gradient.
   int64_t score_values() const { return dims_.has_attention() ? 3 * dims_.heads * workload_.seq_len : 0; }
 
   /// For one row of the vocabulary: its weights, their gradient, and its logits.
-  int64_t word_values(int64_t rows) const { return 3 * dims_.hidden + rows * workload_.seq_len; }
+  int64_t word_values(int64_t rows) const { return 2 * dims_.hidden + rows * workload_.seq_len; }
 
   /// The oracle's segment, or the baseline's beside the gradients that the oracle has just given.
   int64_t peak_bytes(const Chunks& chunks, bool scores) const {
-    int64_t values = chunks.vocabulary * word_values(chunks.rows) + 3 * chunks.rows * workload_.seq_len * dims_.hidden;
+    // A bf16 baseline keeps rounded copies beside its fp32 ones.
+    const auto with_baseline = [&](int64_t own, int64_t given) {
+      return std::max(own, given + own * (workload_.precision == Precision::Bf16 ? 8 : 5) / 10);
+    };
+    const int64_t block = chunks.vocabulary * dims_.hidden;
+    const int64_t head =
+        chunks.vocabulary * word_values(chunks.rows) + 2 * chunks.rows * workload_.seq_len * dims_.hidden;
+    int64_t values = with_baseline(head, dims_.tied ? 0 : block);
     for (const SegmentSpec& segment : model_.segments) {
       if (segment.kind != SegmentKind::Attention && segment.kind != SegmentKind::FeedForward) continue;
       int64_t weights = 0;
@@ -40,7 +47,7 @@ class WalkModel {
       const bool attends = scores && segment.kind == SegmentKind::Attention;
       const int64_t own = weights * (chunks.rows < workload_.batch ? 3 : 2) +
                           chunks.rows * (row_values(segment.kind) + (attends ? chunks.queries * score_values() : 0));
-      values = std::max({values, own, weights + own / 2});
+      values = std::max(values, with_baseline(own, weights));
     }
     return 8 * values;
   }
@@ -104,7 +111,9 @@ JudgePlan plan_with(const Case& c, const JudgeRoom& room, int64_t budget, int64_
   const int64_t computing =
       walk.peak_bytes(plan.chunks, plan.oracle_on_device || plan.chunks.queries < workload.seq_len);
   // A block of weights passes through the host in fp32, and the baseline is half the size of the oracle.
-  plan.host_bytes = process_bytes + 12 * walk.looked_up_values() + (plan.oracle_on_device ? computing / 4 : computing);
+  plan.host_bytes =
+      process_bytes + std::max(12 * (walk.looked_up_values() + plan.chunks.vocabulary * workload.model.hidden),
+                               plan.oracle_on_device ? computing / 4 : computing);
   if (room.device_bytes > 0) plan.device_bytes = context_bytes + (plan.oracle_on_device ? computing : computing / 2);
 
   // The stores of a judged step, and then those of one device training on its own.
@@ -116,7 +125,8 @@ JudgePlan plan_with(const Case& c, const JudgeRoom& room, int64_t budget, int64_
                               Shape{stored, 16 * counts.trained, moments * counts.trained}}) {
     int64_t held = 0;
     for (const int64_t bytes : stores) held += std::min(bytes, kept);
-    most_kept = std::max(most_kept, held);
+    // The moments, which come last, do not exist before the first walk has ended.
+    most_kept = std::max(most_kept, held - (c.steps > 1 ? 0 : std::min(stores.back(), kept)));
     plan.disk_bytes = std::max(plan.disk_bytes, std::reduce(stores.begin(), stores.end()) - held);
   }
   plan.host_bytes += most_kept;

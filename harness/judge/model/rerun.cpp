@@ -17,7 +17,7 @@ Precision baseline_precision(const Case& c) {
 
 JudgePlan fit_to_machine(const Case& c, at::Device device, const fs::path& scratch) {
   JudgeRoom room{usable_memory(), 0, static_cast<int64_t>(fs::space(scratch).available)};
-  if (device.is_cuda()) {
+  if (!device.is_cpu()) {
     at::globalContext().lazyInitDevice(device.type());
     room.device_bytes = static_cast<int64_t>(at::accelerator::getMemoryInfo(at::accelerator::getDeviceIndex()).first);
   }
