@@ -191,7 +191,7 @@ void Bencher::add_limits(std::vector<Entry>& entries) const {
     const Case replicas = replicas_of(c);
     Placement placement = entries[i].placement;
     if (placement.backend == "gloo") placement.backend = "mpi";
-    if (machine_.obstacle(replicas, placement, /*judged=*/false)) continue;
+    if (machine_.obstacle(replicas, placement)) continue;
     Entry limit{replicas, placement, describe_case(replicas), {}, entries[i].step_estimate, {}, true};
     limit.result.verdict.status = Status::Pass;
     entries.push_back(std::move(limit));

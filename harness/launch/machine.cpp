@@ -39,24 +39,6 @@ std::optional<std::string> gpu_obstacle(const Host& host, Precision precision, d
   return std::nullopt;
 }
 
-/// The judge trains the model in fp64, beside the subject's parameters and gradients.
-std::optional<std::string> judge_obstacle(const Host& host, const Case& c, bool on_gpus) {
-  Workload oracle = c.workload;
-  oracle.precision = Precision::Fp64;
-  Layout single = parse_layout("single");
-  fit_layout(single, oracle);
-  const PredictedMemory rerun = predict_memory(oracle, plan_rank(oracle, single, make_schedule(single), 0));
-  const int64_t needed = rerun.peak() + rerun.parameters - (on_gpus ? rerun.transient : 0);
-  if (needed > host.memory_bytes) {
-    return cat("its one-device rerun needs about ", format_bytes(static_cast<double>(needed)),
-               " of memory, and this machine has ", format_bytes(static_cast<double>(host.memory_bytes)));
-  }
-  // The baseline holds the whole model and the whole batch on one GPU, in the master precision.
-  const double baseline =
-      static_cast<double>(rerun.peak()) * static_cast<double>(master_bytes(c.workload.precision)) / 8;
-  return on_gpus ? gpu_obstacle(host, c.workload.precision, baseline) : std::nullopt;
-}
-
 std::string name_of(const Host& host, const Machine& machine) {
   return machine.launcher.is_local() ? "this machine" : printable(host.name);
 }
@@ -158,7 +140,7 @@ std::optional<std::string> Machine::python_problem() const {
   return std::nullopt;
 }
 
-std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement, bool judged) const {
+std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement) const {
   if (const std::optional<std::string> problem = c.is_native() ? std::nullopt : python_problem())
     return cat("the ", c.engine, " engine needs Python with PyTorch, but ", *problem);
   // A rank's private memory on a tiny model, with a CPU LibTorch; a CUDA one takes more.
@@ -178,7 +160,7 @@ std::optional<std::string> Machine::obstacle(const Case& c, const Placement& pla
     const double on_each = std::ceil(counts[index] / static_cast<double>(host.libraries.gpus.size()));
     if (auto lack = gpu_obstacle(host, c.workload.precision, ranks.largest_rank * on_each)) return lack;
   }
-  return judged ? judge_obstacle(local, c, on_gpus) : std::nullopt;
+  return std::nullopt;
 }
 
 std::vector<std::string> Machine::gpus_of(const Placement& placement, int world_size) const {

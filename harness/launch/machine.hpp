@@ -43,8 +43,8 @@ struct Machine {
   void require_local_gpu() const;
   /// Why Python cannot serve on some host, if it was asked for.
   std::optional<std::string> python_problem() const;
-  /// Why the case cannot run here, if it cannot. `judged` asks for room for its one-device rerun too.
-  std::optional<std::string> obstacle(const Case& c, const Placement& placement, bool judged = true) const;
+  /// Why the case's ranks cannot run here, if they cannot.
+  std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
   /// The UUIDs of the GPUs that so many ranks use on this host.
   std::vector<std::string> gpus_of(const Placement& placement, int world_size) const;
   /// The report's `environment`, but for the backends.

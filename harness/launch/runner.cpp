@@ -182,7 +182,7 @@ const ReportFile& Runner::run() {
 }
 
 std::optional<std::string> Runner::obstacle(const Case& c, const Placement& placement) const {
-  if (std::optional<std::string> lack = machine_.obstacle(c, placement, false)) return lack;
+  if (std::optional<std::string> lack = machine_.obstacle(c, placement)) return lack;
   return judge_obstacle(machine_, c, placement, scratch_);
 }
 
