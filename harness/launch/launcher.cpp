@@ -30,8 +30,8 @@ Words parse_command(const std::string& given) {
 }
 
 /// mpiexec reaches each node through one task of srun, which inherits the job's --gpus-per-task, so all of a node's
-/// ranks would get one task's GPUs. This asks for those of as many tasks as every node has. Slurm 23.11 and later give
-/// such a step all of the job's GPUs, and no longer set that variable.
+/// ranks would get one task's GPUs. A step may not ask for more for each task, so this asks for each node: the GPUs of
+/// as many tasks as every node has. Slurm 23.11 and later give such a step all GPUs, and no longer set that variable.
 std::map<std::string, std::string> whole_nodes_for_mpiexec() {
   const std::string request = environment_variable("SLURM_GPUS_PER_TASK").value_or("");
   int64_t fewest = 0;
@@ -47,7 +47,8 @@ std::map<std::string, std::string> whole_nodes_for_mpiexec() {
     const size_t count_at = kind.rfind(':') + 1;
     kind = cat(kind.substr(0, count_at), parse_integer(kind.substr(count_at)).value_or(1) * fewest);
   }
-  return {{"SLURM_GPUS_PER_TASK", join(kinds, ",")}, {"SLURM_GPU_BIND", "none"}};
+  return {{"SLURM_GPUS_PER_NODE", environment_variable("SLURM_GPUS_PER_NODE").value_or(join(kinds, ","))},
+          {"SLURM_GPU_BIND", "none"}};
 }
 
 }  // namespace

@@ -73,9 +73,9 @@ TEST(Launcher, MpiexecsOneTaskOnANodeAsksForAllItsRanksGpus) {
   Variables job = {{"SLURM_JOB_NODELIST", "n[1-3]"}, {"SLURM_TASKS_PER_NODE", "8(x2),4"}};
   EXPECT_THAT(in_allocation(job), IsEmpty());
   job["SLURM_GPUS_PER_TASK"] = "1";
-  EXPECT_EQ(in_allocation(job)["SLURM_GPUS_PER_TASK"], "4");
+  EXPECT_EQ(in_allocation(job)["SLURM_GPUS_PER_NODE"], "4");
   job["SLURM_GPUS_PER_TASK"] = "a100:2";
-  EXPECT_EQ(in_allocation(job)["SLURM_GPUS_PER_TASK"], "a100:8");
+  EXPECT_EQ(in_allocation(job)["SLURM_GPUS_PER_NODE"], "a100:8");
   EXPECT_THAT(in_allocation(job, {"", "srun --mpi=pmix"}), IsEmpty());
 }
 
