@@ -35,6 +35,8 @@ SKETCHES = {
     "native-sketched": SKETCHED | {"engine": "native", "sketch": True},
     "native-whole": SKETCHED | {"engine": "native"},
 }
+# With this vocabulary the cut falls inside the second layer.
+BALANCED = {"balanced": {"layout": "pp=2,stages=balanced", "vocab": 800}}
 
 
 def save_checkpoint(folder, config):
@@ -58,7 +60,7 @@ def checkpoint_cases(folder):
     qwen, gpt2 = save_checkpoint(folder / "qwen", qwen), save_checkpoint(folder / "gpt2", gpt2)
     return {
         "qwen-fsdp": {"model": qwen, "layout": "fsdp=2,wrap=whole", "precision": "bf16"},
-        "qwen-balanced": {"model": qwen, "layout": "pp=2,stages=balanced"},
+        "qwen-pp": {"model": qwen, "layout": "pp=2"},
         "qwen-tp": {"model": qwen, "layout": "tp=3", "precision": "fp64"},
         "gpt2-tp": {"model": gpt2, "layout": "tp=3,sp=on"} | PRECISIONS["narrow"],
     }
@@ -68,7 +70,7 @@ def checkpoint_cases(folder):
 def cases(tmp_path_factory):
     """Each case's result and trace, by its name above."""
     folder = tmp_path_factory.mktemp("models")
-    named = MESSAGES | SKETCHES | checkpoint_cases(folder)
+    named = MESSAGES | SKETCHES | BALANCED | checkpoint_cases(folder)
     result = run_cases(folder, [SMALL | case | {"name": name} for name, case in named.items()], "--keep-traces")
     assert result.status == 0, result.output
     return {name: (case, result.folder / case["folder"]) for name, case in zip(named, result.cases, strict=True)}
@@ -82,6 +84,12 @@ def test_every_case_is_judged_in_full(cases):
     for case, _ in cases.values():
         assert {check(case, name)["status"] for name in ("init", "loss", "gradients", "update")} == {"pass"}
     assert cases["qwen-tp"][0]["metrics"]["gradient_error"] < 1e-12
+
+
+def test_a_stage_may_end_between_a_layers_parts(cases):
+    first, second = ({piece["name"] for piece in manifest(cases["balanced"][1], 0, rank)["pieces"]} for rank in (0, 1))
+    assert "layers.1.attn.q.weight" in first - second
+    assert "layers.1.mlp.up.weight" in second - first
 
 
 def moved(cases, name, operation):
