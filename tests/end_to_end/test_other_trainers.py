@@ -62,7 +62,7 @@ def test_checks_without_input_are_not_run_and_the_trainer_may_name_itself(trace,
     [
         (None, "has no trace.json"),
         ("{", "parse error"),
-        ('{"format": "isograd-trace", "version": 2, "case": {}}', '"version": 1'),
+        ('{"format": "isograd-trace", "version": 3, "case": {}}', '"version" of 1 or 2'),
         ('{"format": "isograd-trace", "version": 1, "case": {"modle": "mlp-tiny"}}', 'did you mean "model"'),
     ],
 )
