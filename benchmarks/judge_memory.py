@@ -1,4 +1,4 @@
-"""The judge's peak resident memory beside `plan`'s prediction. Arguments are rows to run, such as "llama-1b steps=1"."""
+"""The judge's peak resident memory beside `plan`'s prediction. An argument is a row, such as "llama-1b steps=1"."""
 
 import json
 import subprocess
@@ -15,6 +15,7 @@ ROWS = [
     # It was not fitted to these: wide layers, long rows, and a large vocabulary.
     f"llama-1b layers=1 vocab=4000 batch=2 seq_len=32 optimizer=sgd {BRIEF}",
     f"llama-small layers=1 batch=2 seq_len=2048 {BRIEF}",
+    f"gpt2-tiny layers=2 hidden=192 heads=12 ffn=768 batch=1 seq_len=3000 {BRIEF}",
     f"mlp-tiny layers=2 hidden=256 ffn=1024 vocab=60000 batch=8 seq_len=64 {BRIEF}",
 ]
 

@@ -118,14 +118,17 @@ class ModelReference : public Reference {
   Ledger begin() override {
     Ledger ledger;
     if (!check_coverage(subject_, ledger)) return ledger;
-    // A small model gains nothing from threads within a kernel, so one device trains on its own beside the checks. A
+    const Workload& workload = subject_.c.workload;
+    // A small workload gains nothing from threads within a kernel, so one device trains on its own beside the checks. A
     // large one's reruns take turns, to save memory.
-    const bool is_small = subject_.model.parameter_count() < 2'000'000;
+    const bool is_small =
+        subject_.model.parameter_count() < 2'000'000 &&
+        subject_.model.flops_per_token(workload.seq_len) * static_cast<double>(workload.batch * workload.seq_len) < 2e9;
     static const int all_threads = at::get_num_threads();
     at::set_num_threads(is_small ? 1 : all_threads);
     reference::configure_kernels(/*deterministic=*/true);
     rerun_ = std::make_unique<Rerun>(subject_, workplace_);
-    optimizer_ = std::make_unique<reference::Optimizer>(subject_.c.workload.optimizer, rerun_->oracle.setting.spill);
+    optimizer_ = std::make_unique<reference::Optimizer>(workload.optimizer, rerun_->oracle.setting.spill);
     free_run_ = std::async(is_small ? std::launch::async : std::launch::deferred, [this] {
       at::init_num_threads();
       return run_freely(subject_.c, *rerun_);
