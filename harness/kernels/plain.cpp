@@ -1,4 +1,5 @@
 #include <ATen/OpMathType.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "harness/kernels/kernels.hpp"

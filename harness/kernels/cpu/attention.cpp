@@ -118,7 +118,8 @@ class Blocks {
     for (int64_t row = 0; row < rows; row += tile) {
       Vector sums[tile][2] = {};
       for (int64_t k = 0; k < depth; ++k) {
-        const auto* lanes = reinterpret_cast<const Vector*>(b.row(k));
+        // NOLINTNEXTLINE(modernize-use-auto): g++ 12 would deduce float, without the vector's size.
+        const Vector* lanes = reinterpret_cast<const Vector*>(b.row(k));
 #pragma GCC unroll 8
         for (int i = 0; i < tile; ++i) {
           const float factor = a.data[(row + i) * a.row_step + k * a.column_step];
@@ -128,7 +129,8 @@ class Blocks {
       }
 #pragma GCC unroll 8
       for (int i = 0; i < tile; ++i) {
-        auto* lanes = reinterpret_cast<Vector*>(c.row(row + i));
+        // NOLINTNEXTLINE(modernize-use-auto): as above.
+        Vector* lanes = reinterpret_cast<Vector*>(c.row(row + i));
         lanes[0] = adds ? lanes[0] + sums[i][0] : sums[i][0];
         lanes[1] = adds ? lanes[1] + sums[i][1] : sums[i][1];
       }
