@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,11 @@ def faults(keys: Keys, out: Path, options: list[str]) -> None:
         for case in planned["cases"]
     ]
     for sketch in ("off", "on"):
-        run(cases, out / f"faults-sketch-{sketch}", f"--set=sketch={sketch}", *options)
+        # One at a time, since a case that fails keeps gigabytes of trace.
+        for case in cases:
+            folder = out / f"{case['inject']}-sketch-{sketch}"
+            run([case], folder, f"--set=sketch={sketch}", *options)
+            shutil.rmtree(folder / "cases", ignore_errors=True)
 
 
 def main() -> None:

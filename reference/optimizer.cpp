@@ -17,16 +17,19 @@ Optimizer::Moments Optimizer::stored(const Input& input) const {
 
 /// An undefined moment is zero.
 Optimizer::Moments Optimizer::advanced(const Input& input, Moments moments) const {
-  const auto decayed = [&](const at::Tensor& moment, double rate) {
-    return moment.defined() ? moment.mul_(rate) : at::zeros_like(input.parameter);
+  const auto decay = [&](at::Tensor& moment, double rate) -> const at::Tensor& {
+    return moment = moment.defined() ? moment.mul_(rate) : at::zeros_like(input.parameter);
   };
   const at::Tensor& gradient = input.gradient;
   if (settings_.kind == OptimizerKind::Sgd) {
-    const double decay = input.decays ? settings_.weight_decay : 0;
-    return {decayed(moments.first, settings_.momentum).add_(gradient).add_(input.parameter, decay), {}};
+    decay(moments.first, settings_.momentum)
+        .add_(gradient)
+        .add_(input.parameter, input.decays ? settings_.weight_decay : 0);
+  } else {
+    decay(moments.first, OptimizerSettings::beta1).add_(gradient, 1 - OptimizerSettings::beta1);
+    decay(moments.second, OptimizerSettings::beta2).addcmul_(gradient, gradient, 1 - OptimizerSettings::beta2);
   }
-  return {decayed(moments.first, OptimizerSettings::beta1).add_(gradient, 1 - OptimizerSettings::beta1),
-          decayed(moments.second, OptimizerSettings::beta2).addcmul_(gradient, gradient, 1 - OptimizerSettings::beta2)};
+  return moments;
 }
 
 Optimizer::Moments Optimizer::absorb(const Input& input) {

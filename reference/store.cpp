@@ -27,19 +27,19 @@ void Store::write(const std::string& name, int64_t size, int64_t offset, const a
   if (!has(name)) arrays_.emplace(name, allocate(values.scalar_type(), size));
   const Array& array = arrays_.at(name);
   const at::Tensor flat = values.detach().reshape({-1});
-  if (array.memory.defined()) {
+  if (!file_ || array.memory.defined()) {
     array.memory.narrow(0, offset, flat.numel()).copy_(flat);
     return;
   }
   const at::Tensor host = flat.to(at::kCPU, array.dtype).contiguous();
-  file_.value().write_at(host.data_ptr(), host.nbytes(), array.start + offset * host.element_size());
+  file_->write_at(host.data_ptr(), host.nbytes(), array.start + offset * host.element_size());
 }
 
 at::Tensor Store::read(const std::string& name, Range span) const {
   const Array& array = arrays_.at(name);
-  if (array.memory.defined()) return array.memory.narrow(0, span.begin, span.size()).clone();
+  if (!file_ || array.memory.defined()) return array.memory.narrow(0, span.begin, span.size()).clone();
   at::Tensor values = at::empty({span.size()}, array.dtype);
-  file_.value().read_at(values.data_ptr(), values.nbytes(), array.start + span.begin * values.element_size());
+  file_->read_at(values.data_ptr(), values.nbytes(), array.start + span.begin * values.element_size());
   return values;
 }
 

@@ -78,6 +78,11 @@ std::string beside(const std::optional<T>& measured, std::optional<double> plann
   return cell(measured, format) + (planned ? cat(" (", format(*planned), ')') : "");
 }
 
+template <class Figure>
+std::optional<double> planned(const RankResult& rank, Figure figure) {
+  return rank.planned ? std::optional(static_cast<double>((*rank.planned).*figure)) : std::nullopt;
+}
+
 std::string rank_tables(const Results& results) {
   constexpr size_t most_ranks = 8;
   Table times({"case", ">rank", ">compute", ">exposed communication", ">bubble", ">sent"});
@@ -94,9 +99,7 @@ std::string rank_tables(const Results& results) {
     const std::optional<double> peak = results[i]->bench.value_or(BenchResult{}).peak_flops;
     cut = cut || verdict.ranks.size() > most_ranks;
     for (const RankResult& rank : verdict.ranks | std::views::take(most_ranks)) {
-      const auto plan = [&](auto figure) {
-        return rank.planned ? std::optional(static_cast<double>((*rank.planned).*figure)) : std::nullopt;
-      };
+      const auto plan = [&](auto figure) { return planned(rank, figure); };
       const std::string id = rank.rank == 0 ? ids[i] : "";
       const std::optional<double> bubble =
           rank.bubble_seconds ? std::optional(*rank.bubble_seconds / step) : std::nullopt;

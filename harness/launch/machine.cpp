@@ -39,6 +39,14 @@ std::optional<std::string> gpu_obstacle(const Host& host, Precision precision, d
   return std::nullopt;
 }
 
+void require_gpus(const Machine& machine, const char* demand, const char* way_out) {
+  for (const Host& host : machine.hosts) {
+    if (!host.libraries.gpus.empty()) continue;
+    refuse(demand, ", but ", machine.launcher.is_local() ? "" : cat("on ", printable(host.name), ' '),
+           host.libraries.why_no_gpu, "; use ", way_out, ", or see `isograd doctor`");
+  }
+}
+
 std::string name_of(const Host& host, const Machine& machine) {
   return machine.launcher.is_local() ? "this machine" : printable(host.name);
 }
@@ -97,16 +105,11 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
   if (wants_nccl && request.device == "cpu")
     refuse("--backend nccl carries only CUDA tensors, but --device is cpu; use --backend mpi");
   Placement placement{"cpu", c.is_native() ? "mpi" : "gloo", false, shares_cores(c.world_size())};
-  const auto bare = std::ranges::find_if(hosts, [](const Host& host) { return host.libraries.gpus.empty(); });
   const bool any_gpu = std::ranges::any_of(hosts, [](const Host& host) { return !host.libraries.gpus.empty(); });
   const bool insists = wants_nccl || request.device == "cuda";
   if (request.device == "cpu" || (!any_gpu && !insists)) return placement;
   const char* demand = wants_nccl ? "--backend nccl needs a GPU" : "--device cuda needs a GPU";
-  if (bare != hosts.end()) {
-    refuse(insists ? demand : "other hosts have GPUs", ", but ",
-           launcher.is_local() ? "" : cat("on ", printable(bare->name), ' '), bare->libraries.why_no_gpu, "; use ",
-           wants_nccl ? "--backend mpi" : "--device cpu", ", or see `isograd doctor`");
-  }
+  require_gpus(*this, insists ? demand : "other hosts have GPUs", wants_nccl ? "--backend mpi" : "--device cpu");
   require_local_gpu();
   placement.device = hosts.front().libraries.accelerator;
   if (insists && placement.device != "cuda")

@@ -187,19 +187,25 @@ std::optional<std::string> Runner::obstacle(const Case& c, const Placement& plac
 }
 
 void Runner::run_batches() {
+  const auto admits = [&](size_t index) {
+    const std::optional<std::string> lack = obstacle(cases_[index], placements_[index]);
+    if (lack) conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *lack + "."}));
+    return !lack;
+  };
   std::map<std::tuple<size_t, std::string, int, bool>, Batch> batches;
   for (const size_t index : std::exchange(waiting_, {})) {
     if (stopping()) return;
     const Case& c = cases_[index];
-    if (const std::optional<std::string> lack = obstacle(c, placements_[index])) {
-      conclude(index, 0, Verdict::without_evidence(Status::Unsupported, {"unsupported", *lack + "."}));
-    } else {
+    if (admits(index))
       batches[{is_large(c) ? index + 1 : 0, c.engine, c.world_size(), has_coarse_matmul(c)}].push_back(index);
-    }
   }
   try {
     for (auto& [key, batch] : batches) {
-      if (std::get<0>(key) > 0) await_verdicts();
+      if (std::get<0>(key) > 0) {
+        await_verdicts();
+        // The traces of cases that failed may have taken its disk since.
+        if (stopping() || !admits(batch.front())) continue;
+      }
       while (!batch.empty() && !stopping()) launch(batch);
     }
   } catch (const std::system_error& error) {

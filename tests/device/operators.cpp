@@ -42,7 +42,9 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std
   return at::detail::empty_generic(sizes, c10::GetAllocator(type), device_keys, c10::dtype_or_default(dtype), format);
 }
 
-const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::optional<at::MemoryFormat> /*format*/) {
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's schema has this signature.
+const at::Tensor& resize_storage(const at::Tensor& tensor, at::IntArrayRef sizes,
+                                 std::optional<at::MemoryFormat> /*format*/) {
   if (tensor.sizes() == sizes) return tensor;
   const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, tensor.itemsize(), tensor.storage_offset());
   const c10::Storage& storage = tensor.storage();
@@ -60,6 +62,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::o
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
   const at::Tensor from = source.is_cpu() ? source : on_host(source, Access::Read);
@@ -91,7 +94,7 @@ class Arguments {
   /// Outputs that the kernel had to resize were computed in memory of their own.
   void write_back() const {
     for (const auto& [original, lowered] : written_) {
-      if (original.sizes() != lowered.sizes()) copy_from(lowered, resize(original, lowered.sizes(), {}), true);
+      if (original.sizes() != lowered.sizes()) copy_from(lowered, resize_storage(original, lowered.sizes(), {}), true);
     }
   }
 
@@ -158,7 +161,7 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
-  library.impl("resize_", resize);
+  library.impl("resize_", resize_storage);
   library.impl("_copy_from", copy_from);
 }
 

@@ -151,7 +151,9 @@ class ModelReference : public Reference {
     }
     // Its disk is free before one device's own training takes more.
     optimizer_.reset();
-    check_curve(subject_, free_run_.get(), *rerun_, ledger);
+    // After a failure the curve is only recorded, which is not worth minutes.
+    if (!ledger.failed() || subject_.model.parameter_count() < 20'000'000)
+      check_curve(subject_, free_run_.get(), *rerun_, ledger);
     check_participation(subject_, ledger);
     check_balance(subject_, ledger);
     check_memory(subject_, ledger);

@@ -85,7 +85,12 @@ FreeRun Rerun::train_freely(int steps, int gated) const {
 void walk_back(const std::vector<reference::Walk*>& walks, const Visit& visit) {
   while (const std::optional<reference::GradientBlock> block = walks.front()->next()) {
     std::vector<at::Tensor> others;
-    for (size_t i = 1; i < walks.size(); ++i) others.push_back(walks[i]->next().value().values);
+    for (size_t i = 1; i < walks.size(); ++i) {
+      const std::optional<reference::GradientBlock> other = walks[i]->next();
+      if (!other || other->parameter->name != block->parameter->name)
+        fail("two reruns give their gradients in different orders");
+      others.push_back(other->values);
+    }
     for (const Range& span : slices_of(block->span)) {
       const auto cut = [&](const at::Tensor& values) {
         return values.narrow(0, span.begin - block->span.begin, span.size()).cpu().to(at::kDouble);
