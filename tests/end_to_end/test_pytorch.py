@@ -51,6 +51,7 @@ def test_every_rank_has_the_native_engines_measurements(sound):
             assert set(rank["unmeasured"]) == mixed | {
                 "planned",
                 "device_memory_bytes",
+                "reserved_memory_bytes",
                 "power_watts",
                 "power_limit_watts",
                 "throttled_share",
