@@ -28,6 +28,9 @@ struct Setting {
   Spill spill = {};
   /// Told of each segment that a walk enters.
   std::function<void(const std::string&)> progress = [](const std::string&) {};
+  /// The softmax's sums come from LibTorch's fp32 log_softmax, as in cross_entropy. On a CPU that adds a row up in one
+  /// run, which drops the many small terms of a trained model's large vocabulary.
+  bool library_softmax = false;
 };
 
 /// The arithmetic of the model's segments on one device, which autograd differentiates. This is what "right" means.

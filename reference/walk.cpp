@@ -110,10 +110,15 @@ void Walk::forward(int segment) {
 }
 
 void Walk::score() {
+  Store all_logits(model_.setting.spill);
   for (const Range& block : blocks_) {
     const at::Tensor table = table_rows(head_, block).to(model_.master());
     for (Chunk& chunk : chunks_) {
       const at::Tensor logits = model_.logits(read(input_of(segments_), chunk), table);
+      if (model_.setting.library_softmax) {
+        all_logits.write(cat(block.begin), chunks_.back().tokens.end * block.size(), chunk.tokens.begin * block.size(),
+                         logits.to(at::kFloat));
+      }
       const Columns target(chunk.targets, block);
       chunk.target_logit = at::where(target.inside, logits.gather(1, target.index), chunk.target_logit);
       const at::Tensor largest = at::maximum(chunk.largest_logit, logits.amax(1, /*keepdim=*/true));
@@ -123,11 +128,24 @@ void Walk::score() {
     }
   }
   std::vector<at::Tensor> losses;
-  for (const Chunk& chunk : chunks_) {
+  for (Chunk& chunk : chunks_) {
+    if (model_.setting.library_softmax) chunk.exponentials = library_sums(all_logits, chunk);
     const at::Tensor own = chunk.exponentials.log() - (chunk.target_logit - chunk.largest_logit);
     losses.push_back(own.masked_fill(chunk.targets.eq(ignored_target), 0).to(at::kCPU).to(at::kDouble));
   }
   losses_.of_tokens = at::cat(losses).view({model_.workload.batch, -1});
+}
+
+/// The kernel needs whole rows. Its largest result in a row is minus the logarithm of its sum.
+at::Tensor Walk::library_sums(const Store& logits, const Chunk& chunk) const {
+  std::vector<at::Tensor> sums;
+  for (const Range& tokens : parts_of(chunk.tokens, 16)) {
+    std::vector<at::Tensor> parts;
+    for (const Range& block : blocks_)
+      parts.push_back(logits.read(cat(block.begin), times(tokens, block.size())).view({-1, block.size()}));
+    sums.push_back(at::log_softmax(at::cat(parts, 1), 1).amax(1, /*keepdim=*/true).to(at::kDouble).neg_().exp_());
+  }
+  return at::cat(sums).to(model_.master());
 }
 
 /// The products are summed over blocks and chunks in the master dtype and rounded once, as one large product would be.

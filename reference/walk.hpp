@@ -63,6 +63,7 @@ class Walk {
   void look_up();
   void forward(int segment);
   void score();
+  at::Tensor library_sums(const Store& logits, const Chunk& chunk) const;
   void backward_logits(Range block);
   void backward(int segment);
   void backward_embedding(Range block);

@@ -51,7 +51,7 @@ void list_errors(const Evidence& evidence, const Gaps& gaps, const GradientToler
 
 /// The sketched tensors that might be past their tolerance, or all of them if the scale might be.
 Names in_doubt(const Evidence& evidence, const Gaps& gaps, const GradientTolerances& tolerances) {
-  const bool scale = tolerances.scale_used_by(gaps).is_open();
+  const bool scale = tolerances.scale_used_by(gaps).most > 1;
   Names names;
   std::ranges::copy_if(evidence.names, std::back_inserter(names), [&](const std::string& name) {
     return gaps.at(name).sketched && (scale || tolerances.tensors.at(name).used_by(gaps.at(name)).most > 1);

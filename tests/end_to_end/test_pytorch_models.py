@@ -49,6 +49,17 @@ def save_checkpoint(folder, config):
     return str(folder)
 
 
+def save_confident_checkpoint(folder):
+    """Each other word is just under half a unit in the last place of the first, so a running sum in fp32 drops it."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=30000, n_embd=32, n_layer=2, n_head=2, tie_word_embeddings=False)
+    model = transformers.GPT2LMHeadModel(config)
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[0, 0] = 0, 1, 17
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def checkpoint_cases(folder):
     """Tied heads, an odd vocabulary, biases on q, k and v alone, heads that do not fill the width, and a RoPE gain."""
     rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 8}
@@ -58,7 +69,10 @@ def checkpoint_cases(folder):
     )  # fmt: skip
     gpt2 = transformers.GPT2Config(vocab_size=101, n_embd=48, n_layer=2, n_head=6, n_positions=32)
     qwen, gpt2 = save_checkpoint(folder / "qwen", qwen), save_checkpoint(folder / "gpt2", gpt2)
+    confident = {"model": save_confident_checkpoint(folder / "confident"), "layout": "fsdp=2"}
     return {
+        "confident": confident,
+        "native-confident": confident | {"engine": "native"},
         "qwen-fsdp": {"model": qwen, "layout": "fsdp=2,wrap=whole", "precision": "bf16"},
         "qwen-pp": {"model": qwen, "layout": "pp=2"},
         "qwen-tp": {"model": qwen, "layout": "tp=3", "precision": "fp64"},
@@ -84,6 +98,17 @@ def test_every_case_is_judged_in_full(cases):
     for case, _ in cases.values():
         assert {check(case, name)["status"] for name in ("init", "loss", "gradients", "update")} == {"pass"}
     assert cases["qwen-tp"][0]["metrics"]["gradient_error"] < 1e-12
+
+
+def test_the_error_of_pytorchs_softmax_is_rounding_and_widens_no_native_tolerance(cases):
+    theirs, ours = (cases[name][0] for name in ("confident", "native-confident"))
+    assert theirs["metrics"]["gradient_error"] > 20 * ours["metrics"]["gradient_error"]
+
+    def tolerance(case):
+        [head] = (entry for entry in case["gradients"] if entry["name"] == "head.weight")
+        return head["relative_error"][0] / head["tolerance_used"][0]
+
+    assert tolerance(ours) < 2e-5 < tolerance(theirs) < 2e-3
 
 
 def test_a_stage_may_end_between_a_layers_parts(cases):

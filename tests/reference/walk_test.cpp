@@ -55,6 +55,17 @@ TEST(Walk, NorDoesTheSizeOfTheYardstick) {
   }
 }
 
+TEST(Walk, TheLibrarysSoftmaxChangesOnlyTheRounding) {
+  Setting library = smallest();
+  library.library_softmax = true;
+  for (const Workload& workload : workloads()) {
+    const double moved = distance(train(workload, Precision::Fp64, library, 1).first,
+                                  train(workload, Precision::Fp64, {}, 1).first);
+    EXPECT_GT(moved, 1e-10) << workload.model.name;
+    EXPECT_LT(moved, 1e-6) << workload.model.name;
+  }
+}
+
 TEST(Walk, Bf16MessagesRoundTheBaselineAndNotTheOracle) {
   const Workload plain = resolve_case({{"precision", "bf16"}, {"batch", 4}}).workload;
   const Workload sent = resolve_case({{"precision", "bf16"}, {"batch", 4}, {"comm_precision", "bf16"}}).workload;

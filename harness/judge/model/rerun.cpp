@@ -15,6 +15,11 @@ Precision baseline_precision(const Case& c) {
   return c.workload.precision == Precision::Fp64 ? Precision::Fp32 : c.workload.precision;
 }
 
+/// Other engines use that kernel, so its error belongs in their yardstick. The other precisions' yardsticks dwarf it.
+bool needs_library_softmax(const Subject& subject) {
+  return !subject.native && subject.header.device == "cpu" && subject.c.workload.precision == Precision::Fp32;
+}
+
 JudgePlan fit_to_machine(const Case& c, at::Device device, const fs::path& scratch) {
   JudgeRoom room{usable_memory(), 0, static_cast<int64_t>(fs::space(scratch).available)};
   if (!device.is_cpu()) {
@@ -42,13 +47,15 @@ Rerun::Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan
               {workplace.scratch, plan.kept_bytes},
               workplace.progress}),
       baseline(subject.c.workload, baseline_precision(subject.c),
-               {subject.header.device, plan.chunks, oracle.setting.spill, workplace.progress}),
+               {subject.header.device, plan.chunks, oracle.setting.spill, workplace.progress,
+                needs_library_softmax(subject)}),
       c_(subject.c) {}
 
 FreeRun Rerun::free_run(int steps, int gated) const {
   // It does not depend on the layout, so a suite's cases share it. An entry is a few numbers.
   static std::map<std::string, FreeRun> known;
-  const std::string key = cat(workload_hash(c_), ' ', c_.steps, ' ', baseline.setting.device, ' ', steps, ' ', gated);
+  const std::string key = cat(workload_hash(c_), ' ', c_.steps, ' ', baseline.setting.device, ' ',
+                              baseline.setting.library_softmax, ' ', steps, ' ', gated);
   if (!known.contains(key)) known[key] = train_freely(steps, gated);
   return known[key];
 }
