@@ -59,8 +59,8 @@ TEST(Walk, TheLibrarysSoftmaxChangesOnlyTheRounding) {
   Setting library = smallest();
   library.library_softmax = true;
   for (const Workload& workload : workloads()) {
-    const double moved = distance(train(workload, Precision::Fp64, library, 1).first,
-                                  train(workload, Precision::Fp64, {}, 1).first);
+    const double moved =
+        distance(train(workload, Precision::Fp64, library, 1).first, train(workload, Precision::Fp64, {}, 1).first);
     EXPECT_GT(moved, 1e-10) << workload.model.name;
     EXPECT_LT(moved, 1e-6) << workload.model.name;
   }
