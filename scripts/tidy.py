@@ -8,8 +8,11 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+Entry = dict[str, str]
 
 
 def clang_flags(command: str) -> list[str]:
@@ -35,14 +38,29 @@ def with_project_headers(path: Path, seen: dict[Path, str]) -> dict[Path, str]:
     return seen
 
 
-def passes(tool: str, cache: Path, source: Path, entry: dict[str, str]) -> bool:
-    flags = clang_flags(entry["command"])
+def stamp_name(tool: str, source: Path, entry: Entry) -> str:
     # The checkout's own path is left out, so that a fresh clone finds the same results.
-    portable = [flag for flag in flags if not flag.startswith("-I")]
+    portable = [flag for flag in clang_flags(entry["command"]) if not flag.startswith("-I")]
     inputs = [tool, portable, Path(".clang-tidy").read_text(), *with_project_headers(source, {}).values()]
-    stamp = cache / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-    if stamp.exists():
-        return True
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def precompile(clang: str, database: list[Entry], header: str, folder: Path) -> list[str]:
+    """Clang's own form of one of the build's precompiled headers, which halves clang-tidy's time."""
+    [entry] = (entry for entry in database if entry["file"] == f"{header}.cxx")
+    out = folder / hashlib.sha256(header.encode()).hexdigest()
+    flags = ["-w", "-x", "c++-header", "-fpch-instantiate-templates", *clang_flags(entry["command"])]
+    subprocess.run([clang, *flags, header, "-o", out], check=True)
+    return ["-include-pch", str(out)]
+
+
+def header_of(entry: Entry) -> str:
+    words = shlex.split(entry["command"])
+    return words[words.index("-include") + 1] if "-include" in words else ""
+
+
+def passes(tool: str, stamp: Path, entry: Entry, precompiled: list[str]) -> bool:
+    flags = [*clang_flags(entry["command"]), *precompiled]
     command = [tool, "--quiet", "--config-file=.clang-tidy", entry["file"], "--", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode == 0:
@@ -54,6 +72,7 @@ def passes(tool: str, cache: Path, source: Path, entry: dict[str, str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clang", required=True)
     parser.add_argument("--clang-tidy", required=True)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--database", type=Path, action="append", required=True)
@@ -61,20 +80,23 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
 
-    entries: dict[Path, dict[str, str]] = {}
-    for database in arguments.database:
-        for entry in json.loads(database.read_text()):
-            entries.setdefault(Path(entry["file"]).resolve(), entry)
+    database = [entry for path in arguments.database for entry in json.loads(path.read_text())]
+    entries = {Path(entry["file"]).resolve(): entry for entry in reversed(database)}
     if unbuilt := [str(source) for source in arguments.sources if source.resolve() not in entries]:
         sys.exit(f"no build compiles {', '.join(unbuilt)}")
 
-    def check(source: Path) -> bool:
-        return passes(arguments.clang_tidy, arguments.cache, source, entries[source.resolve()])
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(check, arguments.sources))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
-    sys.exit(0 if all(results) else 1)
+    tool = arguments.clang_tidy
+    wanted = ((source, entries[source.resolve()]) for source in arguments.sources)
+    stamps = ((arguments.cache / stamp_name(tool, source, entry), entry) for source, entry in wanted)
+    pending = [(stamp, entry) for stamp, entry in stamps if not stamp.exists()]
+    headers = list({header for _, entry in pending if (header := header_of(entry))})
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        made = pool.map(lambda header: precompile(arguments.clang, database, header, Path(folder)), headers)
+        flags = dict(zip(headers, made, strict=True))
+        jobs = [pool.submit(passes, tool, stamp, entry, flags.get(header_of(entry), [])) for stamp, entry in pending]
+        failed = sum(not job.result() for job in jobs)
+    print(f"clang-tidy: {len(arguments.sources) - failed} of {len(arguments.sources)} files are clean")
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ def smoke(tmp_path_factory):
     return run(tmp_path_factory.mktemp("smoke"), "smoke")
 
 
+@pytest.mark.every_release
 def test_the_smoke_suite_passes_every_check_and_leaves_only_its_report(smoke):
     assert smoke.status == 0, smoke.output
     for case in smoke.cases:
@@ -21,6 +22,7 @@ def test_the_smoke_suite_passes_every_check_and_leaves_only_its_report(smoke):
     assert holds_only_reports(smoke.folder)
 
 
+@pytest.mark.every_release
 def test_fp64_gradients_are_within_1e_12_for_three_steps(smoke):
     cases = [case for case in smoke.cases if case["precision"] == "fp64"]
     assert len(cases) == 8
@@ -42,6 +44,7 @@ def test_every_rank_has_measurements(smoke):
             assert rank["bytes_sent"] == pytest.approx(rank["planned"]["bytes_sent"])
 
 
+@pytest.mark.every_release
 def test_zero_stages_hold_what_plan_says_and_each_lowers_the_peak(tmp_path):
     keys = {"model": "llama-small", "batch": 4, "seq_len": 32, "steps": 1, "timed_steps": 0}
     result = run_cases(tmp_path, [{"layout": f"ddp=4,zero={stage}", **keys} for stage in range(4)], "--device", "cpu")
@@ -80,6 +83,7 @@ def test_a_sample_of_the_nightly_suite_passes(tmp_path):
     assert result.status == 0, result.output
 
 
+@pytest.mark.every_release
 def test_the_same_case_twice_gives_the_same_bits(tmp_path):
     cases = [
         {"layout": "pp=2,fsdp=2,tp=2,sp=on", "model": "gpt2-tiny", "precision": "bf16", "dropout": 0.1},
