@@ -45,6 +45,9 @@ constexpr double rerun_cap(double working_eps, bool draws_noise) {
 /// For a clipping norm of gradients with this eps, relative to it.
 constexpr double norm_tolerance(double eps) { return (eps > fp32_eps ? 4 : 16) * eps; }
 
+/// An RMS error of the softmax's sums, relative to them, that the baseline's own rounding covers.
+constexpr double usual_softmax_error = 4 * fp32_eps;
+
 constexpr int most_gated_curve_steps = 5;
 /// For copies of a parameter whose gradients differ by rounding, from the length of the way that it has come.
 constexpr double drift_tolerance(double travelled) { return travelled / 100; }

@@ -129,7 +129,7 @@ JudgePlan plan_with(const Case& c, const JudgeRoom& room, int64_t budget, int64_
     most_kept = std::max(most_kept, held - (c.steps > 1 ? 0 : std::min(stores.back(), kept)));
     plan.disk_bytes = std::max(plan.disk_bytes, std::reduce(stores.begin(), stores.end()) - held);
   }
-  // Another engine's baseline keeps its logits for a moment, to give LibTorch's softmax whole rows.
+  // Another engine's rerun keeps its logits for a moment, to give LibTorch's softmax whole rows.
   const int64_t logits = 4 * workload.batch * workload.seq_len * workload.model.vocab;
   if (!c.is_native() && room.device_bytes == 0 && workload.precision == Precision::Fp32 && logits > kept)
     plan.disk_bytes += logits;

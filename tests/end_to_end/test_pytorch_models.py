@@ -1,6 +1,7 @@
 """What real and large models need of the pytorch engine: checkpoints, narrow messages, sketches and sharded loading."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 from driver import BIN, ROOT, check, run_cases
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 sys.path.insert(0, str(ROOT / "harness/python"))
 
@@ -72,6 +73,7 @@ def checkpoint_cases(folder):
     confident = {"model": save_confident_checkpoint(folder / "confident"), "layout": "fsdp=2"}
     return {
         "confident": confident,
+        "split-confident": confident | {"layout": "tp=2"},
         "native-confident": confident | {"engine": "native"},
         "qwen-fsdp": {"model": qwen, "layout": "fsdp=2,wrap=whole", "precision": "bf16"},
         "qwen-pp": {"model": qwen, "layout": "pp=2"},
@@ -100,15 +102,30 @@ def test_every_case_is_judged_in_full(cases):
     assert cases["qwen-tp"][0]["metrics"]["gradient_error"] < 1e-12
 
 
-def test_the_error_of_pytorchs_softmax_is_rounding_and_widens_no_native_tolerance(cases):
-    theirs, ours = (cases[name][0] for name in ("confident", "native-confident"))
-    assert theirs["metrics"]["gradient_error"] > 20 * ours["metrics"]["gradient_error"]
+def head_tolerance(case):
+    [head] = (entry for entry in case["gradients"] if entry["name"] == "head.weight")
+    return head["relative_error"][0] / head["tolerance_used"][0]
 
-    def tolerance(case):
-        [head] = (entry for entry in case["gradients"] if entry["name"] == "head.weight")
-        return head["relative_error"][0] / head["tolerance_used"][0]
 
-    assert tolerance(ours) < 2e-5 < tolerance(theirs) < 2e-3
+@pytest.mark.parametrize(
+    ("name", "lossy"), [("confident", True), ("split-confident", False), ("native-confident", False)]
+)
+def test_the_oracle_takes_on_the_error_of_pytorchs_softmax_only_where_the_subject_has_it(cases, name, lossy):
+    case = cases[name][0]
+    assert ("log_softmax" in check(case, "baseline")["note"]) == lossy
+    assert head_tolerance(case) < 2e-5
+    assert case["curve"][0]["reference_loss"] == cases["native-confident"][0]["curve"][0]["reference_loss"]
+
+
+@pytest.mark.parametrize("factor", [1.0001, 2])
+def test_a_bug_is_named_beside_the_error_of_pytorchs_softmax(cases, tmp_path, factor):
+    trace = shutil.copytree(cases["confident"][1], tmp_path / "trace")
+    for path in trace.glob("step-0/*.safetensors"):
+        save_file(
+            {key: values * factor if "gradient/" in key else values for key, values in load_file(path).items()}, path
+        )
+    done = subprocess.run([BIN / "isograd-judge", trace], capture_output=True, text=True)
+    assert [finding["code"] for finding in json.loads(done.stdout)["findings"]] == ["gradient-scale"]
 
 
 def test_a_stage_may_end_between_a_layers_parts(cases):

@@ -6,15 +6,11 @@ namespace isograd::judge::model {
 namespace {
 
 /// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
-/// baseline's precision, and the softmax is summed as in the baseline. All else is in fp64, so it shows the workload's
-/// own sensitivity, whatever the device does.
+/// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
 double rounding_sensitivity(const Step& step) {
-  reference::Setting setting = step.rerun.oracle.setting;
-  setting.library_softmax = step.rerun.baseline.setting.library_softmax;
-  const reference::Model rounding(step.rerun.oracle.workload, Precision::Fp64, setting);
   const auto walk = [&](const Visit& visit) {
     reference::Walk oracle(step.rerun.oracle, step.parameters, step.index);
-    reference::Walk moved(rounding, nudged(step.parameters, baseline_eps(step.precision()) / 2, /*seed=*/0),
+    reference::Walk moved(step.rerun.oracle, nudged(step.parameters, baseline_eps(step.precision()) / 2, /*seed=*/0),
                           step.index);
     walk_back({&oracle, &moved}, visit);
   };

@@ -6,6 +6,7 @@
 
 #include "harness/bench/summary.hpp"
 #include "harness/judge/checks.hpp"
+#include "harness/judge/model/softmax.hpp"
 #include "harness/judge/model/update.hpp"
 
 namespace isograd::judge::model {
@@ -138,10 +139,11 @@ class ModelReference : public Reference {
 
   int steps() const override { return subject_.c.steps; }
 
-  std::unique_ptr<StepReference> open(int step, Ledger& /*ledger*/) override {
+  std::unique_ptr<StepReference> open(int step, Ledger& ledger) override {
     pieces_ = step == 0 ? std::make_unique<trace::PieceReader>(subject_.read(0)) : std::move(after_);
     after_ = std::make_unique<trace::PieceReader>(subject_.read(step + 1));
-    return std::make_unique<ModelStep>(subject_, *rerun_, *optimizer_, step, *pieces_, *after_);
+    const Rerun& rerun = softmax_.rerun_for(Step(subject_, *rerun_, step, *pieces_), ledger);
+    return std::make_unique<ModelStep>(subject_, rerun, *optimizer_, step, *pieces_, *after_);
   }
 
   void end(Ledger& ledger) override {
@@ -170,6 +172,7 @@ class ModelReference : public Reference {
   Subject subject_;
   const Workplace& workplace_;
   std::unique_ptr<Rerun> rerun_;
+  SoftmaxChoice softmax_{subject_, workplace_};
   std::unique_ptr<reference::Optimizer> optimizer_;
   std::unique_ptr<trace::PieceReader> pieces_;
   std::unique_ptr<trace::PieceReader> after_;

@@ -15,11 +15,6 @@ Precision baseline_precision(const Case& c) {
   return c.workload.precision == Precision::Fp64 ? Precision::Fp32 : c.workload.precision;
 }
 
-/// Other engines use that kernel, so its error belongs in their yardstick. The other precisions' yardsticks dwarf it.
-bool needs_library_softmax(const Subject& subject) {
-  return !subject.native && subject.header.device == "cpu" && subject.c.workload.precision == Precision::Fp32;
-}
-
 JudgePlan fit_to_machine(const Case& c, at::Device device, const fs::path& scratch) {
   JudgeRoom room{usable_memory(), 0, static_cast<int64_t>(fs::space(scratch).available)};
   if (!device.is_cpu()) {
@@ -37,25 +32,26 @@ JudgePlan fit_to_machine(const Case& c, at::Device device, const fs::path& scrat
 
 }  // namespace
 
-Rerun::Rerun(const Subject& subject, const Workplace& workplace)
-    : Rerun(subject, workplace, fit_to_machine(subject.c, subject.header.device, workplace.scratch)) {}
+Rerun::Rerun(const Subject& subject, const Workplace& workplace, bool library_softmax)
+    : Rerun(subject, workplace, library_softmax, fit_to_machine(subject.c, subject.header.device, workplace.scratch)) {}
 
-Rerun::Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan& plan)
+Rerun::Rerun(const Subject& subject, const Workplace& workplace, bool library_softmax, const JudgePlan& plan)
     : oracle(subject.c.workload, Precision::Fp64,
              {at::Device(plan.oracle_on_device ? subject.header.device : "cpu"),
               plan.chunks,
               {workplace.scratch, plan.kept_bytes},
-              workplace.progress}),
+              workplace.progress,
+              library_softmax}),
       baseline(subject.c.workload, baseline_precision(subject.c),
-               {subject.header.device, plan.chunks, oracle.setting.spill, workplace.progress,
-                needs_library_softmax(subject)}),
-      c_(subject.c) {}
+               {subject.header.device, plan.chunks, oracle.setting.spill, workplace.progress, library_softmax}),
+      c_(subject.c),
+      lossy_curve_(subject.may_use_library_softmax()) {}
 
 FreeRun Rerun::free_run(int steps, int gated) const {
   // It does not depend on the layout, so a suite's cases share it. An entry is a few numbers.
   static std::map<std::string, FreeRun> known;
-  const std::string key = cat(workload_hash(c_), ' ', c_.steps, ' ', baseline.setting.device, ' ',
-                              baseline.setting.library_softmax, ' ', steps, ' ', gated);
+  const std::string key =
+      cat(workload_hash(c_), ' ', c_.steps, ' ', baseline.setting.device, ' ', lossy_curve_, ' ', steps, ' ', gated);
   if (!known.contains(key)) known[key] = train_freely(steps, gated);
   return known[key];
 }
@@ -64,6 +60,7 @@ FreeRun Rerun::train_freely(int steps, int gated) const {
   // Calls `visit(step, losses, training)` after each step.
   const auto train = [&](const reference::Model& usual, Precision precision, int count, int updates, auto visit) {
     reference::Setting setting = usual.setting;
+    setting.library_softmax = lossy_curve_ && &usual == &baseline;
     setting.progress = [&](const std::string& text) { usual.setting.progress("one device's own run, " + text); };
     const reference::Model model(c_.workload, precision, setting);
     reference::Training training(model);

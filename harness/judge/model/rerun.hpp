@@ -19,7 +19,7 @@ struct FreeRun {
 /// A case's model on one device, cut to fit this machine. It may be used from two threads at once.
 class Rerun {
  public:
-  Rerun(const Subject& subject, const Workplace& workplace);
+  Rerun(const Subject& subject, const Workplace& workplace, bool library_softmax = false);
 
   /// Gaps are given for the first `gated` steps.
   FreeRun free_run(int steps, int gated) const;
@@ -28,10 +28,12 @@ class Rerun {
   reference::Model baseline;  ///< In the subject's precision and on its kind of device; in fp32 for an fp64 subject.
 
  private:
-  Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan& plan);
+  Rerun(const Subject& subject, const Workplace& workplace, bool library_softmax, const JudgePlan& plan);
   FreeRun train_freely(int steps, int gated) const;
 
   const Case& c_;
+  bool
+      lossy_curve_;  ///< The baseline trains with LibTorch's softmax. The oracle's curve is reported, so it never does.
 };
 
 /// Takes the walks back side by side. The first is the oracle's, and the others are reruns.

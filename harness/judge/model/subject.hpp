@@ -21,6 +21,10 @@ struct Subject {
   const ParameterSpec& parameter(const std::string& name) const {
     return *std::ranges::find(model.parameters, name, &ParameterSpec::name);
   }
+  /// See softmax.hpp. In other precisions that kernel's error is too small to matter.
+  bool may_use_library_softmax() const {
+    return !native && header.device == "cpu" && c.workload.precision == Precision::Fp32;
+  }
 
   fs::path folder;
   trace::Header header;

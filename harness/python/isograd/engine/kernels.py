@@ -1,6 +1,10 @@
 """PyTorch's process-wide settings, as reference/precision.cpp makes them for the native engine."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,3 +18,22 @@ def configure_kernels() -> None:
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     # Recent GPUs prefer it, but not in deterministic mode, so the timed pass would use a kernel that was not judged.
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _product(real: Any, keys: torch.DispatchKeySet, *factors: torch.Tensor, **options: Any) -> Any:
+    keys &= torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    if not all(factor.is_cpu and factor.dtype == torch.bfloat16 for factor in factors):
+        return real.redispatch(keys, *factors, **options)
+    return real.redispatch(keys, *(factor.float() for factor in factors), **options).bfloat16()
+
+
+@contextmanager
+def bf16_products_through_fp32() -> Iterator[None]:
+    """Where oneDNN has no bf16, PyTorch's own loop takes many times longer. It too sums in fp32 and rounds once."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in () if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ("mm", "addmm"):
+        library.impl(name, partial(_product, getattr(torch.ops.aten, name).default), "BackendSelect", with_keyset=True)
+    try:
+        yield
+    finally:
+        library._destroy()

@@ -20,7 +20,7 @@ from isograd.collectives import Call, Tap, Traffic
 from isograd.engine.exporter import Exporter
 from isograd.engine.groups import GroupCache
 from isograd.engine.inputs import Inputs, Layout
-from isograd.engine.kernels import configure_kernels
+from isograd.engine.kernels import bf16_products_through_fp32, configure_kernels
 from isograd.engine.limits import why_unsupported
 from isograd.engine.meter import Meter
 from isograd.engine.slices import Slices
@@ -90,6 +90,8 @@ class Rank:
             return {"seconds": seconds + time.monotonic(), "unsupported": reason}
         self.groups.keep_only([layout for layout in (inputs.layout, inputs.resume_from) if layout is not None])
         with ExitStack() as scope:
+            if self.device.type == "cpu" and inputs.case["precision"] == "bf16":
+                scope.enter_context(bf16_products_through_fp32())
             if inputs.case["compile"] or inputs.case["compiled_autograd"]:
                 scope.callback(torch._dynamo.reset)
             if inputs.case["compiled_autograd"]:
