@@ -21,7 +21,7 @@ using Parameters = std::function<at::Tensor(const ParameterSpec&, Range)>;
 /// From the seed or the checkpoint. `workload` must outlive it.
 Parameters initial_parameters(const Workload& workload);
 
-/// Where and in what pieces a model computes. None of it changes the result, but for rounding.
+/// Where, in what pieces and with which roundings a model computes.
 struct Setting {
   at::Device device = at::kCPU;
   Chunks chunks = {INT32_MAX, INT32_MAX, INT32_MAX};
@@ -31,6 +31,8 @@ struct Setting {
   /// The softmax's sums come from LibTorch's fp32 log_softmax, as in cross_entropy. On a CPU that adds a row up in one
   /// run, which drops the many small terms of a trained model's large vocabulary.
   bool library_softmax = false;
+  /// The matrices of products take their bf16 values, whatever the precision of the products is.
+  bool bf16_matrices = false;
 };
 
 /// The arithmetic of the model's segments on one device, which autograd differentiates. This is what "right" means.

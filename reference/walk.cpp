@@ -49,12 +49,18 @@ void Walk::write(const std::string& stream, const Chunk& chunk, const at::Tensor
   store_.write(stream, chunks_.back().tokens.end * hidden_, chunk.tokens.begin * hidden_, values);
 }
 
+at::Tensor Walk::as_factor(const at::Tensor& matrix) const {
+  return (model_.setting.bf16_matrices ? matrix.to(at::kBFloat16) : matrix).to(model_.master());
+}
+
 Tensors Walk::weights_of(const SegmentSpec& segment) const {
   Tensors weights;
   for (const int index : segment.parameters) {
     const ParameterSpec& spec = model_.architecture.parameters[index];
     if (&spec == &embedding_ || &spec == &head_) continue;
-    weights[spec.name] = parameters_(spec, {0, elements(spec.shape)}).to(model_.master()).view(spec.shape).detach();
+    const at::Tensor values = parameters_(spec, {0, elements(spec.shape)}).view(spec.shape);
+    const bool multiplies = spec.shape.size() == 2 && segment.kind != SegmentKind::Embedding;
+    weights[spec.name] = (multiplies ? as_factor(values) : values.to(model_.master())).detach();
   }
   return weights;
 }
@@ -112,7 +118,7 @@ void Walk::forward(int segment) {
 void Walk::score() {
   Store all_logits(model_.setting.spill);
   for (const Range& block : blocks_) {
-    const at::Tensor table = table_rows(head_, block).to(model_.master());
+    const at::Tensor table = as_factor(table_rows(head_, block));
     for (Chunk& chunk : chunks_) {
       const at::Tensor logits = model_.logits(read(input_of(segments_), chunk), table);
       if (model_.setting.library_softmax) {
@@ -153,7 +159,7 @@ at::Tensor Walk::library_sums(const Store& logits, const Chunk& chunk) const {
 void Walk::backward_logits(Range block) {
   model_.setting.progress(cat("step ", step_, ", backward through the logits"));
   const auto rounded = [&](const at::Tensor& x) { return x.to(model_.dtypes.working).to(model_.dtypes.master); };
-  const at::Tensor table = rounded(table_rows(head_, block).to(model_.master()));
+  const at::Tensor table = rounded(as_factor(table_rows(head_, block)));
   const bool trains = model_.workload.trains(head_);
   const at::Tensor of_table = trains ? at::zeros_like(table) : at::Tensor();
   for (const Chunk& chunk : chunks_) {

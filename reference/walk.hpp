@@ -68,6 +68,7 @@ class Walk {
   void backward(int segment);
   void backward_embedding(Range block);
 
+  at::Tensor as_factor(const at::Tensor& matrix) const;
   Tensors weights_of(const SegmentSpec& segment) const;
   at::Tensor table_rows(const ParameterSpec& table, Range block) const;
   /// The part of `words_` that lies in a block of the vocabulary.

@@ -12,8 +12,9 @@ isograd_target(nvml-standin MODULE SOURCES telemetry/nvml_standin.cpp)
 set_target_properties(nvml-standin PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
 
 isograd_target(test-tensors TORCH PROGRAM
-  SOURCES measure/measure_test.cpp reference/data_test.cpp reference/walk_test.cpp trace/pieces_test.cpp trace/sketch_test.cpp
-  USES measure reference trace GTest::gmock_main)
+  SOURCES judge/tolerance_test.cpp measure/measure_test.cpp reference/data_test.cpp reference/walk_test.cpp
+          trace/pieces_test.cpp trace/sketch_test.cpp
+  USES judge measure reference trace GTest::gmock_main)
 add_test(NAME tensors COMMAND test-tensors)
 
 add_subdirectory(kernels)

@@ -50,7 +50,7 @@ struct TensorGaps {
   long double subject_squares = 0;
   double oracle_largest = 0;
   std::vector<Distance> reruns;
-  Distance subject;
+  Distance subject = {};
   bool sketched = false;  ///< The subject's distance is then an estimate, and its largest element the sample's.
 
   double norm() const { return std::sqrt(static_cast<double>(oracle_squares)); }

@@ -2,7 +2,21 @@
 
 #include <cmath>
 
+#include "harness/support/statistics.hpp"
+
 namespace isograd::judge {
+namespace {
+
+/// Relative to each tensor. One whose gradient is all rounding says nothing of the others.
+double median_error(const std::map<std::string, GradientTolerances::Entry>& errors) {
+  std::vector<double> relative;
+  for (const auto& [name, entry] : errors) {
+    if (entry.l2 < entry.norm * coarsest_baseline) relative.push_back(entry.l2 / entry.norm);
+  }
+  return relative.empty() ? 0 : median(relative);
+}
+
+}  // namespace
 
 double norm_allowance(const Evidence& evidence, Precision precision) {
   double squares = 0;
@@ -88,6 +102,8 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
     // late in training, it lies along it, and the rerun's own scale is nearly a whole yardstick off.
     raise_to(scale, (share(rerun.l2(), norm) + share(std::abs(rerun.along), norm * norm)) * rounding.to_yardstick);
   }
+  double floor = rounding.floor;
+  if (rounding.has_outliers) floor = std::max(floor, k * rounding.to_yardstick * median_error(tensors) / 2);
   for (auto& [name, entry] : tensors) {
     const TensorGaps& tensor = gaps.at(name);
     // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
@@ -95,8 +111,8 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
       entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(tensor.size)));
       entry.element = std::max(entry.element, largest_rms);
     }
-    entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, rounding.floor * entry.norm);
-    entry.element = std::max(k * rounding.to_yardstick * entry.element, rounding.floor * tensor.oracle_largest);
+    entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, floor * entry.norm);
+    entry.element = std::max(k * rounding.to_yardstick * entry.element, floor * tensor.oracle_largest);
   }
 }
 

@@ -108,6 +108,8 @@ struct GradientTolerances {
     /// A gradient that is zero is a sum of terms that cancel. A script's can be that of a parameter that is not used.
     bool zeros_cancel = false;
     bool is_coarse = false;  ///< A bug can be as small as the tolerance.
+    /// In trained models one feature can make most of a tensor's error, so a rerun's is often small by luck.
+    bool has_outliers = false;
   };
 
   /// The farthest of the reruns gives the yardstick.

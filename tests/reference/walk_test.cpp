@@ -66,6 +66,23 @@ TEST(Walk, TheLibrarysSoftmaxChangesOnlyTheRounding) {
   }
 }
 
+TEST(Walk, Bf16MatricesAreThoseOfProductsAlone) {
+  const Workload workload = resolve_case({{"model", "gpt2-tiny"}, {"tied", false}, {"batch", 4}}).workload;
+  const Parameters exact = initial_parameters(workload);
+  const Parameters rounded = [&](const ParameterSpec& spec, Range span) {
+    const bool multiplies = spec.shape.size() == 2 && spec.name != "embed.weight" && spec.name != "position.weight";
+    return exact(spec, span).to(multiplies ? at::kBFloat16 : at::kFloat);
+  };
+  const Model plain(workload, Precision::Fp64);
+  const Model rounding(workload, Precision::Fp64, {.bf16_matrices = true});
+  Walk expected(plain, rounded, 0);
+  Walk actual(rounding, exact, 0);
+  EXPECT_NE(actual.losses().mean(), Walk::losses_of(plain, exact, 0).mean());
+  EXPECT_EQ(actual.losses().mean(), expected.losses().mean());
+  while (const std::optional<GradientBlock> block = expected.next())
+    EXPECT_TRUE(block->values.equal(actual.next().value_or(GradientBlock{}).values)) << block->parameter->name;
+}
+
 TEST(Walk, Bf16MessagesRoundTheBaselineAndNotTheOracle) {
   const Workload plain = resolve_case({{"precision", "bf16"}, {"batch", 4}}).workload;
   const Workload sent = resolve_case({{"precision", "bf16"}, {"batch", 4}, {"comm_precision", "bf16"}}).workload;

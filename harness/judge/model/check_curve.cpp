@@ -32,7 +32,7 @@ void check_learning(const Subject& subject, const Rerun& rerun, const FreeRun& r
   }
   const trace::PieceReader last = subject.read(subject.c.steps);
   const double end =
-      reference::Walk::losses_of(rerun.oracle, traced_parameters(subject, subject.c.steps, last), 0).mean();
+      reference::Walk::losses_of(rerun.exact, traced_parameters(subject, subject.c.steps, last), 0).mean();
   if (end < start) return;
   ledger.reject("curve", {"no-learning",
                           cat("the first batch's loss went from ", significant(start, 6), " to ", significant(end, 6),

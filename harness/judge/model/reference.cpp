@@ -57,7 +57,10 @@ class ModelStep : public StepReference {
     return {yardstick_scale(precision),
             gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
                            static_cast<double>(layout.dp()) * layout.passes() * layout.tp),
-            master_eps(precision), /*zeros_cancel=*/true, precision == Precision::Bf16};
+            master_eps(precision),
+            /*zeros_cancel=*/true,
+            precision == Precision::Bf16,
+            /*has_outliers=*/step_.subject.c.workload.checkpoint != nullptr};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {

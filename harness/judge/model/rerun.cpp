@@ -15,6 +15,12 @@ Precision baseline_precision(const Case& c) {
   return c.workload.precision == Precision::Fp64 ? Precision::Fp32 : c.workload.precision;
 }
 
+/// A checkpoint's weights are often bf16 values already. Rounding them after a small update then undoes that whole
+/// update, which is no noise, and would make a yardstick four times too long.
+bool rounds_updates_away(const Workload& workload) {
+  return workload.precision == Precision::Bf16 && workload.checkpoint != nullptr;
+}
+
 JudgePlan fit_to_machine(const Case& c, at::Device device, const fs::path& scratch) {
   JudgeRoom room{usable_memory(), 0, static_cast<int64_t>(fs::space(scratch).available)};
   if (!device.is_cpu()) {
@@ -36,14 +42,16 @@ Rerun::Rerun(const Subject& subject, const Workplace& workplace, bool library_so
     : Rerun(subject, workplace, library_softmax, fit_to_machine(subject.c, subject.header.device, workplace.scratch)) {}
 
 Rerun::Rerun(const Subject& subject, const Workplace& workplace, bool library_softmax, const JudgePlan& plan)
-    : oracle(subject.c.workload, Precision::Fp64,
-             {at::Device(plan.oracle_on_device ? subject.header.device : "cpu"),
-              plan.chunks,
-              {workplace.scratch, plan.kept_bytes},
-              workplace.progress,
-              library_softmax}),
+    : exact(subject.c.workload, Precision::Fp64,
+            {at::Device(plan.oracle_on_device ? subject.header.device : "cpu"),
+             plan.chunks,
+             {workplace.scratch, plan.kept_bytes},
+             workplace.progress}),
+      oracle(subject.c.workload, Precision::Fp64,
+             {exact.setting.device, plan.chunks, exact.setting.spill, workplace.progress, library_softmax,
+              rounds_updates_away(subject.c.workload)}),
       baseline(subject.c.workload, baseline_precision(subject.c),
-               {subject.header.device, plan.chunks, oracle.setting.spill, workplace.progress, library_softmax}),
+               {subject.header.device, plan.chunks, exact.setting.spill, workplace.progress, library_softmax}),
       c_(subject.c),
       lossy_curve_(subject.may_use_library_softmax()) {}
 
@@ -71,12 +79,12 @@ FreeRun Rerun::train_freely(int steps, int gated) const {
   };
   FreeRun run;
   std::vector<at::Tensor> token_losses;
-  train(oracle, Precision::Fp64, steps, c_.steps,
+  train(exact, Precision::Fp64, steps, c_.steps,
         [&](int step, const Losses& losses, const reference::Training& training) {
           run.losses.push_back(losses.mean());
           if (step < gated) token_losses.push_back(losses.of_tokens);
           if (step + 1 == c_.steps)
-            run.first_batch_at_end = reference::Walk::losses_of(oracle, training.parameters(), 0).mean();
+            run.first_batch_at_end = reference::Walk::losses_of(exact, training.parameters(), 0).mean();
         });
   train(baseline, baseline_precision(c_), gated, 0,
         [&](int step, const Losses& losses, const reference::Training& /*training*/) {

@@ -24,7 +24,8 @@ class Rerun {
   /// Gaps are given for the first `gated` steps.
   FreeRun free_run(int steps, int gated) const;
 
-  reference::Model oracle;    ///< In fp64.
+  reference::Model exact;     ///< In fp64.
+  reference::Model oracle;    ///< The same, but for the roundings that it takes over from the subject.
   reference::Model baseline;  ///< In the subject's precision and on its kind of device; in fp32 for an fp64 subject.
 
  private:
@@ -32,8 +33,7 @@ class Rerun {
   FreeRun train_freely(int steps, int gated) const;
 
   const Case& c_;
-  bool
-      lossy_curve_;  ///< The baseline trains with LibTorch's softmax. The oracle's curve is reported, so it never does.
+  bool lossy_curve_;  ///< The baseline trains with LibTorch's softmax.
 };
 
 /// Takes the walks back side by side. The first is the oracle's, and the others are reruns.
