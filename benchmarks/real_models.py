@@ -58,7 +58,7 @@ def faults(keys: Keys, out: Path, options: list[str]) -> None:
     planned = json.loads(subprocess.check_output(["isograd", "plan", "faults", "--json", "--filter", "*inject*"]))
     kept = ("layout", "inject", "expect", "dropout", "resume_from", "gate_balance")
     cases = [
-        {key: case["config"][key] for key in kept if key in case["config"]} | keys | {"timeout": 60}
+        {key: case["config"][key] for key in kept if key in case["config"]} | keys | {"timeout": 40}
         for case in planned["cases"]
     ]
     for sketch in ("off", "on"):

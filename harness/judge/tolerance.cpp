@@ -102,8 +102,7 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
     // late in training, it lies along it, and the rerun's own scale is nearly a whole yardstick off.
     raise_to(scale, (share(rerun.l2(), norm) + share(std::abs(rerun.along), norm * norm)) * rounding.to_yardstick);
   }
-  double floor = rounding.floor;
-  if (rounding.has_outliers) floor = std::max(floor, k * rounding.to_yardstick * median_error(tensors) / 2);
+  const double usual = rounding.trained_width > 0 ? k * rounding.to_yardstick * median_error(tensors) : 0;
   for (auto& [name, entry] : tensors) {
     const TensorGaps& tensor = gaps.at(name);
     // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
@@ -111,6 +110,7 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
       entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(tensor.size)));
       entry.element = std::max(entry.element, largest_rms);
     }
+    const double floor = std::max(rounding.floor, tensor.size <= rounding.trained_width ? usual : usual / 2);
     entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, floor * entry.norm);
     entry.element = std::max(k * rounding.to_yardstick * entry.element, floor * tensor.oracle_largest);
   }

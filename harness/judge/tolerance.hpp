@@ -108,8 +108,9 @@ struct GradientTolerances {
     /// A gradient that is zero is a sum of terms that cancel. A script's can be that of a parameter that is not used.
     bool zeros_cancel = false;
     bool is_coarse = false;  ///< A bug can be as small as the tolerance.
-    /// In trained models one feature can make most of a tensor's error, so a rerun's is often small by luck.
-    bool has_outliers = false;
+    /// The width of a trained model, or 0. One token can make most of a tensor's error there, and one feature all of a
+    /// vector's, so a rerun's error is often small by luck.
+    int64_t trained_width = 0;
   };
 
   /// The farthest of the reruns gives the yardstick.

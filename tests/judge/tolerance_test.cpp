@@ -15,16 +15,18 @@ Gaps gaps_with(const std::vector<double>& errors) {
   return gaps;
 }
 
-TEST(Tolerance, ALuckyYardstickOfATrainedModelIsRaisedToHalfTheMedian) {
+TEST(Tolerance, ALuckyYardstickOfATrainedModelIsRaisedToTheMedianForAVectorAndToHalfOfItForAMatrix) {
   // The last three are all rounding, as a key's bias is.
   const Gaps gaps = gaps_with({1e-8, 3e-6, 4e-6, 5e-6, 9e-6, 2, 3, 4});
   GradientTolerances::Rounding rounding{.to_yardstick = 1, .floor = 0, .master_eps = fp32_eps};
   EXPECT_DOUBLE_EQ(GradientTolerances(gaps, rounding).tensors.at("0").l2, k * 1e-8);
-  rounding.has_outliers = true;
+  rounding.trained_width = 10;
   const GradientTolerances raised(gaps, rounding);
   EXPECT_DOUBLE_EQ(raised.tensors.at("0").l2, k * 2e-6);
   EXPECT_DOUBLE_EQ(raised.tensors.at("0").element, k * 1e-6);
   EXPECT_DOUBLE_EQ(raised.tensors.at("1").l2, k * 3e-6);
+  rounding.trained_width = 100;
+  EXPECT_DOUBLE_EQ(GradientTolerances(gaps, rounding).tensors.at("0").l2, k * 4e-6);
 }
 
 }  // namespace

@@ -54,13 +54,14 @@ class ModelStep : public StepReference {
   GradientTolerances::Rounding rounding() const override {
     const Precision precision = step_.precision();
     const Layout& layout = step_.layout();
+    const Workload& workload = step_.subject.c.workload;
     return {yardstick_scale(precision),
             gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
                            static_cast<double>(layout.dp()) * layout.passes() * layout.tp),
             master_eps(precision),
             /*zeros_cancel=*/true,
             precision == Precision::Bf16,
-            /*has_outliers=*/step_.subject.c.workload.checkpoint != nullptr};
+            workload.checkpoint ? workload.model.hidden : 0};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
