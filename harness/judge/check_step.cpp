@@ -81,6 +81,7 @@ bool check_gradients(StepReference& reference, const Gaps& gaps, GradientToleran
   }
   if (excused && reference.rounding().is_coarse) {
     // The wider tolerance must not give a pass there.
+    list_errors(evidence, gaps, tolerances, ledger);
     return ledger.abstain(
         {.code = "ill-conditioned",
          .message =

@@ -29,5 +29,14 @@ TEST(Tolerance, ALuckyYardstickOfATrainedModelIsRaisedToTheMedianForAVectorAndTo
   EXPECT_DOUBLE_EQ(GradientTolerances(gaps, rounding).tensors.at("0").l2, k * 4e-6);
 }
 
+TEST(Tolerance, AnOutlierOfATrainedModelMayBeOffByTheSameShareAsItsTensor) {
+  Gaps gaps = gaps_with({4e-6});
+  gaps.at("0").reruns[0].element = 1e-7;
+  GradientTolerances::Rounding rounding{.to_yardstick = 1, .floor = 0, .master_eps = fp32_eps};
+  EXPECT_DOUBLE_EQ(GradientTolerances(gaps, rounding).tensors.at("0").element, k * 1e-7);
+  rounding.trained_width = 10;
+  EXPECT_DOUBLE_EQ(GradientTolerances(gaps, rounding).tensors.at("0").element, k * 4e-6 * 0.5);
+}
+
 }  // namespace
 }  // namespace isograd::judge
