@@ -15,7 +15,7 @@ ROWS = [
     # It was not fitted to these: wide layers, long rows, and a large vocabulary.
     f"llama-1b layers=1 vocab=4000 batch=2 seq_len=32 optimizer=sgd {BRIEF}",
     f"llama-small layers=1 batch=2 seq_len=2048 {BRIEF}",
-    f"gpt2-tiny layers=2 hidden=192 heads=12 ffn=768 batch=1 seq_len=3000 {BRIEF}",
+    f"gpt2-tiny layers=2 hidden=192 heads=12 ffn=768 batch=2 seq_len=3000 {BRIEF}",
     f"mlp-tiny layers=2 hidden=256 ffn=1024 vocab=60000 batch=8 seq_len=64 {BRIEF}",
 ]
 

@@ -24,8 +24,14 @@ Verdict judge_or_explain(const fs::path& folder, const fs::path& scratch, Say sa
   constexpr double quiet_seconds = 10;
   std::mutex mutex;
   double said_at = seconds_now();
+  double trimmed_at = said_at;
   const auto progress = [&](const std::string& text) {
     const std::scoped_lock lock(mutex);
+    // The holes that small tensors leave in the heap add up over a deep model's layers.
+    if (seconds_now() - trimmed_at > 0.25) {
+      malloc_trim(0);
+      trimmed_at = seconds_now();
+    }
     if (seconds_now() - said_at < quiet_seconds) return;
     said_at = seconds_now();
     say(text);
