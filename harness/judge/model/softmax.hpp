@@ -5,7 +5,7 @@
 namespace isograd::judge::model {
 
 /// On a CPU, PyTorch's log_softmax drops the small terms of a long row, which can move fp32 gradients by hundreds of
-/// yardsticks. That error repeats itself, so the oracle takes it on where the subject has it, and no tolerance grows.
+/// yardsticks. That error repeats itself, so the oracle takes it on where the subject has it, and not the yardstick.
 class SoftmaxChoice {
  public:
   SoftmaxChoice(const Subject& subject, const Workplace& workplace) : subject_(subject), workplace_(workplace) {}
