@@ -6,10 +6,10 @@
 #include <ATen/Parallel.h>
 #include <benchmark/benchmark.h>
 
-#include "harness/comm/silent.hpp"
+#include "harness/comm/null.hpp"
 #include "harness/measure/memory.hpp"
 #include "harness/parallel/engine.hpp"
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/support/statistics.hpp"
 #include "harness/support/system.hpp"
 #include "harness/worker/meter.hpp"
@@ -21,7 +21,7 @@ double median_step(const Json& keys, bool metered, int steps) {
   const Case c = resolve_case(keys);
   const auto record = std::make_unique<FlightRecord>();
   Meter meter(at::kCPU, *record);
-  const CommunicatorPtr world = std::make_shared<SilentCommunicator>(0, c.world_size());
+  const CommunicatorPtr world = std::make_shared<NullCommunicator>(0, c.world_size());
   const auto engine = make_native_engine({c.workload, plan_rank(c.workload, c.layout, make_schedule(c.layout), 0),
                                           metered ? logged(world, meter) : world});
   std::vector<double> seconds;

@@ -14,6 +14,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 isograd_need(MPI libopenmpi-dev openmpi-devel COMPONENTS CXX)
 isograd_need(nlohmann_json nlohmann-json3-dev json-devel 3.11)
 isograd_need(CLI11 libcli11-dev cli11-devel 2.1)
+isograd_need(fmt libfmt-dev fmt-devel 9 CONFIG)
 isograd_need(ZLIB zlib1g-dev zlib-devel)
 if(ISOGRAD_TESTS)
   isograd_need(GTest "libgtest-dev libgmock-dev" "gtest-devel gmock-devel" CONFIG)
@@ -25,6 +26,8 @@ if(_missing)
 endif()
 
 find_package(Threads REQUIRED)
+# glibc has iconv itself, but where GNU libiconv is installed, its header is the one that the compiler finds.
+find_library(iconv_library iconv)
 # Without it, `bench --collectives` says that it is missing.
 find_package(benchmark QUIET)
 # Only the pytorch engine and `verify` need it, and only when they run.

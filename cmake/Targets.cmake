@@ -1,19 +1,25 @@
 # Every target gets the same flags, so that it can reuse one of two precompiled headers.
 
+# PyTorch's wheels carry the headers of another fmt than the one that we link, so ours must be found first.
+find_path(fmt_headers fmt/format.h HINTS ${fmt_DIR}/../../../include REQUIRED)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated/include)
+file(CREATE_LINK ${fmt_headers}/fmt ${PROJECT_BINARY_DIR}/generated/include/fmt SYMBOLIC)
+
 function(isograd_common target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} SYSTEM BEFORE PRIVATE ${PROJECT_BINARY_DIR}/generated/include)
   target_compile_options(${target} PRIVATE -pthread -Wall -Wextra)
   # GCC 15 raises this falsely inside std::vector.
   target_compile_options(${target} PRIVATE -Wno-free-nonheap-object)
   target_compile_definitions(${target} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
-  target_link_libraries(${target} PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+  target_link_libraries(${target} PRIVATE fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 endfunction()
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/empty.cpp CONTENT "")
 foreach(kind light torch)
   add_library(pch_${kind} OBJECT ${PROJECT_BINARY_DIR}/generated/empty.cpp)
   isograd_common(pch_${kind})
-  target_precompile_headers(pch_${kind} PRIVATE <nlohmann/json.hpp> <algorithm> <chrono> <filesystem> <set> <sstream>)
+  target_precompile_headers(pch_${kind} PRIVATE <fmt/format.h> <nlohmann/json.hpp> <algorithm> <chrono> <filesystem> <set>)
 endforeach()
 target_link_libraries(pch_torch PRIVATE LibTorch::cpu)
 target_precompile_headers(pch_torch PRIVATE <ATen/ATen.h>)
@@ -23,12 +29,14 @@ target_precompile_headers(pch_torch PRIVATE <ATen/ATen.h>)
 foreach(kind light torch)
   get_target_property(headers pch_${kind} PRECOMPILE_HEADERS)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/CMakeFiles/pch_${kind}.dir/cmake_pch.hxx.gch.sum
-       CONTENT "${headers} ${LibTorch_INCLUDE_DIR} ${LibTorch_VERSION} ${nlohmann_json_DIR} ${nlohmann_json_VERSION}")
+       CONTENT "${headers} ${LibTorch_INCLUDE_DIR} ${LibTorch_VERSION} ${nlohmann_json_DIR} ${nlohmann_json_VERSION} ${fmt_VERSION}")
 endforeach()
 
 # isograd_target(NAME [TORCH] [PROGRAM | MODULE] SOURCES ... USES ...): a static library unless said otherwise.
+# A source may be a pattern.
 function(isograd_target name)
   cmake_parse_arguments(ARG "TORCH;PROGRAM;MODULE" "" "SOURCES;USES" ${ARGN})
+  file(GLOB ARG_SOURCES CONFIGURE_DEPENDS ${ARG_SOURCES})
   if(ARG_PROGRAM)
     add_executable(${name} ${ARG_SOURCES})
   elseif(ARG_MODULE)

@@ -1,3 +1,4 @@
-foreach(folder support plan protocol comm kernels parallel faults trace telemetry bench judge measure worker python launch cli)
+foreach(folder support plan spec protocol comm kernels parallel faults trace telemetry bench judge measure worker python
+               cluster launch workflow cli)
   add_subdirectory(${folder})
 endforeach()

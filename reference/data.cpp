@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "harness/plan/token_file.hpp"
+#include "harness/spec/token_file.hpp"
 #include "harness/support/hash.hpp"
 
 namespace isograd::reference {

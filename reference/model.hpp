@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "harness/plan/judge_plan.hpp"
+#include "harness/plan/workload.hpp"
 #include "reference/data.hpp"
 #include "reference/layers.hpp"
 #include "reference/precision.hpp"

@@ -5,7 +5,7 @@
 namespace isograd::reference {
 
 RandomStream dropout_stream(uint64_t seed, const MaskBlock& block) {
-  return {seed, cat("dropout/", block.step, '/', block.site)};
+  return {seed, fmt::format("dropout/{}/{}", block.step, block.site)};
 }
 
 at::Tensor dropout_mask(uint64_t seed, double rate, const MaskBlock& block) {

@@ -16,7 +16,7 @@ Store::Array Store::allocate(at::ScalarType dtype, int64_t size) {
   }
   if (!file_) {
     // Network file systems have no O_TMPFILE.
-    const fs::path path = spill_.folder / cat("isograd-spill-", std::random_device()());
+    const fs::path path = spill_.folder / fmt::format("isograd-spill-{}", std::random_device()());
     file_.emplace(path, O_RDWR | O_CREAT | O_EXCL);
     fs::remove(path);
   }

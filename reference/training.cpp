@@ -27,7 +27,7 @@ Losses Training::differentiate() {
 }
 
 void Training::update(const ParameterSpec& spec) {
-  model_.setting.progress(cat("step ", step_, ", updating ", spec.name));
+  model_.setting.progress(fmt::format("step {}, updating {}", step_, spec.name));
   const int64_t size = elements(spec.shape);
   for (const Range& span : slices_of({0, size})) {
     const Optimizer::Input input{

@@ -108,7 +108,7 @@ void Walk::look_up() {
 
 void Walk::forward(int segment) {
   const SegmentSpec& spec = model_.architecture.segments[segment];
-  model_.setting.progress(cat("step ", step_, ", forward through ", spec.prefix));
+  model_.setting.progress(fmt::format("step {}, forward through {}", step_, spec.prefix));
   const Tensors weights = weights_of(spec);
   for (const Chunk& chunk : chunks_)
     write(input_of(segment + 1), chunk,
@@ -122,8 +122,8 @@ void Walk::score() {
     for (Chunk& chunk : chunks_) {
       const at::Tensor logits = model_.logits(read(input_of(segments_), chunk), table);
       if (model_.setting.library_softmax) {
-        all_logits.write(cat(block.begin), chunks_.back().tokens.end * block.size(), chunk.tokens.begin * block.size(),
-                         logits.to(at::kFloat));
+        all_logits.write(fmt::to_string(block.begin), chunks_.back().tokens.end * block.size(),
+                         chunk.tokens.begin * block.size(), logits.to(at::kFloat));
       }
       const Columns target(chunk.targets, block);
       chunk.target_logit = at::where(target.inside, logits.gather(1, target.index), chunk.target_logit);
@@ -148,7 +148,7 @@ at::Tensor Walk::library_sums(const Store& logits, const Chunk& chunk) const {
   for (const Range& tokens : parts_of(chunk.tokens, 16)) {
     std::vector<at::Tensor> parts;
     for (const Range& block : blocks_)
-      parts.push_back(logits.read(cat(block.begin), times(tokens, block.size())).view({-1, block.size()}));
+      parts.push_back(logits.read(fmt::to_string(block.begin), times(tokens, block.size())).view({-1, block.size()}));
     sums.push_back(at::log_softmax(at::cat(parts, 1), 1).amax(1, /*keepdim=*/true).to(at::kDouble).neg_().exp_());
   }
   return at::cat(sums).to(model_.master());
@@ -157,7 +157,7 @@ at::Tensor Walk::library_sums(const Store& logits, const Chunk& chunk) const {
 /// The products are summed over blocks and chunks in the master dtype and rounded once, as one large product would be.
 /// In bf16, rounding each part would make the yardstick depend on the cut, since the parts largely cancel.
 void Walk::backward_logits(Range block) {
-  model_.setting.progress(cat("step ", step_, ", backward through the logits"));
+  model_.setting.progress(fmt::format("step {}, backward through the logits", step_));
   const auto rounded = [&](const at::Tensor& x) { return x.to(model_.dtypes.working).to(model_.dtypes.master); };
   const at::Tensor table = rounded(as_factor(table_rows(head_, block)));
   const bool trains = model_.workload.trains(head_);
@@ -182,7 +182,7 @@ void Walk::backward_logits(Range block) {
 
 void Walk::backward(int segment) {
   const SegmentSpec& spec = model_.architecture.segments[segment];
-  model_.setting.progress(cat("step ", step_, ", backward through ", spec.prefix));
+  model_.setting.progress(fmt::format("step {}, backward through {}", step_, spec.prefix));
   const c10::AutoGradMode differentiable(true);
   const Tensors weights = weights_of(spec);
   std::vector<at::Tensor> leaves;

@@ -73,7 +73,7 @@ class Walk {
   at::Tensor table_rows(const ParameterSpec& table, Range block) const;
   /// The part of `words_` that lies in a block of the vocabulary.
   Range words_in(Range block) const;
-  std::string input_of(int segment) const { return cat("input ", returns_ ? segment : 0); }
+  std::string input_of(int segment) const { return fmt::format("input {}", returns_ ? segment : 0); }
   at::Tensor read(const std::string& stream, const Chunk& chunk) const;
   void write(const std::string& stream, const Chunk& chunk, const at::Tensor& values);
 

@@ -4,7 +4,7 @@
 
 #include <numbers>
 
-#include "harness/plan/checkpoint.hpp"
+#include "harness/spec/checkpoint.hpp"
 #include "harness/support/hash.hpp"
 
 namespace isograd::reference {

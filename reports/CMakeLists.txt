@@ -1,21 +1,19 @@
 # The page's parts are compiled in, so that a page is one file wherever isograd is.
-set(scripts page/dom.js page/format.js page/charts.js page/case.js page/run.js page/comparison.js page/main.js)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/page.css ${scripts})
-file(READ page/page.css style)
+set(scripts dom.js format.js charts.js case.js run.js comparison.js main.js)
+list(TRANSFORM scripts PREPEND formats/page/)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/page/page.css ${scripts})
+file(READ formats/page/page.css style)
 set(script "")
 foreach(file ${scripts})
   file(READ ${file} text)
   string(APPEND script "${text}")
 endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/page.cpp @ONLY CONTENT [[
-#include "reports/writers.hpp"
+#include "reports/formats/writers.hpp"
 
 const std::string_view isograd::page_style = R"page(@style@)page";
 const std::string_view isograd::page_script = R"page(@script@)page";
 ]])
 
-isograd_target(reports SOURCES result.cpp USES support)
-isograd_target(report_formats
-  SOURCES bench_terminal.cpp comparison.cpp comparison_terminal.cpp csv.cpp environment.cpp html.cpp junit.cpp markdown.cpp
-          noise.cpp report.cpp report_file.cpp shards.cpp terminal.cpp views.cpp ${PROJECT_BINARY_DIR}/generated/page.cpp
-  USES reports)
+isograd_target(reports SOURCES model/*.cpp USES support)
+isograd_target(report_formats SOURCES compare/*.cpp formats/*.cpp ${PROJECT_BINARY_DIR}/generated/page.cpp USES reports spec)

@@ -88,7 +88,8 @@ require_system_packages() {
   python3 -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || missing+=(python3-venv)
   type -P "$compiler" >/dev/null || missing+=(g++)
   type -P mpicxx >/dev/null || missing+=(libopenmpi-dev)
-  for pair in nlohmann/json.hpp:nlohmann-json3-dev CLI/CLI.hpp:libcli11-dev zlib.h:zlib1g-dev; do
+  for pair in nlohmann/json.hpp:nlohmann-json3-dev CLI/CLI.hpp:libcli11-dev fmt/format.h:libfmt-dev \
+    zlib.h:zlib1g-dev; do
     [[ -n ${CMAKE_PREFIX_PATH:-} || -e /usr/include/${pair%:*} ]] ||
       "$compiler" -M -x c++ -include "${pair%:*}" /dev/null >/dev/null 2>&1 || missing+=("${pair#*:}")
   done

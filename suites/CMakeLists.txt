@@ -8,7 +8,7 @@ foreach(file ${files})
   string(APPEND entries "      {\"${name}\", R\"suite(${text})suite\"},\n")
 endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/builtin_suites.cpp @ONLY CONTENT [[
-#include "harness/plan/suite.hpp"
+#include "harness/spec/suite.hpp"
 
 const std::vector<isograd::BuiltinSuite>& isograd::builtin_suites() {
   static const std::vector<BuiltinSuite> suites = {

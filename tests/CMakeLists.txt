@@ -1,26 +1,23 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
-  SOURCES bench/bench_test.cpp launch/cluster_test.cpp launch/limits_test.cpp launch/postmortem_test.cpp plan/input_test.cpp
-          plan/layout_test.cpp plan/rank_plan_test.cpp plan/schedule_test.cpp plan/stages_test.cpp plan/suite_test.cpp
-          reports/noise_test.cpp support/text_test.cpp
-  USES launch GTest::gmock_main)
-add_test(NAME plan COMMAND test-plan)
+  SOURCES bench/*.cpp judge/inquiry_test.cpp launch/*.cpp plan/*.cpp reports/*.cpp spec/*.cpp support/*.cpp
+  USES workflow GTest::gmock_main)
+add_test(NAME plan COMMAND test-plan WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 # Tests put its folder on LD_LIBRARY_PATH, so it is found as the real one is.
 isograd_target(nvml-standin MODULE SOURCES telemetry/nvml_standin.cpp)
 set_target_properties(nvml-standin PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
 
 isograd_target(test-tensors TORCH PROGRAM
-  SOURCES judge/tolerance_test.cpp measure/measure_test.cpp reference/data_test.cpp reference/walk_test.cpp
-          trace/pieces_test.cpp trace/sketch_test.cpp
+  SOURCES judge/checks_test.cpp judge/tolerance_test.cpp measure/*.cpp reference/*_test.cpp trace/*.cpp
   USES judge measure reference trace GTest::gmock_main)
 add_test(NAME tensors COMMAND test-tensors)
 
 add_subdirectory(kernels)
 
 # scripts/fuzz links the same targets against libFuzzer.
-isograd_target(fuzz_targets TORCH SOURCES fuzz/targets.cpp USES plan trace)
+isograd_target(fuzz_targets TORCH SOURCES fuzz/targets.cpp USES spec trace)
 isograd_target(test-fuzz PROGRAM SOURCES fuzz/mutation_test.cpp USES fuzz_targets GTest::gmock_main)
 add_test(NAME fuzz COMMAND test-fuzz)
 if(ISOGRAD_FUZZER)
@@ -29,7 +26,7 @@ else()
   isograd_target(fuzzer SOURCES fuzz/entry.cpp)
 endif()
 
-isograd_target(comm_contract TORCH SOURCES comm/contract.cpp USES comm GTest::gtest)
+isograd_target(comm_contract TORCH SOURCES comm/contract.cpp USES comm GTest::gmock)
 isograd_target(test-mpi TORCH PROGRAM SOURCES comm/mpi_test.cpp USES comm_contract comm_mpi)
 foreach(ranks 3 4)
   add_test(NAME mpi-${ranks}-ranks COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks} $<TARGET_FILE:test-mpi>)
@@ -46,9 +43,8 @@ target_link_libraries(standin-device PUBLIC LibTorch::cpu)
 set_target_properties(standin-device PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/standin)
 
 # That device's own tests, and our NCCL calls on it, linked against the stand-in and not against NCCL.
-file(GLOB nccl_backend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/harness/comm/nccl/*.cpp)
 isograd_target(test-nccl TORCH PROGRAM
-  SOURCES comm/nccl_test.cpp comm/standin/standin.cpp device/device_test.cpp ${nccl_backend}
+  SOURCES comm/nccl_test.cpp comm/standin/standin.cpp device/device_test.cpp ${PROJECT_SOURCE_DIR}/harness/comm/nccl/*.cpp
   USES comm_contract faults measure standin-device trace GTest::gmock_main $<TARGET_NAME_IF_EXISTS:isograd::cuda_headers>)
 if(NOT isograd_has_cuda)
   target_include_directories(test-nccl SYSTEM PRIVATE comm/standin/declarations)

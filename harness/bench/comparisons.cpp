@@ -1,16 +1,17 @@
 #include "harness/bench/comparisons.hpp"
 
-#include "harness/plan/workload_keys.hpp"
+#include "harness/spec/engines.hpp"
+#include "harness/spec/workload_keys.hpp"
 
 namespace isograd {
 namespace {
 
 bool trains_alike(const CaseResult& a, const CaseResult& b) {
-  std::vector<std::string> keys = workload_keys();
-  keys.insert(keys.end(), {"engine", "compile", "compiled_autograd", "kernels"});
-  return std::ranges::all_of(keys, [&](const std::string& key) {
-    return key == "batch" || a.config.value(key, Json()) == b.config.value(key, Json());
-  });
+  Strings keys = workload_keys();
+  append(keys, engine_keys());
+  return a.engine == b.engine && std::ranges::all_of(keys, [&](const std::string& key) {
+           return key == "batch" || a.config.value(key, Json()) == b.config.value(key, Json());
+         });
 }
 
 int64_t batch_of(const CaseResult& result) { return result.config.at("batch").get<int64_t>(); }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd {
 

@@ -14,6 +14,8 @@ constexpr double shortest_window = 1;
 constexpr const char* too_short =
     "the timed steps took too little time for the device's counters; use isograd bench, or raise timed_steps";
 
+constexpr const char* too_few = "the script's steps took too little time for the device's counters; raise --steps";
+
 bool is_from(const Sample& sample, const std::string& host) {
   return sample.host.empty() || host.empty() || sample.host == host;
 }
@@ -22,6 +24,14 @@ bool is_from(const Sample& sample, const std::string& host) {
 class Window {
  public:
   Window(const Round& round, const std::string& host) : round_(round), host_(host) {
+    // A script's steps have no times. A host's first sample is from before it starts, and the others are from its
+    // steps.
+    int seen = 0;
+    for (const Sample& sample : round.telemetry.samples) {
+      if (!round.steps.empty() || !is_from(sample, host) || seen++ == 0) continue;
+      begin_ = std::min(begin_, sample.time);
+      end_ = sample.time;
+    }
     for (const Manifests& manifests : round.steps) {
       for (const trace::Manifest& manifest : manifests) {
         if (manifest.host != host || !manifest.timing || !manifest.timing->started_at) continue;
@@ -54,7 +64,8 @@ class Window {
  private:
   template <class Read>
   Series collect(bool settled, std::string& why, Read read) const {
-    why = round_.telemetry.samples.empty() ? "the devices were not sampled" : too_short;
+    why = round_.steps.empty() ? too_few : too_short;
+    if (round_.telemetry.samples.empty()) why = "the devices were not sampled";
     Series series;
     for (const Sample& sample : round_.telemetry.samples) {
       if (!is_from(sample, host_)) continue;
@@ -111,7 +122,8 @@ void add_readings(const std::vector<Round>& rounds, const std::string& uuid, Ran
       return series.empty() ? std::nullopt : std::optional(mean(series));
     });
   };
-  const std::optional<double> own = rounds.back().own_utilisation.at(rank.rank);
+  const auto& reported = rounds.back().own_utilisation;
+  const std::optional<double> own = reported.empty() ? std::nullopt : reported.at(rank.rank);
   set("device_utilisation", rank.device_utilisation,
       own ? own : average(&GpuReading::utilisation, "utilisation", true));
   set("device_memory_bytes", rank.device_memory_bytes, average(&GpuReading::memory_bytes, "memory_bytes", false));
@@ -135,7 +147,7 @@ std::optional<double> cpu_watts(const std::vector<Round>& rounds, const std::vec
 }
 
 /// A process with a context on another rank's GPU takes memory there, and per-process figures would count it twice.
-void warn_of_spread(const Telemetry& telemetry, const std::set<std::string>& uuids, Verdict& verdict) {
+void warn_of_stray_contexts(const Telemetry& telemetry, const std::set<std::string>& uuids, Verdict& verdict) {
   if (telemetry.samples.empty() || telemetry.pids.size() < 2) return;
   std::vector<int> spread;
   for (int rank = 0; rank < std::min(std::ssize(telemetry.pids), std::ssize(verdict.ranks)); ++rank) {
@@ -146,14 +158,12 @@ void warn_of_spread(const Telemetry& telemetry, const std::set<std::string>& uui
                                    [&](const Sample& sample) { return is_from(sample, verdict.ranks[rank].host); });
     if (last != telemetry.samples.rend() && std::ranges::count_if(last->gpus, holds) > 1) spread.push_back(rank);
   }
-  if (spread.empty() || std::ranges::count(verdict.findings, "process-on-several-gpus", &Finding::code) > 0) return;
+  if (spread.empty() || verdict.find(Code::ProcessOnSeveralGpus) != nullptr) return;
   verdict.findings.push_back(
-      {.code = "process-on-several-gpus",
-       .message = cat(numbered("rank", spread),
-                      " had a context on several of the job's GPUs, so one process accounts for more than its own. "
-                      "The energy counts each GPU once all the same."),
-       .ranks = spread,
-       .warning = true});
+      finding_of({Code::ProcessOnSeveralGpus, {}, spread},
+                 "{} had a context on several of the job's GPUs, so one process accounts for more than "
+                 "its own. The energy counts each GPU once all the same.",
+                 numbered("rank", spread)));
 }
 
 }  // namespace
@@ -164,7 +174,7 @@ void add_device_use(const std::vector<Round>& rounds, Verdict& verdict) {
   std::optional<double> watts = 0;
   std::string why;
   for (RankResult& rank : verdict.ranks) {
-    const std::vector<std::string>& assumed = telemetry.assumed_gpus;
+    const Strings& assumed = telemetry.assumed_gpus;
     if (!rank.device_uuid && !assumed.empty())
       rank.device_uuid = assumed[static_cast<size_t>(rank.rank) % assumed.size()];
     if (!rank.device_uuid) {
@@ -179,7 +189,7 @@ void add_device_use(const std::vector<Round>& rounds, Verdict& verdict) {
     watts = watts && rank.power_watts ? std::optional(*watts + *rank.power_watts) : std::nullopt;
   }
   if (uuids.empty()) watts = cpu_watts(rounds, verdict.ranks, why);
-  warn_of_spread(telemetry, uuids, verdict);
+  warn_of_stray_contexts(telemetry, uuids, verdict);
   Metrics& metrics = verdict.metrics;
   if (watts && metrics.step_seconds) metrics.energy_joules = *watts * metrics.step_seconds->median;
   if (!watts) metrics.unmeasured["energy_joules"] = metrics.unmeasured["joules_per_token"] = why;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/bench/round.hpp"
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd {
 

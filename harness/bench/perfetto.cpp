@@ -30,7 +30,7 @@ Json perfetto_timeline(const std::vector<std::vector<Slice>>& ranks) {
   Json events = Json::array();
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     // Perfetto takes the ids 0 for the system's idle task.
-    events.push_back(named("process_name", rank + 1, 1, cat("rank ", rank)));
+    events.push_back(named("process_name", rank + 1, 1, fmt::format("rank {}", rank)));
     std::vector<Slice> slices = ranks[rank];
     std::ranges::stable_sort(slices, {},
                              [&](const Slice& slice) { return std::pair(microseconds(slice.start), -slice.end); });

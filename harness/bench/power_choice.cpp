@@ -10,8 +10,8 @@ double choose_power_limit(const std::vector<PowerPoint>& points, const PowerGoal
     if (goal.kind == "slowdown") return point.step_seconds <= goal.slowdown * fastest ? point.limit_watts : INFINITY;
     if (goal.kind == "time") return point.step_seconds;
     if (!point.energy_joules)
-      fail("the goal ", quote(goal.kind), " needs each limit's energy, and that at ", point.limit_watts,
-           " W was not measured");
+      fail("the goal {} needs each limit's energy, and that at {} W was not measured", quote(goal.kind),
+           point.limit_watts);
     const double eta = goal.kind == "energy" ? 1 : goal.eta;
     return eta * *point.energy_joules + (1 - eta) * most_watts * point.step_seconds;
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reports/bench_result.hpp"
+#include "reports/model/bench_result.hpp"
 
 namespace isograd {
 

@@ -2,24 +2,28 @@
 
 namespace isograd {
 
-Round::Round(const fs::path& trace, const Case& c) : warmup(c.warmup_steps), steps(c.timed_steps) {
+Round::Round(const fs::path& trace) {
+  try {
+    if (fs::exists(telemetry_path(trace))) telemetry = decode<Telemetry>(read_json(telemetry_path(trace)));
+  } catch (const std::exception& error) {
+    throw trace::Damaged("timed/telemetry.json is malformed: {}", printable(error.what()));
+  }
+}
+
+Round::Round(const fs::path& trace, const Case& c) : Round(trace) {
+  warmup.resize(c.warmup_steps);
+  steps.resize(c.timed_steps);
   for (int rank = 0; rank < c.layout.world_size(); ++rank) {
     trace::TimedPass pass = trace::read_timed_pass(trace, rank);
     const size_t count = warmup.size() + steps.size();
     if (pass.steps.size() != count)
-      throw trace::Damaged(
-          cat("rank ", rank, "'s timed pass has ", count_of(std::ssize(pass.steps), "step"), ", not ", count));
+      throw trace::Damaged("rank {}'s timed pass has {}, not {}", rank, count_of(std::ssize(pass.steps), "step"),
+                           count);
     for (size_t step = 0; step < count; ++step) {
-      if (pass.steps[step].rank != rank)
-        throw trace::Damaged(cat("rank ", rank, "'s timed pass has a step of another rank"));
+      if (pass.steps[step].rank != rank) throw trace::Damaged("rank {}'s timed pass has a step of another rank", rank);
       (step < warmup.size() ? warmup[step] : steps[step - warmup.size()]).push_back(std::move(pass.steps[step]));
     }
     own_utilisation.push_back(pass.gpu_utilisation);
-  }
-  try {
-    if (fs::exists(telemetry_path(trace))) telemetry = decode<Telemetry>(read_json(telemetry_path(trace)));
-  } catch (const std::exception& error) {
-    throw trace::Damaged(cat("timed/telemetry.json is malformed: ", printable(error.what())));
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/telemetry/sample.hpp"
 #include "harness/trace/manifest.hpp"
 
@@ -12,6 +12,8 @@ using Manifests = std::vector<trace::Manifest>;
 struct Round {
   /// From a trace's `timed` folder. Throws trace::Damaged.
   Round(const fs::path& trace, const Case& c);
+  /// Its telemetry alone, which is all that a script's trace has there.
+  explicit Round(const fs::path& trace);
 
   /// Each step's time, which is its slowest rank's. Empty if a step has none.
   std::vector<double> seconds() const;

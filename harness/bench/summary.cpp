@@ -86,7 +86,7 @@ PlannedRank planned_rank(const Case& c, const Schedule& schedule, const std::vec
           memory.gradients,
           memory.optimizer,
           predict_traffic(c.workload, plan).bytes_sent,
-          tokens * stage_flops_per_token(c.workload, c.layout, plan.stage) / c.layout.tp,
+          tokens * stage_flops_per_token(c.workload, c.layout, plan.stage) / c.layout.parts(Splits::Features),
           bubbles[plan.stage]};
 }
 
@@ -122,7 +122,7 @@ std::optional<StepSeconds> step_seconds(const std::vector<std::vector<double>>& 
   std::vector<double> medians;
   for (const std::vector<double>& round : rounds) {
     if (round.empty()) return std::nullopt;
-    all.insert(all.end(), round.begin(), round.end());
+    append(all, round);
     medians.push_back(median(round));
   }
   if (all.empty()) return std::nullopt;
@@ -159,8 +159,8 @@ void summarise(const Measured& measured, Verdict& verdict) {
   verdict.ranks.clear();
   for (int index = 0; index < c.layout.world_size(); ++index) {
     RankResult& rank = verdict.ranks.emplace_back(summarise_rank(measured, steps, index));
-    if (measured.native) rank.planned = planned_rank(c, schedule, bubbles, index);
-    if (!measured.native) rank.unmeasured["planned"] = "the plan is of the native engine";
+    if (c.engine->follows_plan) rank.planned = planned_rank(c, schedule, bubbles, index);
+    if (!rank.planned) rank.unmeasured["planned"] = fmt::format("the plan is of the {} engine", engines().front().name);
     metrics.peak_memory_bytes = std::max(metrics.peak_memory_bytes, rank.peak_memory_bytes);
   }
   if (timed) add_device_use(measured.rounds, verdict);

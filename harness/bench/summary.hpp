@@ -1,14 +1,13 @@
 #pragma once
 
 #include "harness/bench/round.hpp"
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd {
 
 /// All that was measured of a case.
 struct Measured {
   const Case& c;
-  bool native;
   bool on_cpu;
   bool by_cpu_time;  ///< Ranks shared cores, so the clock also counted the others' turns.
   const std::vector<Round>& rounds;

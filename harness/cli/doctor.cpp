@@ -1,13 +1,13 @@
 #include <iostream>
 
 #include "harness/cli/commands.hpp"
-#include "harness/launch/build_facts.hpp"
-#include "harness/launch/runner.hpp"
+#include "harness/cluster/build_facts.hpp"
 #include "harness/launch/survey.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
 #include "harness/support/table.hpp"
-#include "reports/terminal.hpp"
+#include "harness/workflow/conformance.hpp"
+#include "reports/formats/terminal.hpp"
 
 namespace isograd {
 namespace {
@@ -18,12 +18,12 @@ class Examination {
 
   void remark(const std::string& item, const std::string& fact, const std::string& advice) {
     table_.add({"note", item, fact});
-    advice_ += wrap(cat(item, ": ", advice));
+    advice_ += wrap(fmt::format("{}: {}", item, advice));
   }
 
   void problem(const std::string& item, const std::string& fact, const std::string& fix) {
     table_.add({"PROBLEM", item, fact});
-    advice_ += wrap(cat(item, ": ", fix));
+    advice_ += wrap(fmt::format("{}: {}", item, fix));
     healthy_ = false;
   }
 
@@ -41,9 +41,9 @@ class Examination {
 
 void examine_gpus(const Probe& probe, Examination& exam) {
   if (probe.versions.contains("cuda"))
-    exam.ok("CUDA", cat(probe.versions.at("cuda"), ", NCCL ", probe.versions.at("nccl")));
+    exam.ok("CUDA", fmt::format("{}, NCCL {}", probe.versions.at("cuda"), probe.versions.at("nccl")));
   for (const ProbedGpu& gpu : probe.gpus)
-    exam.ok("GPU", cat(gpu.name, ", ", format_bytes(static_cast<double>(gpu.memory_bytes)), ", ", gpu.uuid));
+    exam.ok("GPU", fmt::format("{}, {}, {}", gpu.name, format_bytes(static_cast<double>(gpu.memory_bytes)), gpu.uuid));
   if (!probe.gpus.empty()) return;
   exam.remark("GPU", "none: " + probe.why_no_gpu,
               probe.versions.contains("cuda")
@@ -55,17 +55,19 @@ void examine_gpus(const Probe& probe, Examination& exam) {
 void examine_python(const Python& python, Examination& exam) {
   const PythonFacts facts = python.probe();
   if (facts.problem) {
-    exam.remark("Python", "none with PyTorch", cat(*facts.problem, ". Only the pytorch engine and `verify` need it."));
+    exam.remark("Python", "none with PyTorch",
+                fmt::format("{}. Only `verify` and the engines in Python need it.", *facts.problem));
   } else {
-    exam.ok("Python",
-            cat(facts.versions.at("python"), ", PyTorch ", facts.versions.at("pytorch"), ", at ", python.interpreter));
+    exam.ok("Python", fmt::format("{}, PyTorch {}, at {}", facts.versions.at("python"), facts.versions.at("pytorch"),
+                                  python.interpreter));
   }
 }
 
 void examine_settings(Examination& exam) {
   for (const char* name : {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"}) {
     if (environment_variable(name) == "1")
-      exam.remark("TF32", cat(name, "=1"), "fp32 cases on GPUs may fail as baseline-inexact; unset the variable.");
+      exam.remark("TF32", fmt::format("{}=1", name),
+                  "fp32 cases on GPUs may fail as baseline-inexact; unset the variable.");
   }
   std::error_code error;
   const auto free = static_cast<double>(fs::space("/dev/shm", error).available);
@@ -86,9 +88,9 @@ bool examine_hosts(const Programs& programs, const LaunchRequest& launch, Machin
     return false;
   }
   for (const Host& host : machine.hosts) {
-    exam.ok("host", cat(host.name, ": ", count_of(host.cores(), "core"), ", ",
-                        format_bytes(static_cast<double>(host.memory_bytes)), ", ",
-                        count_of(std::ssize(host.libraries.gpus), "GPU")));
+    exam.ok("host", fmt::format("{}: {}, {}, {}", host.name, count_of(host.cores(), "core"),
+                                format_bytes(static_cast<double>(host.memory_bytes)),
+                                count_of(std::ssize(host.libraries.gpus), "GPU")));
   }
   return true;
 }
@@ -97,22 +99,24 @@ bool examine_hosts(const Programs& programs, const LaunchRequest& launch, Machin
 void try_a_case(const Programs& programs, const Machine& machine, Examination& exam) {
   const Suite suite{"doctor", {}, {}, {resolve_case({{"model", "mlp-tiny"}, {"layout", "ddp=2"}, {"timeout", 30}})}};
   const ScratchFolder out(machine.launcher.is_local() ? fs::temp_directory_path() : fs::current_path());
-  const Placement placement = machine.place({}, suite.cases.front());
-  Runner runner(suite, {placement}, programs, machine, {out.path(), {}, false, "isograd"});
-  supervise_signals();
-  const ReportFile& report = runner.run();
-
-  const std::string trial = cat("2 ranks on ", placement.device, " over ", placement.backend, ", started by ",
-                                machine.launcher.is_local() ? programs.mpiexec : machine.launcher.describe());
+  const Request request{{out.path(), false, "isograd"}};
+  const PlacedSuite placed(suite, request, machine);
+  Driver driver(machine, request, suite, 1, placed.backends());
+  driver.run([&] { run_conformance(driver, placed, {}); });
+  const ReportFile& report = driver.report();
+  const Placement& placement = placed.placements.front();
+  const std::string trial = fmt::format("2 ranks on {} over {}, started by {}", placement.device, placement.backend,
+                                        machine.launcher.is_local() ? programs.mpiexec : machine.launcher.describe());
   if (report.summary().exit_status == ExitStatus::AsExpected) {
     exam.ok("trial run", trial);
     return;
   }
   const Finding* cause = report.cases().empty() ? nullptr : report.cases().front()->verdict.cause();
   exam.problem("trial run", trial,
-               cat(cause != nullptr ? cat(cause->message, '\n', cause->details) : report.summary().stopped.value_or(""),
-                   "\nThe launcher must be ", machine.local.libraries.versions.at("mpi"),
-                   "'s own; set ISOGRAD_MPIEXEC to its path."));
+               fmt::format("{}\nThe launcher must be {}'s own; set ISOGRAD_MPIEXEC to its path.",
+                           cause != nullptr ? fmt::format("{}\n{}", cause->message, cause->details)
+                                            : report.summary().stopped.value_or(""),
+                           machine.local.libraries.versions.at("mpi")));
 }
 
 }  // namespace
@@ -120,20 +124,21 @@ void try_a_case(const Programs& programs, const Machine& machine, Examination& e
 ExitStatus doctor_command(const LaunchRequest& launch) {
   Examination exam;
   const Programs programs = Programs::locate();
-  exam.ok("isograd", cat(version, ", in ", programs.self.parent_path().string()));
+  exam.ok("isograd", fmt::format("{}, in {}", version, programs.self.parent_path().string()));
   std::optional<Machine> machine;
   try {
     machine = Machine::probe(programs);
   } catch (const std::exception& error) {
     exam.problem(
         "worker", "does not start",
-        cat(error.what(), ". Build all of isograd again, or put LibTorch's and MPI's libraries on LD_LIBRARY_PATH."));
+        fmt::format("{}. Build all of isograd again, or put LibTorch's and MPI's libraries on LD_LIBRARY_PATH.",
+                    error.what()));
     return exam.print();
   }
   exam.ok("LibTorch", machine->local.libraries.versions.at("libtorch"));
   exam.ok("MPI", machine->local.libraries.versions.at("mpi"));
-  exam.ok("CPU", cat(machine->local.cpu, ", ", count_of(machine->local.cores(), "core"), ", ",
-                     format_bytes(static_cast<double>(machine->local.memory_bytes))));
+  exam.ok("CPU", fmt::format("{}, {}, {}", machine->local.cpu, count_of(machine->local.cores(), "core"),
+                             format_bytes(static_cast<double>(machine->local.memory_bytes))));
   examine_gpus(machine->local.libraries, exam);
   examine_python(programs.python, exam);
   examine_settings(exam);
@@ -142,7 +147,7 @@ ExitStatus doctor_command(const LaunchRequest& launch) {
     try_a_case(programs, *machine, exam);
   } else {
     exam.problem("judge", "is missing",
-                 cat(programs.judge.string(), " must lie beside isograd; build all of isograd."));
+                 fmt::format("{} must lie beside isograd; build all of isograd.", programs.judge.string()));
   }
   return exam.print();
 }

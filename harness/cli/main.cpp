@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "harness/cli/options.hpp"
-#include "harness/launch/build_facts.hpp"
+#include "harness/cluster/build_facts.hpp"
 #include "harness/launch/keeper.hpp"
 #include "harness/launch/survey.hpp"
 #include "harness/support/error.hpp"
@@ -9,7 +9,7 @@
 namespace isograd {
 namespace {
 
-int dispatch(const std::vector<std::string>& arguments) {
+int dispatch(const Strings& arguments) {
   if (arguments.size() > 2 && arguments[1] == limit_holder_command)
     return hold_power_limits({arguments.begin() + 2, arguments.end()});
   if (arguments.size() > 3 && arguments[1] == keeper_command)
@@ -19,20 +19,20 @@ int dispatch(const std::vector<std::string>& arguments) {
     return describe_host(arguments[2], {arguments[3]});
 
   CLI::App app("Checks that parallel training computes what one device would, and measures what it costs.", "isograd");
-  app.set_version_flag("--version", cat("isograd ", version));
+  app.set_version_flag("--version", fmt::format("isograd {}", version));
   app.footer("Exit status: 0 all as expected, 1 a check failed, 2 bad usage or input, 3 no verdict.");
   app.require_subcommand(0, 1);
   Selection selection;
-  RunArguments run;
-  VerifyArguments verify;
-  verify.output.invoked_as = run.output.invoked_as = arguments.at(0);
-  std::vector<std::string> traces;
+  Request run;
+  Script verify;
+  run.output.invoked_as = arguments.at(0);
+  Strings traces;
   bool list = false;
   bool json = false;
   CLI::App* run_app = app.add_subcommand("run", "Train on real ranks, judge against one device, and write a report");
   add_selection(*run_app, selection, list);
   add_run_options(*run_app, run);
-  BenchArguments bench;
+  BenchOptions bench;
   CLI::App* bench_app = app.add_subcommand("bench", "The same gate, then long timed passes: speed, memory and energy");
   add_selection(*bench_app, selection, list);
   add_run_options(*bench_app, run);
@@ -44,7 +44,7 @@ int dispatch(const std::vector<std::string>& arguments) {
   add_selection(*plan_app, selection, list);
   plan_app->add_flag("--json", json, "Print JSON");
   CLI::App* verify_app = app.add_subcommand("verify", "Judge your own PyTorch script against its one-process run");
-  add_verify_options(*verify_app, verify);
+  add_verify_options(*verify_app, verify, run);
   CLI::App* export_app = app.add_subcommand("export", "Write a case's weights and batches, for another trainer");
   add_selection(*export_app, selection, list);
   export_app->add_option("--out", run.output.out, "A new folder")->required()->type_name("DIR");
@@ -64,16 +64,16 @@ int dispatch(const std::vector<std::string>& arguments) {
       app.add_subcommand("selftest", "Try every part of isograd that touches a GPU; needs no network");
   add_selftest_options(*selftest_app, selftest);
 
-  std::vector<std::string> commands;
+  Strings commands;
   for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
-  if (arguments.size() > 1 && !arguments[1].starts_with('-') && std::ranges::count(commands, arguments[1]) == 0) {
-    refuse(quote(arguments[1]), " is not a command; ", suggest(arguments[1], commands));
+  if (arguments.size() > 1 && !arguments[1].starts_with('-') && !contains(commands, arguments[1])) {
+    refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
   }
   try {
-    app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend() - 1));
+    app.parse(Strings(arguments.rbegin(), arguments.rend() - 1));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    refuse(printable(error.what()), "; --help lists what is allowed");
+    refuse("{}; --help lists what is allowed", printable(error.what()));
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
@@ -84,8 +84,8 @@ int dispatch(const std::vector<std::string>& arguments) {
   if (compare_app->parsed()) return static_cast<int>(compare_command(compare));
   if (report_app->parsed()) return static_cast<int>(report_command(compare.formats));
   if (watch_app->parsed()) return watch_command(watch);
-  if (verify_app->parsed()) return static_cast<int>(verify_command(verify));
-  if (check_app->parsed()) return static_cast<int>(check_command(traces, run.output));
+  if (verify_app->parsed()) return static_cast<int>(verify_command(verify, run));
+  if (check_app->parsed()) return static_cast<int>(check_command(traces, run));
   const Suite suite = selection.load();
   if (list) return static_cast<int>(list_command(suite));
   bench.given = bench_options_given(*bench_app);

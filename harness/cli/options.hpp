@@ -14,9 +14,9 @@ void add_launch_options(CLI::App& command, LaunchRequest& launch);
 void add_format_options(CLI::App& command, FormatArguments& formats, const char* what);
 void add_compare_options(CLI::App& command, CompareArguments& compare);
 void add_selftest_options(CLI::App& command, SelftestArguments& selftest);
-void add_verify_options(CLI::App& command, VerifyArguments& verify);
-void add_run_options(CLI::App& command, RunArguments& run);
-void add_bench_options(CLI::App& command, BenchArguments& bench);
+void add_verify_options(CLI::App& command, Script& verify, Request& request);
+void add_run_options(CLI::App& command, Request& run);
+void add_bench_options(CLI::App& command, BenchOptions& options);
 /// As the user wrote them, for `reproduce` lines.
 std::string bench_options_given(const CLI::App& command);
 void add_watch_options(CLI::App& command, WatchArguments& watch);

@@ -1,9 +1,9 @@
 #include <iostream>
 
 #include "harness/cli/commands.hpp"
-#include "harness/cli/plan_drawings.hpp"
+#include "harness/judge/budget.hpp"
 #include "harness/plan/cost.hpp"
-#include "harness/plan/judge_plan.hpp"
+#include "harness/plan/drawings.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/table.hpp"
 
@@ -25,7 +25,7 @@ struct CasePlan {
         schedule(make_schedule(c.layout)),
         bubble(predict_bubble(c.workload, c.layout, schedule)) {
     if (!simulate(schedule, uniform_cost(schedule), Links::Blocking).stuck.empty())
-      fail("the schedule of ", c.id, " would deadlock");
+      fail("the schedule of {} would deadlock", c.id);
     for (RankClass& alike : plan_classes(c.workload, c.layout, schedule)) {
       const RankPlan& plan = alike.plan;
       const int64_t rows = plan.rows.back().end - plan.rows.front().begin;
@@ -36,7 +36,6 @@ struct CasePlan {
 
   /// Every group along an axis, by its first rank.
   std::vector<std::vector<int>> groups(Axis axis) const {
-    const Mesh mesh(c.layout);
     std::vector<std::vector<int>> all;
     for (int rank = 0; rank < c.layout.world_size() && mesh.size(axis) > 1; ++rank) {
       if (mesh.index(rank, axis) == 0) all.push_back(mesh.group(rank, {axis}).ranks);
@@ -45,6 +44,7 @@ struct CasePlan {
   }
 
   const Case& c;
+  Mesh mesh{c.layout};
   Architecture model;
   Schedule schedule;
   double bubble;
@@ -55,45 +55,47 @@ std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count
 
 std::string groups_text(const CasePlan& plan) {
   Table table({"", ""});
-  for (const Axis axis : all_axes) {
+  for (const Axis axis : plan.mesh.axes()) {
     const std::vector<std::vector<int>> groups = plan.groups(axis);
-    if (groups.empty()) continue;
     const size_t shown = groups.size() > 8 ? 3 : groups.size();
-    std::vector<std::string> lists(shown);
+    Strings lists(shown);
     std::transform(groups.begin(), groups.begin() + std::ssize(lists), lists.begin(), rank_list);
-    table.add({axis_name(axis),
-               join(lists, " ") +
-                   (shown < groups.size() ? cat(" ... ", groups.size(), " groups of ", groups.front().size()) : "")});
+    table.add(
+        {spec_of(axis).name,
+         join(lists, " ") +
+             (shown < groups.size() ? fmt::format(" ... {} groups of {}", groups.size(), groups.front().size()) : "")});
   }
   return table.render("  ");
 }
 
 std::string schedule_text(const CasePlan& plan) {
   const Layout& layout = plan.c.layout;
-  return wrap(cat("Schedule: ", schedule_name(layout.schedule), ", ", layout.microbatches,
-                  layout.microbatches == 1 ? " micro-batch" : " micro-batches",
-                  layout.accumulate > 1 ? cat(", ", layout.accumulate, " times a step") : "", ", layers cut ",
-                  draw_cut(plan.c.workload, layout), ". It is free of deadlock, and the predicted bubble is ",
-                  fixed(100 * plan.bubble, 1), "%.")) +
+  return wrap(fmt::format(
+             "Schedule: {}, {}{}{}, layers cut {}. It is free of deadlock, and the predicted bubble is {}%.",
+             schedule_name(layout.schedule), layout.microbatches,
+             layout.microbatches == 1 ? " micro-batch" : " micro-batches",
+             layout.accumulate > 1 ? fmt::format(", {} times a step", layout.accumulate) : "",
+             draw_cut(plan.c.workload, layout), fixed(100 * plan.bubble, 1))) +
          draw_schedule(plan.schedule) +
-         cat("  F forward, B backward, ", plan.schedule.splits_backward ? "W weight gradients, " : "",
-             ". idle; then the micro-batch", layout.chunks > 1 ? " and the stage's chunk" : "", '\n');
+         fmt::format("  F forward, B backward, {}. idle; then the micro-batch{}\n",
+                     plan.schedule.splits_backward ? "W weight gradients, " : "",
+                     layout.chunks > 1 ? " and the stage's chunk" : "");
 }
 
 std::string predictions_text(const CasePlan& plan) {
   Table memory({"ranks", ">stage", ">tokens", ">parameters", ">gradients", ">optimizer", ">peak, about", ">sent"});
   std::map<std::string, std::vector<int64_t>> payloads;
   for (const Prediction& row : plan.predictions) {
-    memory.add({rank_list(row.ranks), cat(row.stage), cat(row.tokens), bytes(row.memory.parameters),
-                bytes(row.memory.gradients), bytes(row.memory.optimizer), bytes(row.memory.peak()),
-                format_bytes(row.traffic.bytes_sent)});
+    memory.add({rank_list(row.ranks), fmt::to_string(row.stage), fmt::to_string(row.tokens),
+                bytes(row.memory.parameters), bytes(row.memory.gradients), bytes(row.memory.optimizer),
+                bytes(row.memory.peak()), format_bytes(row.traffic.bytes_sent)});
     for (const auto& [name, count] : row.traffic.payloads) payloads[name].push_back(count);
   }
   Table traffic({"", ""});
   for (const auto& [name, counts] : payloads) {
     const std::string least = bytes(std::ranges::min(counts));
     const std::string most = bytes(std::ranges::max(counts));
-    traffic.add({name, least == most ? most : cat(least, " to ", most)});
+    traffic.add({name, least == most ? most : fmt::format("{} to {}", least, most)});
   }
   return "Predicted for each rank and step\n" + memory.render("  ") +
          (payloads.empty() ? "" : "\nPayloads of a rank in a step\n" + traffic.render("  "));
@@ -107,13 +109,14 @@ std::string judge_text(const Case& c) {
   Table table({"ranks on", ">GPU memory", ">host memory", ">disk", ">rows at once", ">queries", ">vocabulary"});
   for (const int64_t gpu : {int64_t{0}, usual_gpu_bytes}) {
     const JudgePlan plan = judge_on(c, gpu);
-    table.add({gpu == 0 ? "CPUs" : cat("GPUs of ", bytes(gpu)),
-               gpu == 0 ? "-" : cat(bytes(plan.device_bytes), plan.device_bytes > gpu ? ", too much" : ""),
-               bytes(plan.host_bytes), bytes(plan.disk_bytes), cat(plan.chunks.rows), cat(plan.chunks.queries),
-               cat(plan.chunks.vocabulary)});
+    table.add(
+        {gpu == 0 ? "CPUs" : fmt::format("GPUs of {}", bytes(gpu)),
+         gpu == 0 ? "-" : fmt::format("{}{}", bytes(plan.device_bytes), plan.device_bytes > gpu ? ", too much" : ""),
+         bytes(plan.host_bytes), bytes(plan.disk_bytes), fmt::to_string(plan.chunks.rows),
+         fmt::to_string(plan.chunks.queries), fmt::to_string(plan.chunks.vocabulary)});
   }
-  return cat("\nThe judge's peak, about, beside a trace of ", bytes(trace_bytes(c)), c.sketch ? " with sketches" : "",
-             '\n', table.render("  "));
+  return fmt::format("\nThe judge's peak, about, beside a trace of {}{}\n{}", bytes(trace_bytes(c)),
+                     c.sketch ? " with sketches" : "", table.render("  "));
 }
 
 Json judge_json(const JudgePlan& plan) {
@@ -123,16 +126,16 @@ Json judge_json(const JudgePlan& plan) {
 
 std::string plan_text(const CasePlan& plan) {
   const Case& c = plan.c;
-  std::string text = cat(printable(c.id), '\n', c.workload.model.name, " (",
-                         format_count(static_cast<double>(plan.model.parameter_count())), " parameters",
-                         c.workload.model.is_preset || c.workload.checkpoint ? "" : ", seeded", ") under ",
-                         c.layout.text(), " on ", count_of(c.layout.world_size(), "rank"), ", with batches of ",
-                         c.workload.batch, " x ", c.workload.seq_len, " tokens\n");
+  std::string text =
+      fmt::format("{}\n{} ({} parameters{}) under {} on {}, with batches of {} x {} tokens\n", printable(c.id),
+                  c.workload.model.name, format_count(static_cast<double>(plan.model.parameter_count())),
+                  c.workload.model.is_preset || c.workload.checkpoint ? "" : ", seeded", c.layout.text(),
+                  count_of(c.layout.world_size(), "rank"), c.workload.batch, c.workload.seq_len);
   if (c.resume_from)
-    text += cat("It resumes at step ", c.resume_step, " from a checkpoint saved under ", c.resume_from->text(), ".\n");
+    text +=
+        fmt::format("It resumes at step {} from a checkpoint saved under {}.\n", c.resume_step, c.resume_from->text());
   if (c.layout.world_size() > 1) {
-    text += cat("\nRanks", c.layout.replicate > 1 && c.layout.shard > 1 ? " (dp is replica.shard)" : "", '\n',
-                draw_rank_grid(c.layout), "\nGroups\n", groups_text(plan));
+    text += fmt::format("\n{}\nGroups\n{}", draw_rank_grid(c.layout), groups_text(plan));
   }
   if (c.layout.pp > 1) text += "\n" + schedule_text(plan);
   return text + "\n" + predictions_text(plan) + judge_text(c);
@@ -140,7 +143,7 @@ std::string plan_text(const CasePlan& plan) {
 
 Json plan_json(const CasePlan& plan) {
   Json groups = Json::object();
-  for (const Axis axis : all_axes) groups[axis_name(axis)] = plan.groups(axis);
+  for (const AxisSpec& spec : axis_table()) groups[spec.name] = plan.groups(spec.axis);
   Json predictions = Json::array();
   for (const Prediction& row : plan.predictions) {
     predictions.push_back({{"ranks", row.ranks},

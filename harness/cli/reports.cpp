@@ -2,9 +2,9 @@
 
 #include <iostream>
 
-#include "harness/cli/output.hpp"
-#include "harness/plan/key_reader.hpp"
-#include "reports/writers.hpp"
+#include "harness/cli/commands.hpp"
+#include "harness/spec/key_reader.hpp"
+#include "reports/formats/writers.hpp"
 
 namespace isograd {
 namespace {
@@ -50,7 +50,7 @@ double parse_threshold(const std::string& given) {
   const bool is_percent = text.ends_with('%');
   if (is_percent) text.pop_back();
   const double share = parse_real(text).value_or(-1) / (is_percent ? 100 : 1);
-  if (share < 0 || share >= 1) refuse("--threshold is ", quote(given), ", but it is a share below 1; write 0.1 or 10%");
+  if (share < 0 || share >= 1) refuse("--threshold is {}, but it is a share below 1; write 0.1 or 10%", quote(given));
   return share;
 }
 
@@ -74,8 +74,8 @@ ExitStatus report_command(const FormatArguments& arguments) {
   }
   const std::vector<Report> runs = read_runs(arguments.paths);
   if (runs.size() > 1) {
-    refuse("these are ", runs.size(), " runs, such as ", quote(runs[0].source), " and ", quote(runs[1].source),
-           ", and not the shards of one; name one run, or use `isograd compare`");
+    refuse("these are {} runs, such as {} and {}, and not the shards of one; name one run, or use `isograd compare`",
+           runs.size(), quote(runs[0].source), quote(runs[1].source));
   }
   const fs::path source = runs.front().source;
   publish(runs.front(), "report", arguments, fs::is_directory(source) ? source / "report.json" : source);
@@ -86,8 +86,10 @@ ExitStatus compare_command(const CompareArguments& arguments) {
   const double threshold = parse_threshold(arguments.threshold);
   std::vector<Report> runs = read_runs(arguments.formats.paths);
   if (runs.size() < 2) {
-    refuse("there is only one run, ", quote(runs.front().source),
-           ", but a comparison takes two or more; name the baseline first, and the run to judge last");
+    refuse(
+        "there is only one run, {}, but a comparison takes two or more; name the baseline first, and the run to judge "
+        "last",
+        quote(runs.front().source));
   }
   // `compare runs/ runs/tonight` names tonight twice, and a run in its own baseline would hide what it changed.
   const auto is_last = [source = runs.back().source](const Report& run) {

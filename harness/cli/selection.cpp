@@ -1,9 +1,9 @@
 #include <iostream>
 
 #include "harness/cli/commands.hpp"
-#include "harness/plan/document.hpp"
-#include "harness/plan/fault_catalog.hpp"
-#include "harness/plan/key_reader.hpp"
+#include "harness/spec/document.hpp"
+#include "harness/spec/fault_catalog.hpp"
+#include "harness/spec/key_reader.hpp"
 #include "harness/support/error.hpp"
 
 namespace isograd {
@@ -20,15 +20,15 @@ Json overrides_of(const Selection& selection) {
   for (const auto& [key, value] : selection.flags) overrides[key] = value;
   for (const std::string& setting : selection.settings) {
     const size_t equals = setting.find('=');
-    if (equals == std::string::npos) refuse("--set is ", quote(setting), ", but takes KEY=VALUE; write --set batch=32");
+    if (equals == std::string::npos) refuse("--set is {}, but takes KEY=VALUE; write --set batch=32", quote(setting));
     const std::string key = lower(trim(setting.substr(0, equals)));
     const std::string value = setting.substr(equals + 1);
-    if (overrides.contains(key)) refuse(quote(key), " is given twice on the command line; keep one");
+    if (overrides.contains(key)) refuse("{} is given twice on the command line; keep one", quote(key));
     const bool structured = key == "expect" || ((key == "freeze" || key == "whole") && is_list(value));
     try {
       overrides[key] = structured ? parse_document(value).root : Json(value);
     } catch (const UsageError& error) {
-      refuse("--set ", key, ": ", error.what());
+      refuse("--set {}: {}", key, error.what());
     }
   }
   require_keys(overrides, case_keys(), "a case");
@@ -55,8 +55,9 @@ Suite Selection::load() const {
   filter_cases(result.cases, filters);
   if (!shard.empty()) result.shard = shard_cases(result.cases, shard);
   if (result.cases.empty()) {
-    fail("no case is selected, of ", all, " in ", quote(result.name),
-         ". A filter is a glob over whole ids, such as '*.fp32.*'; --list shows the ids");
+    fail(
+        "no case is selected, of {} in {}. A filter is a glob over whole ids, such as '*.fp32.*'; --list shows the ids",
+        all, quote(result.name));
   }
   for (const Case& c : result.cases) require_fault_applies(c);
   return result;

@@ -12,7 +12,7 @@ class Finished : public Work {
 };
 
 void require_contiguous(const at::Tensor& tensor, Operation operation) {
-  if (!tensor.is_contiguous()) fail(operation_name(operation), " needs contiguous tensors");
+  if (!tensor.is_contiguous()) fail("{} needs contiguous tensors", operation_name(operation));
 }
 
 }  // namespace
@@ -41,8 +41,8 @@ Handle Communicator::collective(const Call& call, const at::Tensor& whole, const
   require_contiguous(whole, call.operation);
   require_contiguous(shard, call.operation);
   if (whole.numel() != shard.numel() * size() || whole.scalar_type() != shard.scalar_type()) {
-    fail(operation_name(call.operation), " over ", size(), " ranks got a shard of ", shard.numel(), " ",
-         shard.scalar_type(), " and a whole of ", whole.numel(), " ", whole.scalar_type());
+    fail("{} over {} ranks got a shard of {} {} and a whole of {} {}", operation_name(call.operation), size(),
+         shard.numel(), at::toString(shard.scalar_type()), whole.numel(), at::toString(whole.scalar_type()));
   }
   if (size() > 1) return issue(call);
   if (call.output.data_ptr() != call.input.data_ptr()) call.output.view(-1).copy_(call.input.view(-1));
@@ -53,7 +53,7 @@ Handle Communicator::exchange(std::vector<PeerTransfer> transfers) {
   for (const PeerTransfer& transfer : transfers) {
     require_contiguous(transfer.tensor, Operation::Exchange);
     if (transfer.peer < 0 || transfer.peer >= size() || transfer.peer == rank()) {
-      fail("rank ", rank(), " of ", size(), " cannot exchange with rank ", transfer.peer);
+      fail("rank {} of {} cannot exchange with rank {}", rank(), size(), transfer.peer);
     }
   }
   return issue({.operation = Operation::Exchange, .transfers = std::move(transfers)});

@@ -13,10 +13,10 @@ GpuSupport probe_gpus() {
   const std::string name = c10::DeviceTypeName(type, /*lower_case=*/true);
   GpuSupport support{"", "", {}, "", type};
   for (at::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
-    support.gpus.push_back({name, cat(name, '-', host_name(), '-', +index),
+    support.gpus.push_back({name, fmt::format("{}-{}-{}", name, host_name(), +index),
                             static_cast<int64_t>(at::accelerator::getMemoryInfo(index).second), 0});
   }
-  if (support.gpus.empty()) support.why_none = cat("LibTorch finds no ", name, " device");
+  if (support.gpus.empty()) support.why_none = fmt::format("LibTorch finds no {} device", name);
   return support;
 }
 

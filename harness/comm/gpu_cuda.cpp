@@ -3,7 +3,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
-#include <iomanip>
 
 #include "harness/comm/gpu.hpp"
 #include "harness/comm/nccl/communicator.hpp"
@@ -13,15 +12,14 @@ namespace isograd {
 namespace {
 
 std::string uuid_text(const cudaUUID_t& uuid) {
-  std::ostringstream text;
-  text << "GPU" << std::hex << std::setfill('0');
+  std::string text = "GPU";
   int index = 0;
   for (const char byte : uuid.bytes) {
     const bool starts_group = index == 0 || (index >= 4 && index <= 10 && index % 2 == 0);
-    text << (starts_group ? "-" : "") << std::setw(2) << +static_cast<unsigned char>(byte);
+    text += fmt::format("{}{:02x}", starts_group ? "-" : "", static_cast<unsigned char>(byte));
     ++index;
   }
-  return text.str();
+  return text;
 }
 
 }  // namespace
@@ -30,8 +28,8 @@ GpuSupport probe_cuda() {
   GpuSupport support;
   int version = 0;
   ncclGetVersion(&version);
-  support.nccl_version = cat(version / 10000, '.', version / 100 % 100, '.', version % 100);
-  support.cuda_version = cat(CUDART_VERSION / 1000, '.', CUDART_VERSION / 10 % 100);
+  support.nccl_version = fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  support.cuda_version = fmt::format("{}.{}", CUDART_VERSION / 1000, CUDART_VERSION / 10 % 100);
   int count = 0;
   cudaError_t status = cudaGetDeviceCount(&count);
   for (int ordinal = 0; status == cudaSuccess && ordinal < count; ++ordinal) {
@@ -43,7 +41,7 @@ GpuSupport probe_cuda() {
   if (!at::detail::getCUDAHooks().isBuilt()) {
     support.why_none = "libtorch_cuda is not loaded, probably because the linker dropped it";
   } else if (status != cudaSuccess || count == 0) {
-    support.why_none = cat("CUDA finds no GPU (", cudaGetErrorString(status), ")");
+    support.why_none = fmt::format("CUDA finds no GPU ({})", cudaGetErrorString(status));
   }
   if (!support.why_none.empty()) support.gpus.clear();
   return support;

@@ -26,7 +26,7 @@ class Tampered : public ForwardingCommunicator {
 };
 
 bool is_on_shards(const std::string& group, const Call& call, Operation operation) {
-  return group == axis_name(Axis::Shard) && call.operation == operation;
+  return group == spec_of(Axis::Shard).name && call.operation == operation;
 }
 
 Tamper scaled_per_stage(const RankPlan& plan) {
@@ -77,7 +77,7 @@ Tamper stale_gather() {
 Tamper sync_every_microbatch(const RankPlan& plan) {
   return [passes = plan.layout.passes()](const std::string& group, Communicator& real, const Call& call) {
     const bool reduces_gradients =
-        group.starts_with(axis_name(Axis::Replicate)) && call.operation == Operation::AllReduce;
+        group.starts_with(spec_of(Axis::Replicate).name) && call.operation == Operation::AllReduce;
     for (int pass = 1; reduces_gradients && pass < passes; ++pass) real.all_reduce(call.input.clone());
     return real.issue(call);
   };

@@ -98,11 +98,9 @@ class Idle : public Engine {
 /// The first replica trains on the whole batch, and the others are never used.
 std::unique_ptr<Engine> without_data_parallelism(EngineSetup setup) {
   const Mesh mesh(setup.plan.layout);
-  if (mesh.dp_index(setup.plan.rank) > 0) return std::make_unique<Idle>();
-  Layout alone = setup.plan.layout;
-  alone.replicate = alone.shard = 1;
-  alone.zero = 0;
-  setup.world = setup.world->subgroup("first replica", mesh.group(setup.plan.rank, {Axis::Pp, Axis::Tp}).ranks);
+  if (mesh.part(setup.plan.rank, Splits::Rows) > 0) return std::make_unique<Idle>();
+  const Layout alone = setup.plan.layout.of_one_replica();
+  setup.world = setup.world->subgroup("first replica", mesh.group(setup.plan.rank, mesh.axes_but(Splits::Rows)).ranks);
   setup.plan = plan_rank(setup.workload, alone, make_schedule(alone), setup.world->rank());
   return make_native_engine(std::move(setup));
 }
@@ -125,7 +123,7 @@ std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup
   // coarse-matmul is planted before the process starts: see coarse_matmul.cpp.
   bool planted = fault == "coarse-matmul" || plant_in_plan(fault, setup.plan) || plant_in_policies(fault, setup);
   planted = plant_in_communicator(fault, setup) || planted;
-  if (!planted) fail("there is no way to plant the fault ", quote(fault));
+  if (!planted) fail("there is no way to plant the fault {}", quote(fault));
   return make_native_engine(std::move(setup));
 }
 

@@ -4,7 +4,7 @@
 
 namespace isograd {
 
-/// The native engine with one fault of harness/plan/fault_catalog planted in it. A fault is an edit of the rank's
+/// The native engine with one fault of harness/spec/fault_catalog planted in it. A fault is an edit of the rank's
 /// plan, a replaced policy, or a wrapper around the communicator or the engine; the engine itself knows of none.
 std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup setup);
 

@@ -10,12 +10,18 @@ void edit_buckets(RankPlan& plan, Edit edit) {
   for (Unit& unit : plan.units) std::ranges::for_each(unit.buckets, edit);
 }
 
-/// Leaves out of a bucket's copies those that differ from this rank along the axis.
-void drop_axis(Bucket& bucket, const RankPlan& plan, Axis axis) {
+/// Leaves out of a group the ranks that differ from this one along the axis, and says whether there were any.
+bool drop_axis(Group& group, const RankPlan& plan, Axis axis) {
   const Mesh mesh(plan.layout);
-  const auto dropped = std::erase_if(bucket.copies.ranks,
-                                     [&](int rank) { return mesh.index(rank, axis) != mesh.index(plan.rank, axis); });
-  if (dropped > 0) bucket.copies.name += cat('-', axis_name(axis));
+  return std::erase_if(group.ranks, [&](int rank) { return mesh.index(rank, axis) != mesh.index(plan.rank, axis); }) >
+         0;
+}
+
+template <Axis Unsummed>
+void copies_unsynced(RankPlan& plan) {
+  edit_buckets(plan, [&](Bucket& bucket) {
+    if (drop_axis(bucket.copies, plan, Unsummed)) bucket.copies.name += '-' + spec_of(Unsummed).name;
+  });
 }
 
 void same_batch(RankPlan& plan) {
@@ -23,24 +29,11 @@ void same_batch(RankPlan& plan) {
   for (Range& rows : plan.rows) rows = {rows.begin - first, rows.end - first};
 }
 
-void replicas_unsynced(RankPlan& plan) {
-  edit_buckets(plan, [&](Bucket& bucket) { drop_axis(bucket, plan, Axis::Replicate); });
-}
-
-void norm_grads_local(RankPlan& plan) {
-  edit_buckets(plan, [&](Bucket& bucket) { drop_axis(bucket, plan, Axis::Tp); });
-}
-
-void tied_unsynced(RankPlan& plan) {
-  edit_buckets(plan, [&](Bucket& bucket) { drop_axis(bucket, plan, Axis::Pp); });
-}
-
-void clip_per_stage(RankPlan& plan) {
-  plan.norm.ranks = Mesh(plan.layout).group(plan.rank, {Axis::Shard, Axis::Tp}).ranks;
-}
+void clip_per_stage(RankPlan& plan) { drop_axis(plan.norm, plan, Axis::Pp); }
 
 void clip_counts_replicas(RankPlan& plan) {
-  plan.norm.ranks = Mesh(plan.layout).group(plan.rank, {all_axes.begin(), all_axes.end()}).ranks;
+  const Mesh mesh(plan.layout);
+  plan.norm.ranks = mesh.group(plan.rank, mesh.axes()).ranks;
 }
 
 void decay_flattened(RankPlan& plan) {
@@ -65,14 +58,15 @@ void send_before_receive(RankPlan& plan) {
 }  // namespace
 
 bool plant_in_plan(const std::string& fault, RankPlan& plan) {
-  static const std::map<std::string, void (*)(RankPlan&)> edits = {{"same-batch", same_batch},
-                                                                   {"replicas-unsynced", replicas_unsynced},
-                                                                   {"norm-grads-local", norm_grads_local},
-                                                                   {"tied-unsynced", tied_unsynced},
-                                                                   {"clip-counts-replicas", clip_counts_replicas},
-                                                                   {"clip-per-stage", clip_per_stage},
-                                                                   {"decay-flattened", decay_flattened},
-                                                                   {"send-before-receive", send_before_receive}};
+  static const std::map<std::string, void (*)(RankPlan&)> edits = {
+      {"same-batch", same_batch},
+      {"replicas-unsynced", copies_unsynced<Axis::Replicate>},
+      {"norm-grads-local", copies_unsynced<Axis::Tp>},
+      {"tied-unsynced", copies_unsynced<Axis::Pp>},
+      {"clip-counts-replicas", clip_counts_replicas},
+      {"clip-per-stage", clip_per_stage},
+      {"decay-flattened", decay_flattened},
+      {"send-before-receive", send_before_receive}};
   if (edits.contains(fault)) edits.at(fault)(plan);
   return edits.contains(fault);
 }

@@ -2,13 +2,14 @@
 
 #include <functional>
 
-#include "harness/judge/spread.hpp"
+#include "harness/judge/diagnosis/partitioning.hpp"
 #include "harness/plan/mesh.hpp"
 #include "harness/trace/pieces.hpp"
+#include "reports/model/findings.hpp"
 
 namespace isograd::judge {
 
-using Names = std::vector<std::string>;
+using Names = Strings;
 
 /// A span of one flattened gradient as one device computes it, in fp64 on the CPU.
 struct Slice {
@@ -24,8 +25,8 @@ using Visit = std::function<void(const Slice&)>;
 using Gradients = std::function<void(const Visit&)>;
 
 /// Another way of weighing the batch, with the gradients that one device gets from it.
-struct Rival {
-  std::string code;
+struct Hypothesis {
+  Code code;
   std::string message;
   Gradients gradients;
 };
@@ -44,7 +45,7 @@ struct Evidence {
   Names parameters;  ///< In the model's order.
   Names names;       ///< Those with gradients.
   const char* kind;  ///< Of the gradients' pieces.
-  Spread spread;
+  Partitioning partitioning;
   Copies copies;
   Copies copies_after;         ///< A resume case has another layout after the step.
   uint64_t seed = 0;           ///< Of the sketches.

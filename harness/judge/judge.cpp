@@ -1,9 +1,9 @@
 #include "harness/judge/judge.hpp"
 
-#include "harness/judge/checks.hpp"
-#include "harness/judge/model/reference.hpp"
-#include "harness/judge/replicas.hpp"
-#include "harness/judge/script/reference.hpp"
+#include "harness/judge/checks/checks.hpp"
+#include "harness/judge/checks/replicas.hpp"
+#include "harness/judge/reference/model/reference.hpp"
+#include "harness/judge/reference/script/reference.hpp"
 
 namespace isograd::judge {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "harness/support/files.hpp"
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd::judge {
 

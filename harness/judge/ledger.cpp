@@ -7,7 +7,7 @@
 
 namespace isograd::judge {
 
-Ledger::Ledger(const std::vector<std::string>& own) {
+Ledger::Ledger(const Strings& own) {
   for (const char* name : {"coverage", "init", "baseline", "loss", "replicas", "gradients", "grad_norm", "update",
                            "curve", "participation", "balance", "memory", "traffic"}) {
     verdict.checks.push_back({name});
@@ -17,7 +17,7 @@ Ledger::Ledger(const std::vector<std::string>& own) {
 
 Check& Ledger::find(const std::string& check) {
   const auto found = std::ranges::find(verdict.checks, check, &Check::name);
-  if (found == verdict.checks.end()) fail("there is no check named ", check);
+  if (found == verdict.checks.end()) fail("there is no check named {}", check);
   return *found;
 }
 
@@ -50,19 +50,20 @@ bool Ledger::abstain(Finding finding) {
   return false;
 }
 
-bool Ledger::doubt(const std::vector<std::string>& tensors, int step) {
+bool Ledger::doubt(const Strings& tensors, int step) {
   if (!doubt_.step) doubt_.step = step;
   for (const std::string& name : tensors) {
-    if (std::ranges::count(doubt_.tensors, name) == 0) doubt_.tensors.push_back(name);
+    if (!contains(doubt_.tensors, name)) doubt_.tensors.push_back(name);
   }
   return true;
 }
 
 void Ledger::close_doubt() {
   if (!doubt_.step) return;
-  doubt_.message = cat("the sketches of ", count_of(std::ssize(doubt_.tensors), "gradient"), " (",
-                       some_of(doubt_.tensors), ") are too near their tolerance to decide, first at step ",
-                       *doubt_.step, ". Train again, and write those whole.");
+  doubt_.message = fmt::format(
+      "the sketches of {} ({}) are too near their tolerance to decide, first at step {}. Train again, and write those "
+      "whole.",
+      count_of(std::ssize(doubt_.tensors), "gradient"), some_of(doubt_.tensors), *doubt_.step);
   if (Check& check = find("gradients"); check.status != CheckStatus::Fail)
     check = {.name = check.name, .note = "its sketches cannot decide"};
   doubt_.warning = failed();
@@ -76,7 +77,7 @@ Verdict Ledger::close() {
   for (Check& check : verdict.checks) {
     any_failed = any_failed || check.status == CheckStatus::Fail;
     if (check.status == CheckStatus::NotRun && check.note.empty()) {
-      if (!failed()) fail("the check ", check.name, " neither ran nor said why not");
+      if (!failed()) fail("the check {} neither ran nor said why not", check.name);
       check.note = abstained_ ? "the workload cannot be judged" : "an earlier check failed";
     }
     if (check.tolerance_used && std::isinf(*check.tolerance_used)) {

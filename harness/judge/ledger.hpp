@@ -1,6 +1,6 @@
 #pragma once
 
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd::judge {
 
@@ -8,7 +8,7 @@ namespace isograd::judge {
 class Ledger {
  public:
   /// `own` names the checks that only this kind of subject has.
-  explicit Ledger(const std::vector<std::string>& own = {});
+  explicit Ledger(const Strings& own = {});
 
   /// Records the share of its tolerance that a comparison used, and returns whether it held. NaN does not.
   bool score(const std::string& check, double used, std::optional<int> step = {},
@@ -18,7 +18,7 @@ class Ledger {
   /// The evidence can show neither a pass nor a fault. Returns false, like reject.
   bool abstain(Finding finding);
   /// The sketches of these gradients can show neither. Returns true, since the other checks can go on.
-  bool doubt(const std::vector<std::string>& tensors, int step);
+  bool doubt(const Strings& tensors, int step);
   /// For a check that is not run, the reason; for any other, a remark.
   void note(const std::string& check, const std::string& text) { find(check).note = text; }
 
@@ -33,7 +33,7 @@ class Ledger {
   void close_doubt();
 
   bool abstained_ = false;
-  Finding doubt_{.code = "sketch-undecided", .message = {}};
+  Finding doubt_{.code = Code::SketchUndecided, .message = {}};
 };
 
 }  // namespace isograd::judge

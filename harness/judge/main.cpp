@@ -10,8 +10,8 @@
 #include <iostream>
 #include <mutex>
 
+#include "harness/judge/budget.hpp"
 #include "harness/judge/judge.hpp"
-#include "harness/plan/judge_plan.hpp"
 #include "harness/support/system.hpp"
 #include "harness/support/text.hpp"
 
@@ -21,25 +21,19 @@ namespace {
 using Say = void (*)(const std::string&);
 
 Verdict judge_or_explain(const fs::path& folder, const fs::path& scratch, Say say) {
-  constexpr double quiet_seconds = 10;
   std::mutex mutex;
-  double said_at = seconds_now();
-  double trimmed_at = said_at;
+  Throttle trimming(0.25);
+  Throttle saying(10);
   const auto progress = [&](const std::string& text) {
     const std::scoped_lock lock(mutex);
     // The holes that small tensors leave in the heap add up over a deep model's layers.
-    if (seconds_now() - trimmed_at > 0.25) {
-      malloc_trim(0);
-      trimmed_at = seconds_now();
-    }
-    if (seconds_now() - said_at < quiet_seconds) return;
-    said_at = seconds_now();
-    say(text);
+    if (trimming.is_due()) malloc_trim(0);
+    if (saying.is_due()) say(text);
   };
   try {
     return judge::judge_trace(folder, {spill_folder(scratch), progress});
   } catch (const std::exception& error) {
-    return Verdict::without_evidence(Status::Error, {"judge-failed", printable(split(error.what(), '\n').front())});
+    return Verdict::without_evidence({Code::JudgeFailed, printable(split(error.what(), '\n').front())});
   }
 }
 
@@ -68,7 +62,7 @@ void configure_allocator() {
   setenv("THP_MEM_ALLOC_ENABLE", "1", 0);
 }
 
-ExitStatus run(const std::vector<std::string>& arguments) {
+ExitStatus run(const Strings& arguments) {
   configure_allocator();
   if (arguments.size() == 2 && arguments[0] == "--serve") {
     serve(arguments[1]);

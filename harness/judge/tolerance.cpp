@@ -127,7 +127,7 @@ void GradientTolerances::include(const GradientTolerances& other) {
   scale = std::max(scale, other.scale);
 }
 
-Use GradientTolerances::Entry::used_by(const TensorGaps& gaps) const {
+ToleranceUse GradientTolerances::Entry::used_by(const TensorGaps& gaps) const {
   const auto times = [&](double factor) {
     double used = share(gaps.subject.l2() * (gaps.sketched ? factor : 1), l2);
     raise_to(used, share(gaps.subject.element, element));
@@ -136,7 +136,7 @@ Use GradientTolerances::Entry::used_by(const TensorGaps& gaps) const {
   return {times(1 / sketch_distortion), times(1), times(sketch_distortion)};
 }
 
-Use GradientTolerances::scale_used_by(const Gaps& gaps) const {
+ToleranceUse GradientTolerances::scale_used_by(const Gaps& gaps) const {
   double along = 0;
   double doubt = 0;
   for (const auto& [name, tensor] : gaps) {
@@ -148,10 +148,10 @@ Use GradientTolerances::scale_used_by(const Gaps& gaps) const {
           used(std::abs(along) + doubt)};
 }
 
-Use GradientTolerances::used_by(const Gaps& gaps) const {
-  Use worst = scale_used_by(gaps);
+ToleranceUse GradientTolerances::used_by(const Gaps& gaps) const {
+  ToleranceUse worst = scale_used_by(gaps);
   for (const auto& [name, tensor] : gaps) {
-    const Use own = tensors.at(name).used_by(tensor);
+    const ToleranceUse own = tensors.at(name).used_by(tensor);
     raise_to(worst.least, own.least);
     raise_to(worst.likely, own.likely);
     raise_to(worst.most, own.most);

@@ -82,7 +82,7 @@ at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, c
                          const std::vector<at::Tensor>& nudged, double eps);
 
 /// The share of a tolerance that is used, and its bounds. They differ only where it comes from a sketch.
-struct Use {
+struct ToleranceUse {
   double least = 0;
   double likely = 0;  ///< NaN if a gradient has one.
   double most = 0;
@@ -98,7 +98,7 @@ struct GradientTolerances {
 
     /// A wider tolerance could not tell the gradient from half of it.
     bool judged() const { return l2 <= norm / 2; }
-    Use used_by(const TensorGaps& gaps) const;
+    ToleranceUse used_by(const TensorGaps& gaps) const;
   };
 
   struct Rounding {
@@ -120,9 +120,9 @@ struct GradientTolerances {
 
   /// But for the oracle's own rounding, as a key bias's gradient is.
   bool is_zero(const Entry& entry) const { return entry.norm < 1e-10 * norm; }
-  Use scale_used_by(const Gaps& gaps) const;
+  ToleranceUse scale_used_by(const Gaps& gaps) const;
   /// The largest share, of a tensor or of the scale.
-  Use used_by(const Gaps& gaps) const;
+  ToleranceUse used_by(const Gaps& gaps) const;
 
   std::map<std::string, Entry> tensors;
   double norm = 0;            ///< Of the oracle's whole gradient.

@@ -153,13 +153,13 @@ class Checker {
     const at::Tensor wrong = (got - right).abs().le(allowed).logical_not().nonzero();
     if (wrong.numel() == 0) return;
     const auto first = wrong[0].item<int64_t>();
-    fail(wrong.numel(), " of ", right.numel(), " values differ from the plain form's; value ", first, " is ",
-         got[first].item<double>(), ", not ", right[first].item<double>());
+    fail("{} of {} values differ from the plain form's; value {} is {:g}, not {:g}", wrong.numel(), right.numel(),
+         first, got[first].item<double>(), right[first].item<double>());
   }
 
   [[noreturn]] void reject(const char* name, const char* why) const {
-    fail("the fused kernel ", name, " failed its check on ", device_.str(), " in ",
-         working_ == at::kFloat ? "fp32" : "bf16", ": ", why, ". Add --set kernels=plain to run without fused kernels");
+    fail("the fused kernel {} failed its check on {} in {}: {}. Add --set kernels=plain to run without fused kernels",
+         name, device_.str(), working_ == at::kFloat ? "fp32" : "bf16", why);
   }
 
   const Kernels& kernels_;

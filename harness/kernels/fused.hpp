@@ -39,8 +39,8 @@ Matrix<T> matrix_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {nullptr, 0};
   const at::ScalarType dtype = std::is_same_v<T, Bf16> ? at::kBFloat16 : at::kFloat;
   if (tensor.scalar_type() != dtype || (tensor.size(-1) > 1 && tensor.stride(-1) != 1))
-    fail("a fused kernel needs contiguous rows of ", dtype, ", but got ", tensor.scalar_type(), " with strides ",
-         tensor.strides());
+    fail("a fused kernel needs contiguous rows of {}, but got {} with strides [{}]", at::toString(dtype),
+         at::toString(tensor.scalar_type()), join(tensor.strides()));
   return {static_cast<T*>(tensor.data_ptr()), tensor.stride(0)};
 }
 

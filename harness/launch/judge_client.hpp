@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 
-#include "harness/launch/process.hpp"
-#include "reports/result.hpp"
+#include "harness/support/process.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd {
 
@@ -13,27 +13,25 @@ namespace isograd {
 /// gets an error, and a new judge takes the rest.
 class JudgeClient {
  public:
-  struct Answer {
-    size_t ticket;
-    double seconds;
-    Verdict verdict;
+  struct Order {
+    fs::path trace;
+    /// Now and then during long work, with what the judge is doing.
+    std::function<void(const std::string&)> on_progress;
+    std::function<void(Verdict, double seconds)> on_verdict;
   };
 
-  /// Told, now and then during long work, of a ticket and what the judge is doing with it.
-  using Progress = std::function<void(size_t, const std::string&)>;
+  JudgeClient(Strings command, fs::path log);
 
-  JudgeClient(std::vector<std::string> command, fs::path log, Progress progress = log_progress);
-
-  void submit(size_t ticket, const fs::path& trace) { queue_.emplace_back(ticket, trace); }
+  void submit(Order order) { queue_.push_back(std::move(order)); }
   bool idle() const { return queue_.empty(); }
-  /// Does not wait. `awaited` says that all else is waiting for the judge, so that it has no excuse to stand still.
-  std::optional<Answer> poll(bool awaited);
-  /// For a caller with nothing else to do, and nothing submitted. Throws if a signal comes first.
-  Answer await(const fs::path& trace);
+
+  /// Does not wait, and says whether an order got its verdict. `awaited` says that all else is waiting for the judge,
+  /// so that it has no excuse to stand still.
+  bool poll(bool awaited);
 
  private:
   struct Server {
-    Server(const std::vector<std::string>& command, const fs::path& log_path);
+    Server(const Strings& command, const fs::path& log_path);
 
     Pipe requests;
     Pipe answers;
@@ -45,15 +43,13 @@ class JudgeClient {
     double worked_at = 0;
   };
 
-  static void log_progress(size_t ticket, const std::string& text);
   std::optional<std::string> trouble(Server& server, bool awaited) const;
-  Answer answer(double seconds, Verdict verdict);
+  bool answer(Verdict verdict, double seconds);
 
-  std::vector<std::string> command_;
+  Strings command_;
   fs::path log_;
-  Progress progress_;
   std::unique_ptr<Server> server_;
-  std::deque<std::pair<size_t, fs::path>> queue_;
+  std::deque<Order> queue_;
 };
 
 }  // namespace isograd

@@ -12,59 +12,66 @@
 #include <iostream>
 #include <span>
 
-#include "harness/launch/process.hpp"
-#include "harness/launch/roll.hpp"
-#include "harness/launch/transport.hpp"
-#include "harness/launch/variables.hpp"
+#include "harness/cluster/transport.hpp"
+#include "harness/cluster/variables.hpp"
+#include "harness/launch/orphans.hpp"
 #include "harness/protocol/flight_record.hpp"
+#include "harness/protocol/rendezvous.hpp"
 #include "harness/support/error.hpp"
+#include "harness/support/process.hpp"
 #include "harness/support/system.hpp"
 #include "harness/telemetry/launchers.hpp"
 #include "harness/telemetry/processes.hpp"
 #include "harness/telemetry/sampler.hpp"
+#include "reports/model/findings.hpp"
 
 namespace isograd {
 namespace {
+
+[[noreturn]] void give_up(Code code, const std::string& why) { throw FindingError({code, why + '.'}); }
 
 /// One thread of each core first, so that two ranks share a core's threads only if they must.
 void pin(int64_t turn, int64_t threads) {
   std::vector<int> cpus = allowed_cpus(0);
   std::ranges::stable_partition(cpus, [](int cpu) {
     int first = cpu;
-    std::ifstream(cat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")) >> first;
+    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> first;
     return first == cpu;
   });
   if ((turn + 1) * threads > std::ssize(cpus))
-    fail("launch-failed: the launcher left ", count_of(std::ssize(cpus), "core"), " on ", host_name(),
-         " for more ranks than that, so they cannot be timed on cores of their own");
+    fail("the launcher left {} on {} for more ranks than that, so they cannot be timed on cores of their own",
+         count_of(std::ssize(cpus), "core"), host_name());
   cpu_set_t set;
   CPU_ZERO(&set);
   for (int64_t i = turn * threads; i < (turn + 1) * threads; ++i) CPU_SET(cpus.at(i), &set);
-  if (sched_setaffinity(0, sizeof set, &set) != 0) fail("launch-failed: cannot bind the rank to its cores");
+  if (sched_setaffinity(0, sizeof set, &set) != 0) fail("cannot bind the rank to its cores");
 }
 
 Launched identify(int world_size) {
   const std::optional<Launched> launched = launched_as(all_variables(), /*torchrun_first=*/false);
-  if (!launched) fail("launch-failed: the launcher did not say which rank this is, as mpiexec and srun do");
+  if (!launched) fail("the launcher did not say which rank this is, as mpiexec and srun do");
   if (launched->world_size.value_or(world_size) != world_size || launched->rank >= world_size) {
-    fail("world-size-mismatch: the launcher started ",
-         launched->world_size ? count_of(*launched->world_size, "rank") : cat("a rank ", launched->rank), ", but ",
-         world_size, " were asked for. In --launcher, write {n} for the number of ranks");
+    give_up(
+        Code::WorldSizeMismatch,
+        fmt::format(
+            "the launcher started {}, but {} were asked for. In --launcher, write {{n}} for the number of ranks",
+            launched->world_size ? count_of(*launched->world_size, "rank") : fmt::format("a rank {}", launched->rank),
+            world_size));
   }
   return *launched;
 }
 
 /// Says where this rank is, and waits until isograd has heard that from all.
-std::vector<Seat> answer_roll_call(const LaunchFolder& launch, int rank) {
-  if (!fs::create_directory(launch.seat(rank).parent_path()))
-    fail("world-size-mismatch: the launcher started two processes as rank ", rank);
+std::vector<RankLocation> rendezvous(const LaunchFolder& launch, int rank) {
+  if (!fs::create_directory(launch.location(rank).parent_path()))
+    give_up(Code::WorldSizeMismatch, fmt::format("the launcher started two processes as rank {}", rank));
   const double wall = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-  write_json(launch.seat(rank), encode(Seat{host_name(), cores_identity(), wall - seconds_now()}));
-  for (; !fs::exists(launch.roll()); refresh_folder(launch.path)) {
-    if (!fs::exists(launch.job())) fail("launch-failed: the launch was given up");
+  write_json(launch.location(rank), encode(RankLocation{host_name(), cores_identity(), wall - seconds_now()}));
+  for (; !fs::exists(launch.locations()); refresh_folder(launch.path)) {
+    if (!fs::exists(launch.job())) fail("the launch was given up");
     sleep_for(0.02);
   }
-  return decode<std::vector<Seat>>(read_json(launch.roll()));
+  return decode<std::vector<RankLocation>>(read_json(launch.locations()));
 }
 
 /// A network file system does not carry stores into a mapped file, and it is sure to carry a write only once the file
@@ -72,12 +79,12 @@ std::vector<Seat> answer_roll_call(const LaunchFolder& launch, int rank) {
 class Relay {
  public:
   explicit Relay(fs::path target) : target_(std::move(target)), memory_(memfd_create("flight-record", 0)) {
-    if (memory_ < 0 || ftruncate(memory_, sizeof(FlightRecord)) != 0) fail("launch-failed: ", std::strerror(errno));
+    if (memory_ < 0 || ftruncate(memory_, sizeof(FlightRecord)) != 0) fail("{}", std::strerror(errno));
     const MappedRecord published(target_, MappedRecord::Mode::Create);
   }
 
   /// The worker inherits the descriptor.
-  std::string path() const { return cat("/proc/self/fd/", memory_); }
+  std::string path() const { return fmt::format("/proc/self/fd/{}", memory_); }
 
   /// The calls are most of a record, and matter only once the rank stands still.
   void publish(const FlightRecord& record, File& log, bool is_last = false) {
@@ -112,6 +119,11 @@ class DeviceLog {
   Sampler sampler_;
 };
 
+int report_refusal(const Finding& finding) {
+  std::cerr << fmt::format("{}{}\n", refusal_mark, dump(encode(finding)));
+  return 1;
+}
+
 class Keeper {
  public:
   explicit Keeper(const LaunchFolder& launch)
@@ -119,11 +131,16 @@ class Keeper {
         setup_(decode<LaunchSetup>(read_json(launch.setup()))),
         launched_(identify(setup_.world_size)) {
     local_rank_ = turn_ = launched_.local_rank.value_or(launched_.rank);
-    if (setup_.remote) settle_in();
+    if (setup_.remote) join_remote_launch();
     if (setup_.pinned) pin(turn_, threads_of_a_rank());
   }
 
-  int run(const std::vector<std::string>& program) {
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+  /// What the rank has started ends with it.
+  ~Keeper() { end_orphans(); }
+
+  int run(const Strings& program) {
     const int rank = launched_.rank;
     std::optional<Relay> relay;
     if (setup_.remote) relay.emplace(launch_.record(rank));
@@ -132,9 +149,12 @@ class Keeper {
     FlightRecord& record = mapped.get() = {};
     record.keeper_pid = getpid();
     File log(launch_.log(rank), O_WRONLY | O_CREAT | O_APPEND);
-    if (relay) supervise_signals();
+    supervise_signals();
+    adopt_orphans();
     Variables variables = transport_variables(launch_.nccl_log(rank));
-    variables.insert({{rank_variable, cat(rank)}, {local_rank_variable, cat(local_rank_)}, {record_variable, path}});
+    variables.insert({{rank_variable, fmt::to_string(rank)},
+                      {local_rank_variable, fmt::to_string(local_rank_)},
+                      {record_variable, path}});
     Process worker({.arguments = program,
                     .environment = variables,
                     .output = log.descriptor(),
@@ -143,8 +163,8 @@ class Keeper {
     record.worker_pid = worker.pid();
     std::optional<DeviceLog> devices;
     if (local_rank_ == 0 && !devices.emplace(launch_.telemetry(rank)).has_source()) devices.reset();
-    for (int tick = 0; (devices || relay) && !worker.poll(); ++tick, sleep_for(0.05)) {
-      if (devices && record.timed) devices->write();
+    for (int tick = 0; !worker.poll(); ++tick, sleep_until_signal(devices || relay ? 0.05 : 0.25)) {
+      if (devices && (record.timed || (setup_.samples_all_steps && record.step >= 0))) devices->write();
       // This throws once isograd has removed the folder, which ends a rank that its launcher can no longer reach.
       if (relay && (tick % 5 == 0 || interruption())) relay->publish(record, log, interruption().has_value());
       if (interruption()) return 1;
@@ -158,13 +178,13 @@ class Keeper {
   }
 
  private:
-  void settle_in() {
-    const std::vector<Seat> seats = answer_roll_call(launch_, launched_.rank);
-    const Seat& own = seats.at(launched_.rank);
-    const std::span earlier(seats.data(), static_cast<size_t>(launched_.rank));
-    local_rank_ = std::ranges::count(earlier, own.host, &Seat::host);
-    turn_ = std::ranges::count(earlier, own.cores, &Seat::cores);
-    if (std::ranges::count(seats, own.host, &Seat::host) == std::ssize(seats))
+  void join_remote_launch() {
+    const std::vector<RankLocation> locations = rendezvous(launch_, launched_.rank);
+    const RankLocation& own = locations.at(launched_.rank);
+    const std::span earlier(locations.data(), static_cast<size_t>(launched_.rank));
+    local_rank_ = std::ranges::count(earlier, own.host, &RankLocation::host);
+    turn_ = std::ranges::count(earlier, own.cores, &RankLocation::cores);
+    if (std::ranges::count(locations, own.host, &RankLocation::host) == std::ssize(locations))
       setup_.defaults.merge(setup_.for_one_host);
     for (const auto& [name, value] : setup_.variables) setenv(name.c_str(), value.c_str(), 1);
     for (const auto& [name, value] : setup_.defaults) setenv(name.c_str(), value.c_str(), 0);
@@ -182,21 +202,23 @@ class Keeper {
 
 }  // namespace
 
-int keep_rank(const LaunchFolder& launch, const std::vector<std::string>& program) {
+int keep_rank(const LaunchFolder& launch, const Strings& program) {
   // isograd, the launcher, the keeper and the rank each die with their parent, so no rank outlives a run.
   const pid_t launcher = getppid();
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (getppid() != launcher) return 1;
 
   std::optional<Keeper> keeper;
   try {
     refresh_folder(launch.path.parent_path());
     if (!fs::exists(launch.setup()))
-      fail("no-shared-folder: ", host_name(), " does not see the folder that isograd writes to");
+      give_up(Code::NoSharedFolder,
+              fmt::format("{} does not see the folder that isograd writes to", printable(host_name())));
     keeper.emplace(launch);
+  } catch (const FindingError& error) {
+    return report_refusal(error.finding());
   } catch (const std::runtime_error& error) {
-    std::cerr << cat(refusal_mark, error.what(), '\n');
-    return 1;
+    return report_refusal({Code::LaunchFailed, printable(error.what()) + '.'});
   }
   return keeper->run(program);
 }

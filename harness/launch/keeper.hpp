@@ -9,6 +9,6 @@ constexpr const char* keeper_command = "keep-rank";
 
 /// Runs one rank's program with its output in a file of its own, and records how it ends, which a rank that is
 /// killed cannot do itself. Returns the exit status for the launcher.
-int keep_rank(const LaunchFolder& launch, const std::vector<std::string>& program);
+int keep_rank(const LaunchFolder& launch, const Strings& program);
 
 }  // namespace isograd

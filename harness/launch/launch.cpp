@@ -7,8 +7,10 @@
 #include <csignal>
 #include <fstream>
 
+#include "harness/cluster/variables.hpp"
 #include "harness/launch/keeper.hpp"
-#include "harness/launch/variables.hpp"
+#include "harness/launch/last_output.hpp"
+#include "harness/launch/orphans.hpp"
 #include "harness/support/system.hpp"
 #include "harness/telemetry/launchers.hpp"
 #include "harness/telemetry/processes.hpp"
@@ -17,16 +19,14 @@
 namespace isograd {
 namespace {
 
-constexpr size_t lines_shown = 12;
-
 /// Without those that the user's own environment has.
 Variables unless_set(Variables defaults) {
   std::erase_if(defaults, [](const auto& entry) { return environment_variable(entry.first.c_str()).has_value(); });
   return defaults;
 }
 
-Command launch_command(const Programs& programs, const Machine& machine, const RankProgram& program,
-                       const LaunchFolder& folder, const fs::path& shared_memory, int log) {
+Command launch_command(const Machine& machine, const RankProgram& program, const LaunchFolder& folder,
+                       const fs::path& shared_memory, int log) {
   const Variables anywhere = unless_set({{"OMP_NUM_THREADS", "1"},
                                          {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                                          {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
@@ -40,8 +40,9 @@ Command launch_command(const Programs& programs, const Machine& machine, const R
                   .environment = anywhere,
                   .output = log,
                   .errors = log};
-  LaunchSetup setup{program.world_size, program.pinned, !machine.launcher.is_local(), fs::current_path(), {},
-                    anywhere,           on_one_host};
+  LaunchSetup setup{
+      program.world_size, program.pinned, program.is_script, !machine.launcher.is_local(), fs::current_path(), {},
+      anywhere,           on_one_host};
   if (setup.remote) {
     carry_variables(setup);
     for (const auto& [name, value] : machine.launcher.variables()) {
@@ -59,10 +60,11 @@ Command launch_command(const Programs& programs, const Machine& machine, const R
     // Python ranks go back to this one, since they keep a compiler's cache there.
     command.environment["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
   }
+  adopt_orphans();
   write_json(folder.job(), program.job);
   write_json(folder.setup(), encode(setup));
-  command.arguments.insert(command.arguments.end(), {programs.self, keeper_command, folder.path});
-  std::ranges::copy(program.command, std::back_inserter(command.arguments));
+  append(command.arguments, {machine.programs.self, keeper_command, folder.path});
+  append(command.arguments, program.command);
   command.arguments.push_back(folder.path);
   return command;
 }
@@ -72,61 +74,47 @@ std::optional<Finding> find_refusal(const fs::path& launcher_log) {
   for (std::string line; std::getline(log, line);) {
     const size_t mark = line.find(refusal_mark);
     if (mark == std::string::npos) continue;
-    line = printable(trim(line.substr(mark + refusal_mark.size())));
-    const size_t colon = line.find(": ");
-    if (colon == std::string::npos || line.find(' ') < colon) return Finding{"launch-failed", line + "."};
-    return Finding{line.substr(0, colon), line.substr(colon + 2) + "."};
+    const Json said = Json::parse(line.substr(mark + refusal_mark.size()), nullptr, /*allow_exceptions=*/false);
+    if (said.is_object()) return decode<Finding>(said);
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-ScratchFolder::ScratchFolder(const fs::path& parent) {
-  std::string name = fs::absolute(parent) / ".isograd-XXXXXX";
-  if (mkdtemp(name.data()) == nullptr)
-    throw std::system_error(errno, std::generic_category(),
-                            cat("cannot make a folder in ", printable(parent.string())));
-  path_ = name;
-}
-
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
-}
-
-bool has_no_room(const fs::path& folder) {
-  std::error_code ignored;
-  constexpr uintmax_t little = 1 << 16;
-  return fs::space(folder, ignored).available < little;
-}
-
-Launch::Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent)
+Launch::Launch(const Machine& machine, const RankProgram& program, const fs::path& parent)
     : scratch_(parent),
       shared_memory_(access("/dev/shm", W_OK) == 0 ? fs::path("/dev/shm") : fs::temp_directory_path()),
       folder_{scratch_.path()},
       world_size_(program.world_size),
+      is_script_(program.is_script),
       remote_(!machine.launcher.is_local()),
       log_(folder_.launcher_log(), O_WRONLY | O_CREAT | O_APPEND),
-      launcher_(launch_command(programs, machine, program, folder_, shared_memory_.path(), log_.descriptor())),
+      launcher_(launch_command(machine, program, folder_, shared_memory_.path(), log_.descriptor())),
       progressed_at_(seconds_now()),
       looked_at_(progressed_at_) {}
 
 Launch::~Launch() {
   launcher_.stop(remote_ ? 5 : 0);
-  if (remote_) return;
-  // The keepers and ranks are dying with their parents, and fall to this process. Waiting frees their GPUs first.
-  try {
-    for (const RankState& rank : look(false)) {
-      if (!rank.record) continue;
-      for (const pid_t pid : {rank.record->keeper_pid, rank.record->worker_pid}) {
-        if (pid > 0 && waitpid(pid, nullptr, WNOHANG) == 0 && kill(pid, SIGKILL) == 0) waitpid(pid, nullptr, 0);
-      }
-    }
-  } catch (const std::exception&) {
-    // Without the records there is nothing to wait for; the ranks die all the same.
-    return;
+  // The keepers, the ranks and their children fall to this process. Waiting for them frees their GPUs. What a remote
+  // launcher leaves may be meant to stay, as a shared ssh connection is.
+  if (!remote_) end_orphans();
+}
+
+std::optional<Finding> Launch::follow(const Supervision& supervision) {
+  for (;; sleep_for(supervision.poll_seconds)) {
+    // Looked at first: work that was done before the job was lost is not what lost it.
+    std::optional<Finding> trouble = check(supervision.timeout());
+    if (supervision.is_done()) return std::nullopt;
+    // A batch scheduler signals every process of a job, so the ranks may have died of what is stopping isograd.
+    stop_if_interrupted();
+    if (trouble) return trouble;
   }
+}
+
+bool Launch::failed_of(FlightRecord::Failure failure) const {
+  return std::ranges::any_of(look(false),
+                             [&](const RankState& rank) { return rank.record && rank.record->failure == failure; });
 }
 
 RankStates Launch::look(bool closely) const {
@@ -134,13 +122,13 @@ RankStates Launch::look(bool closely) const {
   for (int rank = 0; rank < world_size_; ++rank) {
     RankState& state = ranks[rank];
     state.record = read_record(folder_.record(rank));
-    if (seats_.contains(rank)) state.host = seats_.at(rank).host;
+    if (locations_.contains(rank)) state.host = locations_.at(rank).host;
     if (!state.record) continue;
     state.silent = heard_.contains(rank) && state.record->ended_at == 0 && looked_at_ - heard_.at(rank).at > 1.5;
     if (closely || state.record->activity == FlightRecord::Activity::WaitingForJudge)
       state.stopped =
           remote_ ? state.record->stopped : process_state(state.record->worker_pid).value_or(ProcessState{}).stopped;
-    if (closely) state.output = read_tail(folder_.log(rank), lines_shown);
+    if (closely) state.output = last_output(folder_.log(rank));
   }
   return ranks;
 }
@@ -154,9 +142,9 @@ std::optional<Json> Launch::done(size_t index) const {
 Telemetry Launch::telemetry(double until) {
   Telemetry result{{}, {}, assumed_gpus()};
   for (const RankState& rank : look(false)) result.pids.push_back(rank.record ? rank.record->worker_pid : 0);
-  for (const auto& [rank, seat] : seats_) {
-    const Seat& first = seats_.begin()->second;
-    result.clock_offsets.push_back(seat.host == first.host ? 0 : seat.clock_offset - first.clock_offset);
+  for (const auto& [rank, location] : locations_) {
+    const RankLocation& first = locations_.begin()->second;
+    result.clock_offsets.push_back(location.host == first.host ? 0 : location.clock_offset - first.clock_offset);
   }
   for (int rank = 0; rank < (remote_ ? world_size_ : 1); ++rank) {
     std::ifstream file(folder_.telemetry(rank));
@@ -173,26 +161,26 @@ Telemetry Launch::telemetry(double until) {
   return result;
 }
 
-std::vector<std::string> Launch::transports() {
+Strings Launch::transports() {
   // With NCCL_DEBUG=INFO from the user, NCCL writes to the rank's output.
   for (int rank = 0; rank < world_size_; ++rank)
     transports_.read(fs::exists(folder_.nccl_log(rank)) ? folder_.nccl_log(rank) : folder_.log(rank));
   return transports_.found();
 }
 
-void Launch::call_roll() {
-  if (!remote_ || std::ssize(seats_) == world_size_) return;
+void Launch::gather_locations() {
+  if (!remote_ || std::ssize(locations_) == world_size_) return;
   refresh_folder(folder_.path);
-  std::vector<Seat> all;
+  std::vector<RankLocation> all;
   for (int rank = 0; rank < world_size_; ++rank) {
-    if (!seats_.contains(rank)) {
-      refresh_folder(folder_.seat(rank).parent_path());
-      if (!fs::exists(folder_.seat(rank))) continue;
-      seats_[rank] = decode<Seat>(read_json(folder_.seat(rank)));
+    if (!locations_.contains(rank)) {
+      refresh_folder(folder_.location(rank).parent_path());
+      if (!fs::exists(folder_.location(rank))) continue;
+      locations_[rank] = decode<RankLocation>(read_json(folder_.location(rank)));
     }
-    all.push_back(seats_[rank]);
+    all.push_back(locations_[rank]);
   }
-  if (std::ssize(all) == world_size_) write_json(folder_.roll(), encode(all));
+  if (std::ssize(all) == world_size_) write_json(folder_.locations(), encode(all));
 }
 
 bool Launch::note_progress(const RankStates& ranks, double now) {
@@ -217,7 +205,7 @@ std::optional<Finding> Launch::check(double timeout) {
   const double now = seconds_now();
   // A look at remote ranks is a request to a file server for each.
   if (remote_ && !launcher_status && now - looked_at_ < std::min(0.05 + 1e-3 * world_size_, 2.0)) return std::nullopt;
-  call_roll();
+  gather_locations();
   const RankStates glance = look(false);
   // A long gap between looks means that the whole job was suspended, which is no hang.
   const bool was_suspended = now - std::exchange(looked_at_, now) > (remote_ ? 30 : 5);
@@ -240,17 +228,17 @@ Finding Launch::explain(const std::optional<int>& launcher_status, double patien
   const RankStates ranks = look(true);
   if (std::optional<Finding> mismatch = find_mismatch(ranks)) return *mismatch;
   if (std::optional<Finding> crash = find_crash(ranks)) return *crash;
-  const std::string output = read_tail(folder_.launcher_log(), lines_shown);
+  const std::string output = last_output(folder_.launcher_log());
   if (launcher_status) {
-    return {.code = started_ ? "crash" : "launch-failed",
-            .message = cat("the launcher ", describe_ending(*launcher_status), " before the ranks were done. ",
-                           output.empty() ? "It printed nothing." : "Its output ends:"),
+    return {.code = started_ ? Code::Crash : Code::LaunchFailed,
+            .message = fmt::format("the launcher {} before the ranks were done. {}", describe_ending(*launcher_status),
+                                   output.empty() ? "It printed nothing." : "Its output ends:"),
             .details = output};
   }
-  if (!remote_ || std::ssize(seats_) == world_size_) return explain_hang(ranks, patience);
-  return {.code = seats_.empty() ? "launch-failed" : "world-size-mismatch",
-          .message = cat("the launcher started ", seats_.size(), " of ", count_of(world_size_, "rank"), " in ",
-                         format_seconds(patience), '.'),
+  if (!remote_ || std::ssize(locations_) == world_size_) return explain_hang(ranks, patience, is_script_);
+  return {.code = locations_.empty() ? Code::LaunchFailed : Code::WorldSizeMismatch,
+          .message = fmt::format("the launcher started {} of {} in {}.", locations_.size(),
+                                 count_of(world_size_, "rank"), format_seconds(patience)),
           .details = output};
 }
 

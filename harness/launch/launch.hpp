@@ -1,45 +1,38 @@
 #pragma once
 
-#include "harness/launch/machine.hpp"
+#include "harness/cluster/machine.hpp"
+#include "harness/cluster/transport.hpp"
 #include "harness/launch/postmortem.hpp"
-#include "harness/launch/process.hpp"
-#include "harness/launch/roll.hpp"
-#include "harness/launch/transport.hpp"
+#include "harness/protocol/rendezvous.hpp"
+#include "harness/support/process.hpp"
 #include "harness/telemetry/sample.hpp"
 
 namespace isograd {
 
-/// A folder that is removed with its owner.
-class ScratchFolder {
- public:
-  /// A new folder inside `parent`.
-  explicit ScratchFolder(const fs::path& parent);
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
-
-/// Whether a folder's disk is all but full at this moment.
-bool has_no_room(const fs::path& folder);
-
 /// What each rank runs. The program gets the launch folder, which holds `job`, as its last argument.
 struct RankProgram {
-  std::vector<std::string> command;
+  Strings command;
   Json job;
   int world_size;
   bool shares_cores;
   bool pinned = false;
+  bool is_script = false;  ///< A user's. It has no timed pass, and only an optimizer step shows its progress.
 };
 
-/// The ranks of one job, started through the machine's launcher. None is left once this is destroyed.
+/// What the caller does while ranks run.
+struct Supervision {
+  /// Takes what the ranks have finished, and says whether that is all.
+  std::function<bool()> is_done;
+  /// How long the ranks may now stand still.
+  std::function<double()> timeout;
+  double poll_seconds;
+};
+
+/// The ranks of one job, started through the machine's launcher. None is left once this is destroyed, nor
+/// any process that they started.
 class Launch {
  public:
-  Launch(const Programs& programs, const Machine& machine, const RankProgram& program, const fs::path& parent);
+  Launch(const Machine& machine, const RankProgram& program, const fs::path& parent);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
@@ -49,9 +42,13 @@ class Launch {
   /// The devices' samples that this has not yet given, up to a moment on rank 0's monotonic clock.
   Telemetry telemetry(double until);
   /// Those that NCCL has used so far.
-  std::vector<std::string> transports();
-  /// Looks at the ranks. A finding means that the job is lost.
-  std::optional<Finding> check(double timeout);
+  Strings transports();
+  /// Until the work is done, or else the job is lost, which gives a finding. Throws if a signal comes first.
+  std::optional<Finding> follow(const Supervision& supervision);
+
+  /// Whether one of the ranks has said that this is why it ends.
+  bool failed_of(FlightRecord::Failure failure) const;
+  bool is_script() const { return is_script_; }
   /// Whether any rank got as far as the first case.
   bool started() const { return started_; }
   bool waits_for_judge() const { return waits_for_judge_; }
@@ -70,7 +67,9 @@ class Launch {
     double at;
   };
 
-  void call_roll();
+  /// A finding means that the job is lost.
+  std::optional<Finding> check(double timeout);
+  void gather_locations();
   /// Whether any rank has got anywhere since the last look.
   bool note_progress(const RankStates& ranks, double now);
   Finding explain(const std::optional<int>& launcher_status, double patience) const;
@@ -79,10 +78,11 @@ class Launch {
   ScratchFolder shared_memory_;
   LaunchFolder folder_;
   int world_size_;
+  bool is_script_;
   bool remote_;
   File log_;
   Process launcher_;
-  std::map<int, Seat> seats_;
+  std::map<int, RankLocation> locations_;
   std::map<int, Heard> heard_;
   std::map<int, std::streamoff> telemetry_read_;
   TransportReader transports_;

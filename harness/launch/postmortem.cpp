@@ -8,7 +8,7 @@
 #include <ranges>
 #include <set>
 
-#include "harness/launch/process.hpp"
+#include "harness/support/process.hpp"
 #include "harness/support/text.hpp"
 
 namespace isograd {
@@ -17,7 +17,7 @@ namespace {
 using Activity = FlightRecord::Activity;
 
 /// Ranks under what is said of them, in the order of first mention.
-class Roll {
+class RanksByState {
  public:
   void add(const std::string& text, int rank) {
     auto entry = std::ranges::find(entries_, text, &Entry::first);
@@ -33,9 +33,10 @@ class Roll {
   }
 
   std::string text(const char* between, const char* separator) const {
-    std::vector<std::string> parts;
+    Strings parts;
     parts.reserve(entries_.size());
-    for (const auto& [said, ranks] : entries_) parts.push_back(cat(numbered("rank", ranks), between, said));
+    for (const auto& [said, ranks] : entries_)
+      parts.push_back(fmt::format("{}{}{}", numbered("rank", ranks), between, said));
     return join(parts, separator);
   }
 
@@ -51,15 +52,15 @@ bool is_lone_transfer(const RecordedCall& call) { return is_exchange(call) && ca
 
 std::string describe(const RecordedCall& call) {
   if (!is_exchange(call))
-    return cat(call.operation.text(), " (call ", call.sequence, " on ", call.group_name.text(), ')');
-  std::vector<std::string> parts;
+    return fmt::format("{} (call {} on {})", call.operation.text(), call.sequence, call.group_name.text());
+  Strings parts;
   for (const int peer : call.sends_to) {
-    if (peer >= 0) parts.push_back(cat("a send to rank ", peer));
+    if (peer >= 0) parts.push_back(fmt::format("a send to rank {}", peer));
   }
   for (const int peer : call.receives_from) {
-    if (peer >= 0) parts.push_back(cat("a receive from rank ", peer));
+    if (peer >= 0) parts.push_back(fmt::format("a receive from rank {}", peer));
   }
-  return cat(join(parts, " and "), " on ", call.group_name.text());
+  return fmt::format("{} on {}", join(parts, " and "), call.group_name.text());
 }
 
 /// The call that a rank's GPU is in. Its host may have queued many more.
@@ -97,7 +98,7 @@ std::optional<RecordedCall> blocking_call(const RankStates& ranks, const FlightR
 
 /// Pairs off PyTorch's sends and receives in the order of their issue. Each rank's first that finds no partner is
 /// where it would stand if none were batched or buffered. Empty if a record has lost its first calls.
-Roll unpaired_transfers(const RankStates& ranks) {
+RanksByState unpaired_transfers(const RankStates& ranks) {
   std::vector<std::deque<RecordedCall>> queues(ranks.size());
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const std::optional<FlightRecord>& record = ranks[rank].record;
@@ -113,7 +114,7 @@ Roll unpaired_transfers(const RankStates& ranks) {
       paired = true;
     }
   }
-  Roll first;
+  RanksByState first;
   for (int rank = 0; rank < std::ssize(queues); ++rank) {
     if (!queues[rank].empty()) first.add(describe(queues[rank].front()), rank);
   }
@@ -122,10 +123,12 @@ Roll unpaired_transfers(const RankStates& ranks) {
 
 /// For a hang in which no rank is known to be missing: what else than a link it may be.
 std::string doubt_about_transfers(const RankStates& ranks) {
-  const Roll unpaired = unpaired_transfers(ranks);
+  const RanksByState unpaired = unpaired_transfers(ranks);
   if (unpaired.size() > 0) {
-    return cat("Sends and receives do not pair off in the order of their issue: ", unpaired.text(" made ", ", and "),
-               ". Unless those were batched, that is a deadlock. ");
+    return fmt::format(
+        "Sends and receives do not pair off in the order of their issue: {}. Unless those were batched, that is a "
+        "deadlock. ",
+        unpaired.text(" made ", ", and "));
   }
   const bool cut_short = std::ranges::any_of(ranks, [](const RankState& rank) {
     return rank.record && rank.record->call_count > FlightRecord::kept_calls &&
@@ -138,7 +141,7 @@ std::string doubt_about_transfers(const RankStates& ranks) {
 
 std::string moment(const FlightRecord& record) {
   return record.step < 0 ? "before the first step"
-                         : cat("at step ", record.step, record.timed ? " of the timed pass" : "");
+                         : fmt::format("at step {}{}", record.step, record.timed ? " of the timed pass" : "");
 }
 
 /// Peers of an exchange that are not waiting in its other half.
@@ -149,14 +152,14 @@ std::vector<int> unmatched_peers(const RankStates& ranks, int rank, const Record
       if (peer < 0) continue;
       const std::optional<FlightRecord>& record = ranks.at(peer).record;
       const std::optional<RecordedCall> other = record ? blocking_call(ranks, *record) : std::nullopt;
-      if (!other || std::ranges::count(send ? other->receives_from : other->sends_to, rank) == 0) peers.insert(peer);
+      if (!other || !contains(send ? other->receives_from : other->sends_to, rank)) peers.insert(peer);
     }
   }
   return {peers.begin(), peers.end()};
 }
 
 struct Standstill {
-  Roll roll;
+  RanksByState states;
   std::set<int> stopped;
   std::set<int> missing;
   std::set<int> waiting;
@@ -168,7 +171,7 @@ std::string situation(const RankStates& ranks, int rank, Standstill& all) {
   const std::optional<FlightRecord>& known = ranks[rank].record;
   if (ranks[rank].silent) {
     all.silent.insert(rank);
-    return cat("no longer heard from, on ", ranks[rank].host);
+    return fmt::format("no longer heard from, on {}", ranks[rank].host);
   }
   if (ranks[rank].stopped) all.stopped.insert(rank);
   if (!known || known->activity == Activity::Starting)
@@ -179,27 +182,27 @@ std::string situation(const RankStates& ranks, int rank, Standstill& all) {
   if (record.activity == Activity::Connecting) return "connecting to " + record.connecting_to.text();
   if (record.activity == Activity::AtBarrier) return "waiting for the others to end the pass";
   const std::optional<RecordedCall> call = blocking_call(ranks, record);
-  const std::string place = record.place.text().empty() ? "" : cat(" (", record.place.text(), ')');
-  if (!call) return cat("in no call, ", moment(record), place);
+  const std::string place = record.place.text().empty() ? "" : fmt::format(" ({})", record.place.text());
+  if (!call) return fmt::format("in no call, {}{}", moment(record), place);
   all.waiting.insert(rank);
   const std::vector<int> absent = is_exchange(*call) ? unmatched_peers(ranks, rank, *call) : absent_from(ranks, *call);
   all.missing.insert(absent.begin(), absent.end());
   if (absent.empty()) all.stuck.insert(rank);
-  return cat("waiting in ", describe(*call), ' ', moment(record),
-             absent.empty()
-                 ? ""
-                 : cat(", which ", numbered("rank", absent), is_exchange(*call) ? " never matched" : " never reached"),
-             place);
+  return fmt::format("waiting in {} {}{}{}", describe(*call), moment(record),
+                     absent.empty() ? ""
+                                    : fmt::format(", which {}{}", numbered("rank", absent),
+                                                  is_exchange(*call) ? " never matched" : " never reached"),
+                     place);
 }
 
 Standstill survey(const RankStates& ranks) {
   Standstill all;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) all.roll.add(situation(ranks, rank, all), rank);
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) all.states.add(situation(ranks, rank, all), rank);
   return all;
 }
 
 template <class Ranks>
-std::vector<std::string> hosts_of(const RankStates& ranks, const Ranks& which) {
+Strings hosts_of(const RankStates& ranks, const Ranks& which) {
   std::set<std::string> hosts;
   for (const int rank : which) hosts.insert(printable(ranks[rank].host));
   return {hosts.begin(), hosts.end()};
@@ -215,7 +218,7 @@ std::optional<int> step_of(const RankStates& ranks, int rank) {
 std::optional<Finding> find_mismatch(const RankStates& ranks) {
   struct Place {
     std::string group;
-    Roll calls;
+    RanksByState calls;
   };
   // By sequence first, so that the earliest difference comes first.
   std::map<std::pair<int64_t, uint64_t>, Place> places;
@@ -226,20 +229,21 @@ std::optional<Finding> find_mismatch(const RankStates& ranks) {
       if (is_exchange(call)) continue;
       Place& place = places[{call.sequence, call.group}];
       place.group = call.group_name.text();
-      place.calls.add(cat(call.operation.text(), " of ", call.bytes, " bytes"), rank);
+      place.calls.add(fmt::format("{} of {} bytes", call.operation.text(), call.bytes), rank);
     }
   }
   for (const auto& [key, place] : places) {
     if (place.calls.size() == 1) continue;
     const std::vector<int>& odd = place.calls.fewest();
-    return Finding{"collective-mismatch",
-                   cat("call ", key.first, " on ", place.group,
-                       " differs between its ranks: ", place.calls.text(" issued ", ", but "),
-                       ". So a collective was left out, added or reordered there."),
-                   odd,
-                   {},
-                   step_of(ranks, odd.front()),
-                   survey(ranks).roll.text(": ", "\n")};
+    return Finding{
+        Code::CollectiveMismatch,
+        fmt::format(
+            "call {} on {} differs between its ranks: {}. So a collective was left out, added or reordered there.",
+            key.first, place.group, place.calls.text(" issued ", ", but ")),
+        odd,
+        {},
+        step_of(ranks, odd.front()),
+        survey(ranks).states.text(": ", "\n")};
   }
   return std::nullopt;
 }
@@ -261,48 +265,49 @@ std::optional<Finding> find_crash(const RankStates& ranks) {
   if (first == nullptr) return std::nullopt;
   const bool killed = WIFSIGNALED(first->wait_status) && WTERMSIG(first->wait_status) == SIGKILL;
   const RecordedCall* last = first->call(first->call_count - 1);
-  const std::string message = cat("rank ", rank, ranks[rank].host.empty() ? "" : " on " + printable(ranks[rank].host),
-                                  ' ', describe_ending(first->wait_status), ' ',
-                                  first->activity == Activity::Starting ? "while starting" : moment(*first), '.',
-                                  last != nullptr ? cat(" Its last call was ", describe(*last), '.') : "",
-                                  killed ? " If nobody sent that signal, the kernel did, for lack of memory." : "",
-                                  first->disk_full ? " It could not write, since a disk is full." : "",
-                                  ranks[rank].output.empty() ? " It printed nothing." : " Its output ends:");
-  return Finding{"crash", message, {rank}, {}, step_of(ranks, rank), ranks[rank].output};
+  const std::string message = fmt::format(
+      "rank {}{} {} {}.{}{}{}{}", rank, ranks[rank].host.empty() ? "" : " on " + printable(ranks[rank].host),
+      describe_ending(first->wait_status), first->activity == Activity::Starting ? "while starting" : moment(*first),
+      last != nullptr ? fmt::format(" Its last call was {}.", describe(*last)) : "",
+      killed ? " If nobody sent that signal, the kernel did, for lack of memory." : "",
+      first->failure == FlightRecord::Failure::DiskFull ? " It could not write, since a disk is full." : "",
+      ranks[rank].output.empty() ? " It printed nothing." : " Its output ends:");
+  return Finding{Code::Crash, message, {rank}, {}, step_of(ranks, rank), ranks[rank].output};
 }
 
-Finding explain_hang(const RankStates& ranks, double seconds) {
+Finding explain_hang(const RankStates& ranks, double seconds, bool is_script) {
   const Standstill all = survey(ranks);
   // Those who are missing only because they wait for another are not the cause.
   std::set<int> culprits = all.silent.empty() ? all.stopped : all.silent;
   if (culprits.empty()) std::ranges::set_difference(all.missing, all.waiting, std::inserter(culprits, culprits.end()));
-  const std::vector<std::string> hosts = hosts_of(ranks, std::views::iota(0, static_cast<int>(ranks.size())));
+  const Strings hosts = hosts_of(ranks, std::views::iota(0, static_cast<int>(ranks.size())));
   const auto listed = [&] { return numbered("rank", {culprits.begin(), culprits.end()}); };
   std::string cause;
   if (!all.silent.empty()) {
-    cause =
-        cat("Nothing more is heard from ", some_of(hosts_of(ranks, all.silent)), ", so suspect that host or its link.");
+    cause = fmt::format("Nothing more is heard from {}, so suspect that host or its link.",
+                        some_of(hosts_of(ranks, all.silent)));
   } else if (!culprits.empty()) {
-    cause = cat("The job is held up by ", listed(), '.');
+    cause = fmt::format("The job is held up by {}.", listed());
   } else if (all.missing.empty() || (hosts.size() > 1 && !all.stuck.empty())) {
     // When a link goes, some ranks get one call further than others.
     culprits = all.stuck;
     const std::string doubt = all.stuck.empty() ? doubt_about_transfers(ranks) : "";
-    cause = cat(doubt,
-                all.missing.empty() ? "No rank is missing from a call" : "A call that all its ranks made never ended",
-                ", so ", doubt.empty() ? "" : "otherwise ", "suspect a link",
-                hosts.size() > 1 ? " between " + some_of(hosts) : "", ", or a step that needs a longer --timeout.");
+    cause = fmt::format(
+        "{}{}, so {}suspect a link{}, or a step that needs a longer --timeout.", doubt,
+        all.missing.empty() ? "No rank is missing from a call" : "A call that all its ranks made never ended",
+        doubt.empty() ? "" : "otherwise ", hosts.size() > 1 ? " between " + some_of(hosts) : "");
   } else {
     culprits = all.missing;
-    cause = cat("There is a deadlock: ", listed(), " wait for each other.");
+    cause = fmt::format("There is a deadlock: {} wait for each other.", listed());
   }
   const std::vector<int> named(culprits.begin(), culprits.end());
-  return {"hang",
-          cat("no rank made progress for ", format_seconds(seconds), ". ", cause),
+  return {Code::Hang,
+          fmt::format("{} for {}. {}", is_script ? "the script made no optimizer step" : "no rank made progress",
+                      format_seconds(seconds), cause),
           named,
           {},
           step_of(ranks, named.empty() ? 0 : named.front()),
-          all.roll.text(": ", "\n")};
+          all.states.text(": ", "\n")};
 }
 
 }  // namespace isograd

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/protocol/flight_record.hpp"
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 namespace isograd {
 
@@ -21,6 +21,6 @@ std::optional<Finding> find_mismatch(const RankStates& ranks);
 /// The rank that died first, if any has.
 std::optional<Finding> find_crash(const RankStates& ranks);
 /// Who waits in what, and who never arrived.
-Finding explain_hang(const RankStates& ranks, double seconds);
+Finding explain_hang(const RankStates& ranks, double seconds, bool is_script = false);
 
 }  // namespace isograd

@@ -15,7 +15,7 @@ namespace {
 
 class Holder {
  public:
-  explicit Holder(const std::vector<std::string>& uuids) {
+  explicit Holder(const Strings& uuids) {
     for (const std::string& uuid : uuids) gpus_.emplace_back(&nvml_.find(uuid), nvml_.power_limit(nvml_.find(uuid)));
   }
 
@@ -55,15 +55,31 @@ class Holder {
   std::vector<std::pair<const Nvml::Device*, unsigned>> gpus_;
 };
 
-Command holder_command(const Programs& programs, const std::vector<std::string>& uuids, int input, int output) {
-  std::vector<std::string> arguments = {programs.self, limit_holder_command};
-  arguments.insert(arguments.end(), uuids.begin(), uuids.end());
+Command holder_command(const Machine& machine, const Strings& uuids, int input, int output) {
+  if (machine.hosts.size() > 1 || machine.hosts.front().name != machine.local.name)
+    refuse("--power-limits sets the limits of this host only, but the ranks are on others; run it on one host");
+  if (uuids.empty()) refuse("--power-limits needs ranks on GPUs, and these are on the CPU");
+  Strings arguments = {machine.programs.self, limit_holder_command};
+  append(arguments, uuids);
   return {.arguments = arguments, .input = input, .output = output, .errors = STDERR_FILENO, .signal_if_orphaned = 0};
+}
+
+/// "auto" is five limits from the highest that the GPUs allow down to the lowest.
+std::vector<double> parse_limits(const std::string& text, double least, double most) {
+  std::vector<double> watts;
+  for (int i = 0; i < 5 && text == "auto"; ++i) watts.push_back(most - (most - least) * i / 4);
+  for (const std::string& word : text == "auto" ? Strings{} : split(text, ',')) {
+    const double limit = watts.emplace_back(parse_integer(trim(word)).value_or(0));
+    if (limit < least || limit > most || limit <= 0)
+      refuse("--power-limits lists {}, but these GPUs take whole watts from {:g} to {:g}; give such a list, or auto",
+             quote(word), least, most);
+  }
+  return watts;
 }
 
 }  // namespace
 
-int hold_power_limits(const std::vector<std::string>& uuids) {
+int hold_power_limits(const Strings& uuids) {
   // A batch scheduler signals every process of a job. This one ends when isograd has.
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGTTOU, SIGUSR1, SIGUSR2}) {
     if (std::signal(number, SIG_IGN) == SIG_ERR) return 1;
@@ -84,12 +100,12 @@ int hold_power_limits(const std::vector<std::string>& uuids) {
   return !holder || holder->restore() ? 0 : 1;
 }
 
-PowerLimits::PowerLimits(const Programs& programs, const std::vector<std::string>& uuids)
-    : holder_(holder_command(programs, uuids, requests_.reader(), answers_.writer())) {
+PowerLimits::PowerLimits(const Machine& machine, const Strings& uuids, const std::string& asked)
+    : holder_(holder_command(machine, uuids, requests_.reader(), answers_.writer())) {
   answers_.close_writer();
   const Json range = answer();
-  least_watts_ = range.at("least").get<double>();
   most_watts_ = range.at("most").get<double>();
+  to_try_ = parse_limits(asked, range.at("least").get<double>(), most_watts_);
 }
 
 PowerLimits::~PowerLimits() {
@@ -102,12 +118,12 @@ Json PowerLimits::answer() {
   while (!text.ends_with('\n') && answers_.read_into(text, 1)) {
   }
   if (text.empty())
-    fail("the process that holds the power limits ", describe_ending(holder_.wait()), "; check them with nvidia-smi");
+    fail("the process that holds the power limits {}; check them with nvidia-smi", describe_ending(holder_.wait()));
   Json reply = Json::parse(text);
   if (!reply.contains("error")) return reply;
   holder_.wait();
-  fail("the power limits cannot be set: ", reply["error"].get<std::string>(),
-       ". Setting them needs root, and a GPU that has them");
+  fail("the power limits cannot be set: {}. Setting them needs root, and a GPU that has them",
+       reply["error"].get<std::string>());
 }
 
 void PowerLimits::set(std::optional<double> watts) {

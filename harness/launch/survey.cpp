@@ -17,34 +17,35 @@ fs::path nearest_existing(const fs::path& out) {
 }
 
 [[noreturn]] void give_up(const Finding& finding, const Programs& programs, const fs::path& folder) {
-  if (finding.code == "no-shared-folder") {
-    refuse(finding.message, " Ranks leave their traces in ", quote(folder.string()),
-           ", so all hosts must have it at that path; give --out a folder on a shared file system");
+  if (finding.code == Code::NoSharedFolder) {
+    refuse(
+        "{} Ranks leave their traces in {}, so all hosts must have it at that path; give --out a folder on a shared "
+        "file system",
+        finding.message, quote(folder.string()));
   }
   std::string details;
   for (const std::string& line : split(finding.details, '\n'))
     details += line.empty() ? "" : "\n    | " + printable(line);
-  fail("no case was run. ", finding.code, ": ", finding.message, details,
-       finding.code == "world-size-mismatch" ? ""
-                                             : cat("\nEach host must be reachable with no password, and have ",
-                                                   programs.self.string(), " and its libraries."));
+  fail("no case was run. {}: {}{}{}", finding.code.text(), finding.message, details,
+       finding.code == Code::WorldSizeMismatch
+           ? ""
+           : fmt::format("\nEach host must be reachable with no password, and have {} and its libraries.",
+                         programs.self.string()));
 }
 
 /// One answer for each rank.
-std::vector<Host> ask_ranks(const Programs& programs, const Machine& machine, int ranks, const Needs& needs) {
+std::vector<Host> ask_ranks(const Machine& machine, int ranks, const Needs& needs) {
+  const Programs& programs = machine.programs;
   const fs::path folder = nearest_existing(needs.out);
   supervise_signals();
   const std::string python = needs.python ? programs.python.interpreter : "-";
-  Launch launch(programs, machine, {{programs.self, describe_host_command, python}, Json::object(), ranks, true},
-                folder);
+  Launch launch(machine, {{programs.self, describe_host_command, python}, Json::object(), ranks, true}, folder);
   std::vector<Host> hosts;
-  for (;; sleep_for(0.02)) {
-    if (const std::optional<std::string> signal = interruption()) fail("interrupted by ", *signal);
-    const std::optional<Finding> trouble = launch.check(patience);
+  const auto is_done = [&] {
     while (const std::optional<Json> answer = launch.done(hosts.size())) hosts.push_back(decode<Host>(*answer));
-    if (std::ssize(hosts) == ranks) break;
-    if (trouble) give_up(*trouble, programs, folder);
-  }
+    return std::ssize(hosts) == ranks;
+  };
+  if (const auto trouble = launch.follow({is_done, [] { return patience; }, 0.02})) give_up(*trouble, programs, folder);
   launch.finish();
   return hosts;
 }
@@ -52,8 +53,8 @@ std::vector<Host> ask_ranks(const Programs& programs, const Machine& machine, in
 void require_same_software(const Host& local, const Host& host) {
   const auto require = [&](const std::string& name, const std::string& here, const std::string& there) {
     if (here == there) return;
-    fail(printable(host.name), " has ", name, ' ', quote(there), ", but ", printable(local.name), " has ", quote(here),
-         "; install the same on all hosts");
+    fail("{} has {} {}, but {} has {}; install the same on all hosts", printable(host.name), name, quote(there),
+         printable(local.name), quote(here));
   };
   require("isograd", local.version, host.version);
   for (const char* name : {"libtorch", "mpi", "nccl"}) {
@@ -91,12 +92,14 @@ Machine survey(const Programs& programs, const Needs& needs) {
   // With no slots, as many ranks as hosts are spread one to each.
   machine.hosts.assign(std::max<size_t>(listed.size(), 1), {});
   const int ranks = listed.empty() ? needs.widest : static_cast<int>(listed.size());
-  machine.hosts = distinct_hosts(ask_ranks(programs, machine, ranks, needs));
+  machine.hosts = distinct_hosts(ask_ranks(machine, ranks, needs));
   if (!listed.empty() && machine.hosts.size() != listed.size()) {
-    std::vector<std::string> names;
+    Strings names;
     for (const Host& host : machine.hosts) names.push_back(printable(host.name));
-    fail("one rank was asked for on each of ", listed.size(), " hosts, but they ran on ", some_of(names),
-         "; name each host once, and give each a host name of its own");
+    fail(
+        "one rank was asked for on each of {} hosts, but they ran on {}; name each host once, and give each a host "
+        "name of its own",
+        listed.size(), some_of(names));
   }
   for (size_t index = 0; index < listed.size(); ++index) {
     Host& host = machine.hosts[index];

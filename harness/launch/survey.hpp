@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/launch/machine.hpp"
+#include "harness/cluster/machine.hpp"
 
 namespace isograd {
 

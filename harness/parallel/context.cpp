@@ -10,9 +10,6 @@ Context::Context(EngineSetup setup)
       dtypes(reference::dtypes_of(workload.precision)),
       stream(workload.bf16_messages ? dtypes.working : dtypes.master),
       kernels(kernels::kernels_for(device, workload.precision, plain_kernels)) {
-  // By name, which gives all ranks one order in which to connect.
-  std::map<std::string, const Group*> wanted;
-  for (const Group* group : {&plan.pp, &plan.shard, &plan.tp, &plan.norm}) wanted[group->name] = group;
   for (const Unit& unit : plan.units) {
     unit_buckets.push_back({std::ssize(buckets), std::ssize(buckets) + std::ssize(unit.buckets)});
     for (const Bucket& bucket : unit.buckets) {
@@ -20,10 +17,9 @@ Context::Context(EngineSetup setup)
         locations_[model.parameters[slot.parameter].name] = {static_cast<int>(buckets.size()), &slot};
       }
       buckets.push_back(&bucket);
-      wanted[bucket.copies.name] = &bucket.copies;
     }
   }
-  for (const auto& [name, group] : wanted) groups_[name] = world->subgroup(name, group->ranks);
+  for (const auto& [name, group] : plan.groups()) groups_[name] = world->subgroup(name, group->ranks);
   for (const int segment : plan.segments) {
     for (const char* suffix : {".weight", ".bias"}) join_inputs(model.segments[segment], suffix);
   }

@@ -52,8 +52,8 @@ class NativeEngine : public Engine {
       if (!values.defined()) continue;
       const Bucket& bucket = *context_.buckets[i];
       for_each_owned(bucket, [&](const Slot& slot, Range of_slot, Range of_shard) {
-        result.push_back({&context_.model.parameters[slot.parameter], slot.box, of_slot, cut(values, of_shard),
-                          bucket.in_norm && context_.plan.replica == 0});
+        result.push_back(
+            {&context_.model.parameters[slot.parameter], slot.box, of_slot, cut(values, of_shard), bucket.primary});
       });
     }
     return result;

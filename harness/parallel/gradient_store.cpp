@@ -62,14 +62,16 @@ void GradientStore::complete(int bucket) {
 void GradientStore::reduce(int unit) {
   // One unit's scatter at a time bounds the whole buckets that are alive.
   end_scatters();
-  Communicator& group = context_.group(context_.plan.shard);
+  bool scatters = false;
   const Range buckets = context_.unit_buckets[unit];
   for (auto i = static_cast<int>(buckets.begin); i < buckets.end; ++i) {
     if (!context_.buckets[i]->trainable) continue;
     complete(i);
+    Communicator& group = context_.group(context_.buckets[i]->shards);
+    scatters = scatters || group.size() > 1;
     scattering_.emplace_back(i, group.reduce_scatter(shards_[i], whole(i)));
   }
-  if (group.size() == 1) end_scatters();
+  if (!scatters) end_scatters();
 }
 
 void GradientStore::end_scatters() {
@@ -98,7 +100,7 @@ void GradientStore::finish() {
 
 int64_t GradientStore::bytes() const {
   std::vector<at::Tensor> all = shards_;
-  all.insert(all.end(), wholes_.begin(), wholes_.end());
+  append(all, wholes_);
   return storage_bytes(all);
 }
 

@@ -30,7 +30,7 @@ at::Tensor ParameterStore::empty_working(int bucket) const {
 at::Tensor ParameterStore::weight(const std::string& name) {
   if (!context_.holds(name)) return {};
   const auto& [bucket, slot] = context_.locate(name);
-  if (!working_[bucket].defined()) fail(name, " is used while its unit is not gathered");
+  if (!working_[bucket].defined()) fail("{} is used while its unit is not gathered", name);
   wait(bucket);
   return Context::view(working_[bucket], *slot);
 }
@@ -40,7 +40,7 @@ void ParameterStore::gather(int unit) {
   for (auto i = static_cast<int>(buckets.begin); i < buckets.end; ++i) {
     working_[i] = empty_working(i);
     arriving_[i] =
-        context_.group(context_.plan.shard).all_gather(working_[i], masters_[i].to(working_[i].scalar_type()));
+        context_.group(context_.buckets[i]->shards).all_gather(working_[i], masters_[i].to(working_[i].scalar_type()));
   }
 }
 
@@ -56,7 +56,7 @@ void ParameterStore::publish(int bucket) {
   if (context_.plan.layout.zero == 3) return;
   const at::Tensor own = cut(working_[bucket], context_.buckets[bucket]->shard);
   if (context_.buckets[bucket]->low_precision) own.copy_(masters_[bucket]);
-  arriving_[bucket] = context_.group(context_.plan.shard).all_gather(working_[bucket], own);
+  arriving_[bucket] = context_.group(context_.buckets[bucket]->shards).all_gather(working_[bucket], own);
 }
 
 void ParameterStore::publish_all() {
@@ -74,7 +74,7 @@ void ParameterStore::wait_all() {
 
 int64_t ParameterStore::bytes() const {
   std::vector<at::Tensor> all = masters_;
-  all.insert(all.end(), working_.begin(), working_.end());
+  append(all, working_);
   return storage_bytes(all);
 }
 

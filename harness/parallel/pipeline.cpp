@@ -11,7 +11,7 @@ void Pipeline::put(const Boundary& boundary, at::Tensor tensor) {
 at::Tensor Pipeline::take(const Boundary& boundary) {
   const auto node = tensors_.extract(boundary);
   if (node.empty())
-    fail("the program uses a tensor of segment ", boundary.segment, " in pass ", boundary.pass, " before it exists");
+    fail("the program uses a tensor of segment {} in pass {} before it exists", boundary.segment, boundary.pass);
   return node.mapped().get();
 }
 
@@ -31,7 +31,7 @@ void Pipeline::exchange(const std::vector<Message>& messages) {
 
 void Pipeline::finish() {
   latest_->wait();
-  if (!tensors_.empty()) fail("the program left ", tensors_.size(), " tensors unused");
+  if (!tensors_.empty()) fail("the program left {} tensors unused", tensors_.size());
 }
 
 }  // namespace isograd

@@ -1,20 +1,14 @@
 #include <algorithm>
 #include <set>
 
-#include "harness/plan/cost.hpp"
+#include "harness/plan/cost_model.hpp"
 
 namespace isograd {
 namespace {
 
-class MemoryModel {
+class MemoryModel : CostModel {
  public:
-  MemoryModel(const Workload& workload, const RankPlan& plan)
-      : workload_(workload),
-        plan_(plan),
-        model_(workload.model),
-        master_(master_bytes(workload.precision)),
-        working_(working_bytes(workload.precision)),
-        stream_(workload.bf16_messages ? working_ : master_) {}
+  using CostModel::CostModel;
 
   PredictedMemory predict() {
     for (const Unit& unit : plan_.units) {
@@ -91,12 +85,6 @@ class MemoryModel {
     memory_.transient = std::max(memory_.transient, live_);
   }
 
-  const Workload& workload_;
-  const RankPlan& plan_;
-  Architecture model_;
-  int64_t master_;
-  int64_t working_;
-  int64_t stream_;  ///< Of a value between segments.
   PredictedMemory memory_;
   int64_t live_ = 0;
   int64_t in_flight_ = 0;

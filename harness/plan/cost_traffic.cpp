@@ -1,17 +1,11 @@
-#include "harness/plan/cost.hpp"
+#include "harness/plan/cost_model.hpp"
 
 namespace isograd {
 namespace {
 
-class TrafficModel {
+class TrafficModel : CostModel {
  public:
-  TrafficModel(const Workload& workload, const RankPlan& plan)
-      : workload_(workload),
-        plan_(plan),
-        model_(workload.model),
-        master_(master_bytes(workload.precision)),
-        working_(working_bytes(workload.precision)),
-        stream_(workload.bf16_messages ? working_ : master_) {}
+  using CostModel::CostModel;
 
   PredictedTraffic predict() {
     for (const Instruction& instruction : plan_.program) {
@@ -44,14 +38,14 @@ class TrafficModel {
   void gather(const Unit& unit, bool frozen_too) {
     for (const Bucket& bucket : unit.buckets) {
       if (frozen_too || bucket.trainable)
-        add(plan_.shard, "all_gather", bucket.size * (bucket.low_precision ? working_ : master_));
+        add(bucket.shards, "all_gather", bucket.size * (bucket.low_precision ? working_ : master_));
     }
   }
 
   void reduce(const Unit& unit) {
     for (const Bucket& bucket : unit.buckets) {
       if (!bucket.trainable) continue;
-      add(plan_.shard, "reduce_scatter", bucket.size * master_);
+      add(bucket.shards, "reduce_scatter", bucket.size * master_);
       add(bucket.copies, "all_reduce", bucket.shard.size() * master_);
     }
   }
@@ -80,12 +74,6 @@ class TrafficModel {
     }
   }
 
-  const Workload& workload_;
-  const RankPlan& plan_;
-  Architecture model_;
-  int64_t master_;
-  int64_t working_;
-  int64_t stream_;  ///< Of a value between segments.
   PredictedTraffic traffic_;
 };
 

@@ -1,17 +1,16 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "harness/plan/axes.hpp"
 
 namespace isograd {
 
 enum class ScheduleKind { GPipe, OneFOneB, Interleaved, ZeroBubble };
 enum class Wrap { Whole, Block, Size };
-enum class OrderAxis { Pp, Dp, Tp };
 
 constexpr int64_t largest_world = 1 << 20;
 
@@ -31,13 +30,22 @@ struct Layout {
   int microbatches = 0;   ///< 0 until the case chooses it from the batch.
   int accumulate = 1;
   bool recompute = false;
-  std::array<OrderAxis, 3> order = {OrderAxis::Pp, OrderAxis::Dp, OrderAxis::Tp};
+  Axes order = {};  ///< Outermost first. Empty for the table's.
 
   /// The keys that were given, in canonical order and spelling, with -1 resolved.
   std::vector<std::pair<std::string, std::string>> entries;
 
-  int dp() const { return replicate * shard; }
-  int world_size() const { return pp * dp() * tp; }
+  int degree(Axis axis) const { return this->*spec_of(axis).degree; }
+  /// Into how many parts all axes together split that.
+  int parts(Splits what) const;
+  int dp() const { return parts(Splits::Rows); }
+  int world_size() const;
+  /// Among how many ranks the axes divide one matrix.
+  int pieces_of_a_matrix() const;
+  /// The layout of the ranks that read the same rows.
+  Layout of_one_replica() const;
+  /// The numbers by which a gradient may be wrongly scaled, each with its name, the likeliest first.
+  std::vector<std::pair<int, std::string>> named_degrees() const;
   /// Forward and backward passes of one replica in one step.
   int passes() const { return accumulate * microbatches; }
 
@@ -47,11 +55,8 @@ struct Layout {
   std::string slug() const;
 };
 
-/// The key=value items of a layout as people type it, in lower case, with no spaces or quotes.
-std::vector<std::string> layout_items(const std::string& text);
-/// `world` fills a degree of -1, and otherwise must equal the product of the degrees. Throws UsageError.
-Layout parse_layout(const std::string& text, std::optional<int> world = std::nullopt);
-
-const char* schedule_name(ScheduleKind kind);
+/// In the order of ScheduleKind.
+const std::vector<std::string>& schedule_names();
+inline const std::string& schedule_name(ScheduleKind kind) { return schedule_names().at(static_cast<size_t>(kind)); }
 
 }  // namespace isograd

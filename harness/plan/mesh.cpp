@@ -6,40 +6,47 @@
 
 namespace isograd {
 
-const char* axis_name(Axis axis) {
-  constexpr std::array names = {"pp", "dp_replicate", "dp_shard", "tp"};
-  return names.at(static_cast<size_t>(axis));
-}
-
-Mesh::Mesh(const Layout& layout) : sizes_{layout.pp, layout.replicate, layout.shard, layout.tp} {
+Mesh::Mesh(const Layout& layout) : strides_(axis_table().size(), 1) {
+  for (const AxisSpec& spec : axis_table()) {
+    if (sizes_.emplace_back(layout.degree(spec.axis)) > 1) axes_.push_back(spec.axis);
+  }
   int stride = layout.world_size();
-  const auto place = [&](Axis axis) {
-    stride /= size(axis);
-    strides_.at(static_cast<size_t>(axis)) = stride;
-  };
-  for (const OrderAxis axis : layout.order) {
-    if (axis == OrderAxis::Dp) {
-      place(Axis::Replicate);
-      place(Axis::Shard);
-    } else {
-      place(axis == OrderAxis::Pp ? Axis::Pp : Axis::Tp);
-    }
-  }
+  for (const Axis axis : layout.order.empty() ? axes_ : layout.order)
+    strides_.at(static_cast<size_t>(axis)) = stride /= size(axis);
 }
 
-Group Mesh::group(int rank, const std::vector<Axis>& axes) const {
-  std::vector<int> ranks = {rank};
-  std::vector<std::string> names;
-  for (const Axis axis : axes) {
-    if (size(axis) > 1) names.emplace_back(axis_name(axis));
-    std::vector<int> wider;
-    for (const int member : ranks) {
-      for (int position = 0; position < size(axis); ++position) wider.push_back(moved(member, axis, position));
-    }
-    ranks = std::move(wider);
+Axes Mesh::axes_but(Splits what) const {
+  Axes others = axes_;
+  std::erase_if(others, [&](Axis axis) { return spec_of(axis).splits == what; });
+  return others;
+}
+
+int Mesh::part(int rank, Splits what) const {
+  int number = 0;
+  for (const Axis axis : axes_) {
+    if (spec_of(axis).splits == what) number = number * size(axis) + index(rank, axis);
   }
-  std::ranges::sort(ranks);
-  return {names.empty() ? "self" : join(names, "+"), ranks};
+  return number;
+}
+
+std::vector<int> Mesh::grid(int rank, const Axes& axes) const {
+  std::vector<int> ranks = {rank};
+  for (const Axis axis : axes) {
+    for (const int member : std::exchange(ranks, {})) {
+      for (int position = 0; position < size(axis); ++position) ranks.push_back(moved(member, axis, position));
+    }
+  }
+  return ranks;
+}
+
+Group Mesh::group(int rank, const Axes& axes) const {
+  Strings names;
+  for (const Axis axis : axes) {
+    if (size(axis) > 1) names.push_back(spec_of(axis).name);
+  }
+  Group group{names.empty() ? "self" : join(names, "+"), grid(rank, axes)};
+  std::ranges::sort(group.ranks);
+  return group;
 }
 
 }  // namespace isograd

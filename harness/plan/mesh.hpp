@@ -8,13 +8,6 @@
 
 namespace isograd {
 
-enum class Axis { Pp, Replicate, Shard, Tp };
-
-constexpr std::array<Axis, 4> all_axes = {Axis::Pp, Axis::Replicate, Axis::Shard, Axis::Tp};
-
-/// "pp", "dp_replicate", "dp_shard" or "tp", as in torchtitan.
-const char* axis_name(Axis axis);
-
 /// Ranks that communicate, in ascending order. Traffic is counted under the name.
 struct Group {
   std::string name;
@@ -23,25 +16,34 @@ struct Group {
   int size() const { return static_cast<int>(ranks.size()); }
 };
 
-/// Places the ranks of a layout on four axes. Within dp, the shards of one replica are neighbours.
+/// Places the ranks of a layout on its axes.
 class Mesh {
  public:
   explicit Mesh(const Layout& layout);
 
+  /// Those with more than one rank, in the table's order.
+  const Axes& axes() const { return axes_; }
+  /// Those of them that split something else.
+  Axes axes_but(Splits what) const;
+
   int size(Axis axis) const { return sizes_.at(static_cast<size_t>(axis)); }
   int index(int rank, Axis axis) const { return rank / stride(axis) % size(axis); }
-  /// Which part of the global batch the rank reads.
-  int dp_index(int rank) const { return index(rank, Axis::Replicate) * size(Axis::Shard) + index(rank, Axis::Shard); }
+  /// Which of the Layout::parts() the rank has.
+  int part(int rank, Splits what) const;
   /// The rank at `position` along `axis`, and level with `rank` along the others.
   int moved(int rank, Axis axis, int position) const { return rank + (position - index(rank, axis)) * stride(axis); }
-  /// The ranks that differ from `rank` along these axes only. The name joins the axes' with "+".
-  Group group(int rank, const std::vector<Axis>& axes) const;
+
+  /// The ranks that differ from `rank` along these axes only, with the last axis innermost.
+  std::vector<int> grid(int rank, const Axes& axes) const;
+  /// The same ranks. The name joins the axes' with "+".
+  Group group(int rank, const Axes& axes) const;
 
  private:
   int stride(Axis axis) const { return strides_.at(static_cast<size_t>(axis)); }
 
-  std::array<int, 4> sizes_;
-  std::array<int, 4> strides_{};
+  Axes axes_;
+  std::vector<int> sizes_;
+  std::vector<int> strides_;
 };
 
 }  // namespace isograd

@@ -44,7 +44,7 @@ class Builder {
   // Not zero, or a bias added twice would be invisible at the first step.
   static constexpr double bias_std = 0.02;
 
-  std::string name(const std::string& leaf) const { return cat(model_.segments.back().prefix, '.', leaf); }
+  std::string name(const std::string& leaf) const { return fmt::format("{}.{}", model_.segments.back().prefix, leaf); }
 
   bool has_bias(bool in_attention) const {
     return !dims_.is_llama() || (model_.segments.back().kind == SegmentKind::Attention ? in_attention : dims_.mlp_bias);
@@ -93,14 +93,14 @@ Architecture::Architecture(const ModelDims& dims) : dims(dims) {
   if (dims.positions > 0) add.table("position.weight", dims.positions, Role::Embedding, -1);
   for (int64_t layer = 0; layer < dims.layers; ++layer) {
     if (dims.has_attention()) {
-      add.segment(SegmentKind::Attention, layer, cat("layers.", layer, ".attn"));
+      add.segment(SegmentKind::Attention, layer, fmt::format("layers.{}.attn", layer));
       add.norm();
       add.input("q", dims.attention_width());
       add.input("k", dims.kv_heads * dims.head_dim());
       add.input("v", dims.kv_heads * dims.head_dim());
       add.output(dims.attention_width());
     }
-    add.segment(SegmentKind::FeedForward, layer, cat("layers.", layer, ".mlp"));
+    add.segment(SegmentKind::FeedForward, layer, fmt::format("layers.{}.mlp", layer));
     add.norm();
     if (dims.is_llama()) add.input("gate", dims.ffn);
     add.input("up", dims.ffn);

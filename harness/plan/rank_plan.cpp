@@ -6,13 +6,14 @@
 namespace isograd {
 namespace {
 
+constexpr const char* norm_group = "norm";
+constexpr const char* tied_group = "tied";
+
 /// Parameters share a bucket only if all of this is equal.
 struct Treatment {
   bool trainable;
   bool low_precision;
-  bool tp_copy;
-  bool spans_stages;
-
+  std::map<Axis, AxisPlacement, std::greater<>> placements;
   auto operator<=>(const Treatment&) const = default;
 };
 
@@ -49,25 +50,40 @@ std::vector<Unit> cut_units(const Architecture& model, const Layout& layout, con
   return units;
 }
 
+/// Along any other axis, every rank has the same reduced gradients, and so the same norm.
+bool splits_norm(Axis axis) { return spec_of(axis).splits != Splits::Rows || spec_of(axis).shards_state; }
+
 Bucket empty_bucket(const Treatment& treatment, const Mesh& mesh, const RankPlan& plan) {
-  const Layout& layout = plan.layout;
+  using enum AxisPlacement;
   Bucket bucket;
   bucket.trainable = treatment.trainable;
   bucket.low_precision = treatment.low_precision;
-  bucket.spans_stages = treatment.spans_stages;
-  bucket.in_norm = !(treatment.tp_copy && plan.tp_index > 0) && !(treatment.spans_stages && plan.stage > 0);
-  bucket.copies = mesh.group(plan.rank, {Axis::Replicate});
-  // With sp, each tp rank has seen only some tokens. Without it their gradients are equal, but three or more
-  // terms may be summed in another order in each dp group, so an average keeps the copies equal to the last bit.
-  if (treatment.tp_copy && (layout.sp || layout.dp() > 2)) {
-    bucket.copies = mesh.group(plan.rank, {Axis::Replicate, Axis::Tp});
-    bucket.scale = layout.sp ? 1 : 1.0 / layout.tp;
+  Axes sharded;
+  Axes summed;
+  int twin = plan.rank;
+  for (const Axis axis : mesh.axes()) {
+    const AxisPlacement placement = treatment.placements.at(axis);
+    const int index = mesh.index(plan.rank, axis);
+    if (placement == FlatShard) sharded.push_back(axis);
+    if (placement == PartialCopy) summed.push_back(axis);
+    // Three or more terms may be summed in another order in each dp group, so an average keeps the copies equal to the
+    // last bit.
+    if (placement == EqualCopy && plan.layout.dp() > 2) {
+      summed.push_back(axis);
+      bucket.scale /= mesh.size(axis);
+    }
+    if (placement == TiedEnds) twin = mesh.moved(plan.rank, axis, mesh.size(axis) - 1 - index);
+    const bool is_later_copy = index > 0 && placement >= PartialCopy;
+    bucket.primary = bucket.primary && !is_later_copy;
+    bucket.in_norm = bucket.in_norm && !(is_later_copy && splits_norm(axis));
   }
-  if (treatment.spans_stages) {
-    const int twin = mesh.moved(plan.rank, Axis::Pp, layout.pp - 1 - plan.stage);
-    for (const int rank : mesh.group(twin, {Axis::Replicate}).ranks) bucket.copies.ranks.push_back(rank);
+  bucket.shards = mesh.group(plan.rank, sharded);
+  bucket.copies = mesh.group(plan.rank, summed);
+  bucket.spans_stages = twin != plan.rank;
+  if (bucket.spans_stages) {
+    append(bucket.copies.ranks, mesh.grid(twin, summed));
     std::ranges::sort(bucket.copies.ranks);
-    bucket.copies.name = "tied";
+    bucket.copies.name = tied_group;
   }
   return bucket;
 }
@@ -83,10 +99,11 @@ void fill_buckets(RankPlan& plan, int unit, const Workload& workload, const Arch
       if (plan.unit_of[index] >= 0) continue;
       plan.unit_of[index] = unit;
       const ParameterSpec& spec = model.parameters[index];
-      const Treatment treatment{
+      Treatment treatment{
           workload.trains(spec),
           workload.bf16_messages || (workload.precision == Precision::Bf16 && spec.role == Role::Matrix),
-          layout.tp > 1 && spec.split_dim < 0, layout.pp > 1 && model.dims.tied && index == 0};
+          {}};
+      for (const Axis axis : mesh.axes()) treatment.placements[axis] = place_parameter(model, index, layout, axis);
       if (!buckets.contains(treatment)) buckets[treatment] = empty_bucket(treatment, mesh, plan);
       Bucket& bucket = buckets[treatment];
       Box box = spec.tensor_parallel_box(plan.tp_index, layout.tp);
@@ -97,13 +114,37 @@ void fill_buckets(RankPlan& plan, int unit, const Workload& workload, const Arch
     }
   }
   for (auto& [treatment, bucket] : buckets) {
-    bucket.size = round_up(bucket.size, layout.shard);
-    bucket.shard = Range{0, bucket.size}.part(mesh.index(plan.rank, Axis::Shard), layout.shard);
+    const std::vector<int>& holders = bucket.shards.ranks;
+    bucket.size = round_up(bucket.size, std::ssize(holders));
+    bucket.shard =
+        Range{0, bucket.size}.part(std::ranges::find(holders, plan.rank) - holders.begin(), std::ssize(holders));
     plan.units[unit].buckets.push_back(std::move(bucket));
   }
 }
 
 }  // namespace
+
+AxisPlacement place_parameter(const Architecture& model, int parameter, const Layout& layout, Axis axis) {
+  using enum AxisPlacement;
+  if (spec_of(axis).splits == Splits::Layers) return model.dims.tied && parameter == 0 ? TiedEnds : Single;
+  if (spec_of(axis).splits == Splits::Rows) return spec_of(axis).shards_state ? FlatShard : PartialCopy;
+  if (model.parameters[parameter].split_dim >= 0) return Block;
+  // With sp, each rank has seen only some of the tokens.
+  return layout.sp ? PartialCopy : EqualCopy;
+}
+
+bool joins_stages(const std::string& group) {
+  return group == spec_of(Axis::Pp).name || group == tied_group || group == norm_group;
+}
+
+std::map<std::string, const Group*> RankPlan::groups() const {
+  std::map<std::string, const Group*> named = {{pp.name, &pp}, {tp.name, &tp}, {norm.name, &norm}};
+  for (const Unit& unit : units) {
+    for (const Bucket& bucket : unit.buckets)
+      named.insert({{bucket.shards.name, &bucket.shards}, {bucket.copies.name, &bucket.copies}});
+  }
+  return named;
+}
 
 RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedule& schedule, int rank) {
   const Architecture model(workload.model);
@@ -112,14 +153,14 @@ RankPlan plan_rank(const Workload& workload, const Layout& layout, const Schedul
   plan.layout = layout;
   plan.rank = rank;
   plan.stage = mesh.index(rank, Axis::Pp);
-  plan.replica = mesh.index(rank, Axis::Replicate);
   plan.tp_index = mesh.index(rank, Axis::Tp);
   plan.pp = mesh.group(rank, {Axis::Pp});
-  plan.shard = mesh.group(rank, {Axis::Shard});
   plan.tp = mesh.group(rank, {Axis::Tp});
-  plan.norm = {"norm", mesh.group(rank, {Axis::Pp, Axis::Shard, Axis::Tp}).ranks};
+  Axes norm_axes;
+  std::ranges::copy_if(mesh.axes(), std::back_inserter(norm_axes), splits_norm);
+  plan.norm = {norm_group, mesh.group(rank, norm_axes).ranks};
 
-  const Range rows = Range{0, workload.batch}.part(mesh.dp_index(rank), layout.dp());
+  const Range rows = Range{0, workload.batch}.part(mesh.part(rank, Splits::Rows), layout.dp());
   for (int pass = 0; pass < layout.passes(); ++pass) plan.rows.push_back(rows.part(pass, layout.passes()));
 
   plan.chunks = chunk_segments(workload, layout);
@@ -142,7 +183,8 @@ std::vector<RankClass> plan_classes(const Workload& workload, const Layout& layo
   std::vector<RankClass> classes;
   for (int rank = 0; rank < layout.world_size(); ++rank) {
     const int tp = mesh.index(rank, Axis::Tp);
-    const std::tuple key(mesh.index(rank, Axis::Pp), has_extra(workload.batch, mesh.dp_index(rank), layout.dp()),
+    const std::tuple key(mesh.index(rank, Axis::Pp),
+                         has_extra(workload.batch, mesh.part(rank, Splits::Rows), layout.dp()),
                          has_extra(workload.model.ffn, tp, layout.tp), has_extra(workload.model.vocab, tp, layout.tp));
     const auto [entry, is_new] = known.try_emplace(key, classes.size());
     if (is_new) classes.push_back({{}, plan_rank(workload, layout, schedule, rank)});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <vector>
 
 #include "harness/plan/mesh.hpp"
@@ -15,6 +17,18 @@
 
 namespace isograd {
 
+/// How a parameter lies along one axis. Those with copies come last.
+enum class AxisPlacement {
+  Single,       ///< One position holds it.
+  Block,        ///< Each holds a block of it.
+  FlatShard,    ///< Each computes a part of its gradient, and updates one flat shard.
+  PartialCopy,  ///< Each holds a copy, and computes a part of its gradient.
+  EqualCopy,    ///< Each holds a copy, and computes all of its gradient.
+  TiedEnds,     ///< The first and the last each hold a copy, and compute a part of its gradient.
+};
+
+AxisPlacement place_parameter(const Architecture& model, int parameter, const Layout& layout, Axis axis);
+
 struct Slot {
   int parameter;  ///< Index into Architecture::parameters.
   Box box;        ///< This rank's tensor-parallel block of it.
@@ -24,13 +38,15 @@ struct Slot {
 
 struct Bucket {
   std::vector<Slot> slots;
-  int64_t size = 0;  ///< Padded to a multiple of the shard degree.
+  int64_t size = 0;  ///< Padded to a multiple of the number of shards.
+  Group shards;      ///< Ranks that each update one part of it.
   Range shard;       ///< The part that this rank updates.
   bool trainable = true;
   bool low_precision = false;  ///< Its working copy is bf16.
   Group copies;                ///< Ranks that hold the same shard, and sum their gradients.
   double scale = 1;            ///< Applied after that sum.
   bool spans_stages = false;   ///< A tied embedding, whose sum must wait for the end of the pipeline.
+  bool primary = true;         ///< False for all but one copy.
   bool in_norm = true;         ///< False for all but one copy within `RankPlan::norm`.
 };
 
@@ -67,10 +83,8 @@ struct RankPlan {
   Layout layout;
   int rank = 0;
   int stage = 0;
-  int replica = 0;
   int tp_index = 0;
   Group pp;
-  Group shard;
   Group tp;
   Group norm;                 ///< Holds every gradient once.
   std::vector<Range> rows;    ///< Of the global batch, for each pass.
@@ -80,12 +94,18 @@ struct RankPlan {
   std::vector<int> unit_of;  ///< For each parameter; -1 if it lives on another stage.
   std::vector<Instruction> program;
 
+  /// Each that it uses, by name, which gives all ranks one order in which to connect.
+  std::map<std::string, const Group*> groups() const;
+
   /// This rank's share of a pass's tokens between segments: all of them, or with sp one padded part.
   Range local_tokens(int64_t tokens) const {
     const int64_t part = layout.sp ? round_up(tokens, layout.tp) / layout.tp : tokens;
     return layout.sp ? Range{part * tp_index, part * (tp_index + 1)} : Range{0, part};
   }
 };
+
+/// Whether a group with this name has ranks of several stages.
+bool joins_stages(const std::string& group);
 
 /// The segments of each chunk. Layers that do not divide go to the earlier chunks, since the last also has the head.
 std::vector<Range> chunk_segments(const Workload& workload, const Layout& layout);

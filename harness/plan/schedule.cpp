@@ -45,7 +45,7 @@ Tasks with_lagging_weights(const Tasks& order, int stage) {
       owed.pop_front();
     }
   }
-  tasks.insert(tasks.end(), owed.begin(), owed.end());
+  append(tasks, owed);
   return tasks;
 }
 
@@ -110,7 +110,7 @@ Schedule make_schedule(const Layout& layout) {
     std::vector<ScheduleItem>& items = schedule.stages.emplace_back();
     auto next = exchanges[stage].begin();
     for (const Task& task : orders[stage]) {
-      if (!ends.contains(task)) fail("the tasks of layout ", layout.text(), " wait for each other");
+      if (!ends.contains(task)) fail("the tasks of layout {} wait for each other", layout.text());
       for (; next != exchanges[stage].end() && next->first < ends.at(task); ++next) items.emplace_back(next->second);
       items.emplace_back(task);
     }

@@ -52,11 +52,18 @@ struct Workload {
   std::string text_file;  ///< Read as bytes. With neither this nor the next, tokens are synthetic.
   std::shared_ptr<const TokenFile> token_file;
   double dropout = 0;
-  std::vector<std::string> freeze;  ///< Globs over parameter names.
+  Strings freeze;  ///< Globs over parameter names.
 
   bool trains(const ParameterSpec& parameter) const {
     return std::ranges::none_of(freeze, [&](const std::string& glob) { return glob_matches(glob, parameter.name); });
   }
+};
+
+/// How much the reference computes at once.
+struct Chunks {
+  int64_t rows;        ///< Of the batch.
+  int64_t queries;     ///< Of a row, in the oracle's attention.
+  int64_t vocabulary;  ///< Rows of the embedding and of the head.
 };
 
 }  // namespace isograd

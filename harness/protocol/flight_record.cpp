@@ -24,7 +24,7 @@ FlightRecord::GroupCount& FlightRecord::join(uint64_t group) {
     if (entry.group == 0) entry.group = group;
     if (entry.group == group) return entry;
   }
-  fail("a case has more than ", groups.size(), " groups");
+  fail("a case has more than {} groups", groups.size());
 }
 
 int64_t FlightRecord::add(RecordedCall call) {
@@ -58,7 +58,7 @@ MappedRecord::MappedRecord(const fs::path& path, Mode mode) {
   }
   const File file(path, O_RDWR);
   void* memory = mmap(nullptr, sizeof(FlightRecord), PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
-  if (memory == MAP_FAILED) fail("cannot map ", path.string(), ": ", std::strerror(errno));
+  if (memory == MAP_FAILED) fail("cannot map {}: {}", path.string(), std::strerror(errno));
   record_ = static_cast<FlightRecord*>(memory);
   if (mode == Mode::Create) *record_ = {};
 }

@@ -36,10 +36,11 @@ struct RecordedCall {
 };
 
 /// What a rank is doing, and its latest calls. It lives in a mapped file: an update is a store, and outlives the rank.
-/// harness/python/isograd/flight.py has the same layout.
+/// harness/python/isograd/runtime/flight.py has the same layout.
 struct FlightRecord {
   enum class Activity : int32_t { Starting, Computing, Connecting, Waiting, AtBarrier, WaitingForJudge };
 
+  enum class Failure : int8_t { Unknown, DiskFull, MissingModule };
   struct GroupCount {
     uint64_t group = 0;
     int64_t issued = 0;
@@ -63,8 +64,8 @@ struct FlightRecord {
   int32_t step = -1;
   bool timed = false;
   ShortText connecting_to;
-  FixedText<200> place;    ///< Where a Python rank is in its code, while it makes no call.
-  bool disk_full = false;  ///< Why it is about to exit, which it may have no room to print.
+  FixedText<200> place;                ///< Where a Python rank is in its code, while it makes no call.
+  Failure failure = Failure::Unknown;  ///< Why it is about to exit, which it may have no room to print.
   /// One more than the number of the oldest call that a GPU has not finished; 0 if there is none, or it is not known.
   int32_t on_device = 0;
   int64_t call_count = 0;

@@ -14,30 +14,24 @@ struct Placement {
   bool shares_devices = false;
   bool shares_cores = false;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("device", self.device);
-    field("backend", self.backend);
-    field("shares_devices", self.shares_devices);
-    field("shares_cores", self.shares_cores);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(device, backend, shares_devices, shares_cores); }
 };
 
 /// What the ranks do with a case.
-enum class Duty {
-  Run,       ///< A traced pass, then a timed one.
-  Time,      ///< The timed pass alone.
-  Silent,    ///< The same with no communication.
-  Timeline,  ///< The same, with each rank's slices.
+enum class Mode {
+  TraceAndTime,
+  Time,  ///< The timed pass alone.
+  TimeWithoutCommunication,
+  Timeline,  ///< The timed pass, with each rank's slices.
   Collectives,
-  Peak,  ///< Measures the device's rate in the case's precision.
+  PeakFlops,  ///< Measures the device's rate in the case's precision.
 };
-NLOHMANN_JSON_SERIALIZE_ENUM(Duty, {{Duty::Run, "run"},
-                                    {Duty::Time, "time"},
-                                    {Duty::Silent, "silent"},
-                                    {Duty::Timeline, "timeline"},
-                                    {Duty::Collectives, "collectives"},
-                                    {Duty::Peak, "peak"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Mode, {{Mode::TraceAndTime, "trace-and-time"},
+                                    {Mode::Time, "time"},
+                                    {Mode::TimeWithoutCommunication, "time-without-communication"},
+                                    {Mode::Timeline, "timeline"},
+                                    {Mode::Collectives, "collectives"},
+                                    {Mode::PeakFlops, "peak-flops"}})
 
 /// A stretch of a rank's time, in seconds on the host's monotonic clock.
 struct Slice {
@@ -46,28 +40,22 @@ struct Slice {
   double start = 0;
   double end = 0;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("lane", self.lane);
-    field("name", self.name);
-    field("start", self.start);
-    field("end", self.end);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(lane, name, start, end); }
 };
 /// The one lane whose slices nest. Each other is a group's.
 constexpr const char* compute_lane = "compute";
-inline fs::path slices_path(const fs::path& trace, int rank) { return trace / "timed" / cat("slices-", rank, ".json"); }
+inline fs::path slices_path(const fs::path& trace, int rank) {
+  return trace / "timed" / fmt::format("slices-{}.json", rank);
+}
 
 struct JobCase {
   std::string trace;  ///< The folder to write it in.
   Json config;
-  Duty duty = Duty::Run;
+  Mode mode = Mode::TraceAndTime;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("trace", self.trace);
-    field("config", self.config);
-    field("duty", self.duty, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(trace, config);
+    ISOGRAD_OPTIONAL_FIELDS(mode);
   }
 };
 
@@ -81,14 +69,8 @@ struct Job {
   std::string worker;
   std::string memory_library;  ///< Empty if it is built for another LibTorch than the engine has.
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("world_size", self.world_size);
-    field("placement", self.placement);
-    field("quiet_lock", self.quiet_lock);
-    field("cases", self.cases);
-    field("worker", self.worker);
-    field("memory_library", self.memory_library);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(world_size, placement, quiet_lock, cases, worker, memory_library);
   }
 };
 
@@ -97,14 +79,11 @@ struct CaseEnding {
   double seconds = 0;
   std::optional<std::string> unsupported = {};  ///< Why the engine cannot run it.
   double ended_at = 0;                          ///< On the host's monotonic clock.
-  Json result = {};                             ///< Of a duty that writes no files.
+  Json result = {};                             ///< Of a mode that writes no files.
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("seconds", self.seconds);
-    field("unsupported", self.unsupported);
-    field("ended_at", self.ended_at);
-    field("result", self.result, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(seconds, unsupported, ended_at);
+    ISOGRAD_OPTIONAL_FIELDS(result);
   }
 };
 
@@ -114,17 +93,17 @@ struct LaunchFolder {
   fs::path job() const { return path / "job.json"; }
   fs::path setup() const { return path / "setup.json"; }
   /// In a folder of its own, which only one process can make.
-  fs::path seat(int rank) const { return path / cat("seat-", rank) / "seat.json"; }
-  /// All seats. A launch on this host alone has none.
-  fs::path roll() const { return path / "roll.json"; }
+  fs::path location(int rank) const { return path / fmt::format("location-{}", rank) / "location.json"; }
+  /// All locations. A launch on this host alone has none.
+  fs::path locations() const { return path / "locations.json"; }
   /// A line for each sample of a host's devices, by the first rank there.
-  fs::path telemetry(int rank) const { return path / cat("telemetry-", rank, ".jsonl"); }
-  fs::path nccl_log(int rank) const { return path / cat("nccl-", rank, ".log"); }
+  fs::path telemetry(int rank) const { return path / fmt::format("telemetry-{}.jsonl", rank); }
+  fs::path nccl_log(int rank) const { return path / fmt::format("nccl-{}.log", rank); }
   fs::path launcher_log() const { return path / "launcher.log"; }
-  fs::path log(int rank) const { return path / cat("rank-", rank, ".log"); }
-  fs::path record(int rank) const { return path / cat("rank-", rank, ".record"); }
+  fs::path log(int rank) const { return path / fmt::format("rank-{}.log", rank); }
+  fs::path record(int rank) const { return path / fmt::format("rank-{}.record", rank); }
   /// Appears once all ranks have finished that case, or that rank has finished a script.
-  fs::path done(size_t index) const { return path / cat("done-", index); }
+  fs::path done(size_t index) const { return path / fmt::format("done-{}", index); }
 };
 
 /// Tells the worker which rank the launcher meant it to be.
@@ -139,13 +118,7 @@ struct ProbedGpu {
   int64_t memory_bytes = 0;
   int compute_capability = 0;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("name", self.name);
-    field("uuid", self.uuid);
-    field("memory_bytes", self.memory_bytes);
-    field("compute_capability", self.compute_capability);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(name, uuid, memory_bytes, compute_capability); }
 };
 
 /// The answer of `isograd-worker --probe`. isograd links neither LibTorch nor MPI, so it has to ask.
@@ -155,12 +128,9 @@ struct Probe {
   std::string why_no_gpu;
   std::string accelerator = "cuda";  ///< The type of `gpus`, as at::Device parses it.
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("versions", self.versions);
-    field("gpus", self.gpus);
-    field("why_no_gpu", self.why_no_gpu);
-    field("accelerator", self.accelerator, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(versions, gpus, why_no_gpu);
+    ISOGRAD_OPTIONAL_FIELDS(accelerator);
   }
 };
 

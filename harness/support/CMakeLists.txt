@@ -1,2 +1,1 @@
-isograd_target(support SOURCES cgroup.cpp files.cpp json.cpp safetensors.cpp statistics.cpp system.cpp table.cpp text.cpp
-  USES ZLIB::ZLIB)
+isograd_target(support SOURCES *.cpp USES ZLIB::ZLIB $<$<BOOL:${iconv_library}>:${iconv_library}>)

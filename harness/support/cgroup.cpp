@@ -10,7 +10,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-bool lists(const std::string& list, const std::string& name) { return std::ranges::count(split(list, ','), name) > 0; }
+bool lists(const std::string& list, const std::string& name) { return contains(split(list, ','), name); }
 
 /// The group in the hierarchy that has this controller. Version 2's one hierarchy lists none.
 std::optional<Path> own_group(const Path& root, const std::string& controller) {
@@ -29,7 +29,7 @@ std::vector<Path> group_folders(const Path& root, const std::string& controller)
   std::ifstream mounts(root / "proc/self/mountinfo");
   for (std::string line; group && std::getline(mounts, line);) {
     // id parent device TOP POINT options [tags...] - TYPE source OPTIONS
-    const std::vector<std::string> words = split(line, ' ');
+    const Strings words = split(line, ' ');
     if (words.size() < 10) continue;
     const std::string& type = words[words.size() - 3];
     if (controller.empty() ? type != "cgroup2" : type != "cgroup" || !lists(words.back(), controller)) continue;

@@ -12,15 +12,15 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw UsageError(cat(parts...));
+template <class... Values>
+[[noreturn]] void refuse(fmt::format_string<Values...> message, Values&&... values) {
+  throw UsageError(fmt::format(message, std::forward<Values>(values)...));
 }
 
 /// For everything that is not the user's input: a broken environment, a damaged file, a bug.
-template <class... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
-  throw std::runtime_error(cat(parts...));
+template <class... Values>
+[[noreturn]] void fail(fmt::format_string<Values...> message, Values&&... values) {
+  throw std::runtime_error(fmt::format(message, std::forward<Values>(values)...));
 }
 
 }  // namespace isograd

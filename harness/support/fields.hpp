@@ -7,15 +7,23 @@
 
 #include "harness/support/json.hpp"
 #include "harness/support/range.hpp"
+#include "harness/support/text.hpp"
 
 // JSON for plain structs, in both directions from one list:
 //
-//   template <class Self, class Field>
-//   static void fields(Self& self, Field& field) { field("rank", self.rank); ... }
+//   static void fields(auto& self, auto& field) {
+//     ISOGRAD_FIELDS(rank, step);  // Under the members' own names.
+//     field("case", self.config);
+//   }
 //
-// On reading, a key may be absent only if its member is a std::optional, or if it is listed with `may_be_absent`.
+// On reading, a key may be absent only if its member is a std::optional, or if it is listed as optional.
 
 namespace isograd {
+
+#define ISOGRAD_FIELD(member) field(#member, self.member);
+#define ISOGRAD_FIELDS(...) NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(ISOGRAD_FIELD, __VA_ARGS__))
+#define ISOGRAD_OPTIONAL_FIELD(member) field(#member, self.member, may_be_absent);
+#define ISOGRAD_OPTIONAL_FIELDS(...) NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(ISOGRAD_OPTIONAL_FIELD, __VA_ARGS__))
 
 constexpr bool may_be_absent = true;
 

@@ -25,7 +25,8 @@ File::~File() {
 }
 
 void File::raise(std::string_view action, int code) const {
-  throw std::system_error(code, std::generic_category(), cat("cannot ", action, ' ', printable(path_.string())));
+  throw std::system_error(code, std::generic_category(),
+                          fmt::format("cannot {} {}", action, printable(path_.string())));
 }
 
 void File::write(const void* data, size_t bytes) {
@@ -65,6 +66,8 @@ bool is_disk_full(const std::exception& error) {
   return failure != nullptr && (failure->code().value() == ENOSPC || failure->code().value() == EDQUOT);
 }
 
+void raise_disk_full() { throw std::system_error(ENOSPC, std::generic_category()); }
+
 std::string read_file(const fs::path& path, size_t enough) {
   const File file(path, O_RDONLY);
   std::string text;
@@ -76,21 +79,10 @@ std::string read_file(const fs::path& path, size_t enough) {
     if (count > 0) {
       text.append(buffer.data(), static_cast<size_t>(count));
     } else if (errno != EINTR) {
-      throw std::system_error(errno, std::generic_category(), cat("cannot read ", printable(path.string())));
+      throw std::system_error(errno, std::generic_category(), fmt::format("cannot read {}", printable(path.string())));
     }
   }
   return text;
-}
-
-std::string read_tail(const fs::path& path, size_t lines) {
-  std::error_code error;
-  const size_t size = fs::file_size(path, error);
-  if (error) return {};
-  std::string text(std::min<size_t>(size, 16384), '\0');
-  File(path, O_RDONLY).read_at(text.data(), text.size(), size - text.size());
-  std::vector<std::string> all = split(trim(text), '\n');
-  all.erase(all.begin(), all.end() - static_cast<std::ptrdiff_t>(std::min(lines, all.size())));
-  return join(all, "\n");
 }
 
 uint32_t file_crc32(const fs::path& path, int64_t offset, int64_t bytes) {
@@ -128,9 +120,23 @@ void refresh_folder(const fs::path& folder) {
   const fs::directory_iterator opened(folder, ignored);
 }
 
+ScratchFolder::ScratchFolder(const fs::path& parent) {
+  std::string name = fs::absolute(parent) / ".isograd-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr)
+    throw std::system_error(errno, std::generic_category(),
+                            fmt::format("cannot make a folder in {}", printable(parent.string())));
+  path_ = name;
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
 FileLock::FileLock(const fs::path& path) : file_(path, O_RDWR | O_CREAT) {
   while (flock(file_.descriptor(), LOCK_EX) != 0) {
-    if (errno != EINTR) throw std::system_error(errno, std::generic_category(), cat("cannot lock ", path.string()));
+    if (errno != EINTR)
+      throw std::system_error(errno, std::generic_category(), fmt::format("cannot lock {}", path.string()));
   }
 }
 

@@ -38,12 +38,11 @@ class File {
 
 /// Whether this is a write that found no room: on the disk, in its table of files, or in a quota.
 bool is_disk_full(const std::exception& error);
+/// For such a write that another process made.
+[[noreturn]] void raise_disk_full();
 
 /// Stops once it has `enough` bytes, and may have more by then.
 std::string read_file(const fs::path& path, size_t enough = SIZE_MAX);
-/// The last lines of a file, from its last 16 kB; empty if there is no such file.
-std::string read_tail(const fs::path& path, size_t lines);
-
 /// zlib's CRC-32 of a stretch of a file.
 uint32_t file_crc32(const fs::path& path, int64_t offset, int64_t bytes);
 /// With a leading "~/" replaced, as a shell would not do after KEY= or in a file.
@@ -55,6 +54,19 @@ void write_atomically(const fs::path& path, std::string_view text, Durability du
 
 /// Makes a network file system look again for what other hosts have put in a folder.
 void refresh_folder(const fs::path& folder);
+
+/// A new folder inside another, which is removed with its owner.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const fs::path& parent);
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+  const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+};
 
 /// Holds an exclusive advisory lock on a file, and waits for it.
 class FileLock {

@@ -12,7 +12,7 @@ Json read_json(const fs::path& path) {
   try {
     return Json::parse(read_file(path));
   } catch (const Json::exception& error) {
-    fail(printable(path.string()), " is not valid JSON: ", printable(error.what()));
+    fail("{} is not valid JSON: {}", printable(path.string()), printable(error.what()));
   }
 }
 

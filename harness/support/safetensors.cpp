@@ -17,14 +17,14 @@ SafetensorsEntry parse_entry(const std::string& name, const Json& json, Range da
                                                    {"U32", 4},     {"F16", 2}, {"BF16", 2}, {"I16", 2}, {"U16", 2},
                                                    {"F8_E4M3", 1}, {"I8", 1},  {"BOOL", 1}, {"U8", 1},  {"F8_E5M2", 1}};
   const auto dtype = json.at("dtype").get<std::string>();
-  if (!sizes.contains(dtype)) fail(quote(name), " has the unsupported dtype ", quote(dtype));
+  if (!sizes.contains(dtype)) fail("{} has the unsupported dtype {}", quote(name), quote(dtype));
   const auto shape = json.at("shape").get<Shape>();
   const auto offsets = decode<Range>(json.at("data_offsets"));
   double bytes = sizes.at(dtype);
   for (const int64_t size : shape) bytes *= size < 0 ? -1e30 : static_cast<double>(size);
   if (offsets.begin < 0 || offsets.begin > offsets.end || offsets.end > data.size())
-    fail(quote(name), " lies outside the file");
-  if (bytes != static_cast<double>(offsets.size())) fail(quote(name), " has a shape that does not match its bytes");
+    fail("{} lies outside the file", quote(name));
+  if (bytes != static_cast<double>(offsets.size())) fail("{} has a shape that does not match its bytes", quote(name));
   return {dtype, shape, {data.begin + offsets.begin, data.begin + offsets.end}};
 }
 

@@ -25,6 +25,13 @@ double cpu_seconds_now() {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
+std::string time_now(const char* format, bool local) {
+  const std::time_t now = std::time(nullptr);
+  std::array<char, 64> text{};
+  return {text.data(),
+          std::strftime(text.data(), text.size(), format, local ? std::localtime(&now) : std::gmtime(&now))};
+}
+
 std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);

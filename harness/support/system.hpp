@@ -9,8 +9,27 @@ namespace isograd {
 
 /// From a clock that never jumps.
 double seconds_now();
+/// For work that is done now and then in a loop.
+class Throttle {
+ public:
+  explicit Throttle(double seconds) : seconds_(seconds) {}
+  /// True once in so many seconds, and not before the first have passed.
+  bool is_due() {
+    if (seconds_now() - last_ < seconds_) return false;
+    last_ = seconds_now();
+    return true;
+  }
+
+ private:
+  double seconds_;
+  double last_ = seconds_now();
+};
+
 /// Of all this process's threads.
 double cpu_seconds_now();
+
+/// As strftime writes it.
+std::string time_now(const char* format, bool local);
 
 std::string host_name();
 std::optional<std::string> environment_variable(const char* name);

@@ -13,7 +13,7 @@ size_t characters(std::string_view text) {
 
 }  // namespace
 
-Table::Table(std::vector<std::string> headings) {
+Table::Table(Strings headings) {
   for (std::string& heading : headings) {
     right_aligned_.push_back(heading.starts_with('>'));
     if (right_aligned_.back()) heading.erase(0, 1);
@@ -35,7 +35,7 @@ std::string Table::render(std::string_view indent) const {
       line += (right_aligned_[i] ? padding + cell : cell + padding) + "  ";
     }
     line.erase(line.find_last_not_of(' ') + 1);
-    if (!line.empty()) text += cat(indent, line, '\n');
+    if (!line.empty()) text += fmt::format("{}{}\n", indent, line);
   }
   return text;
 }
@@ -46,12 +46,12 @@ std::string wrap(std::string_view text, std::string_view indent, size_t width) {
     std::string line;
     for (const std::string& word : split(printable(paragraph), ' ')) {
       if (!line.empty() && indent.size() + line.size() + word.size() >= width) {
-        result += cat(indent, line, '\n');
+        result += fmt::format("{}{}\n", indent, line);
         line.clear();
       }
       line += line.empty() ? word : " " + word;
     }
-    result += cat(indent, line, '\n');
+    result += fmt::format("{}{}\n", indent, line);
   }
   return result;
 }

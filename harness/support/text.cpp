@@ -1,15 +1,18 @@
 #include "harness/support/text.hpp"
 
 #include <fnmatch.h>
+#include <iconv.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
-#include <iomanip>
+#include <memory>
 #include <numeric>
 #include <utility>
+
+#include "harness/support/error.hpp"
 
 namespace isograd {
 namespace {
@@ -48,13 +51,38 @@ size_t printable_length(std::string_view text) {
 std::string scaled(double value, double base, const std::array<std::string_view, 6>& units) {
   size_t unit = 0;
   for (; std::abs(value) >= 999.5 && unit + 1 < units.size(); ++unit) value /= base;
-  return cat(significant(value), units.at(unit));
+  return fmt::format("{}{}", significant(value), units.at(unit));
 }
 
 }  // namespace
 
-std::vector<std::string> split(std::string_view text, char separator) {
-  std::vector<std::string> parts;
+std::string plain_text(std::string bytes) {
+  const auto line_at = [](std::string_view before) { return std::ranges::count(before, '\n') + 1; };
+  std::string text = bytes;
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    text.resize(2 * bytes.size());
+    std::pair from(bytes.data(), bytes.size());
+    std::pair to(text.data(), text.size());
+    const std::unique_ptr<void, int (*)(iconv_t)> utf16(iconv_open("UTF-8", "UTF-16"), iconv_close);
+    iconv(utf16.get(), &from.first, &from.second, &to.first, &to.second);
+    text.resize(text.size() - to.second);
+    if (from.second > 0) refuse("line {}: its UTF-16 is damaged; save it as UTF-8", line_at(text));
+  }
+  if (text.starts_with("\ufeff")) text.erase(0, 3);
+  if (const size_t zero = text.find('\0'); zero != std::string::npos) {
+    refuse(
+        "line {}: there is a zero byte, as in UTF-32, in UTF-16 with no byte-order mark, or in a file that is no text; "
+        "save it as UTF-8",
+        line_at(text.substr(0, zero)));
+  }
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r') text[i] = text[i + 1] == '\n' ? ' ' : '\n';
+  }
+  return text;
+}
+
+Strings split(std::string_view text, char separator) {
+  Strings parts;
   for (size_t end = text.find(separator); end != std::string_view::npos; end = text.find(separator)) {
     parts.emplace_back(text.substr(0, end));
     text.remove_prefix(end + 1);
@@ -93,8 +121,8 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
-std::optional<std::vector<std::string>> split_words(std::string_view text) {
-  std::vector<std::string> words;
+std::optional<Strings> split_words(std::string_view text) {
+  Strings words;
   bool open = false;
   char closing = 0;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -117,21 +145,17 @@ std::optional<std::vector<std::string>> split_words(std::string_view text) {
 
 std::string quote(std::string_view text) {
   constexpr size_t longest = 200;
-  return cat('"', printable(text.substr(0, longest)), text.size() > longest ? "..." : "", '"');
+  return fmt::format(R"("{}{}")", printable(text.substr(0, longest)), text.size() > longest ? "..." : "");
 }
 
 std::string printable(std::string_view text) {
-  std::ostringstream out;
+  std::string out;
   while (!text.empty()) {
     const size_t length = printable_length(text);
-    if (length > 0) {
-      out << text.substr(0, length);
-    } else {
-      out << "\\x" << std::hex << std::setw(2) << std::setfill('0') << +static_cast<unsigned char>(text[0]);
-    }
+    out += length > 0 ? text.substr(0, length) : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
     text.remove_prefix(std::max<size_t>(length, 1));
   }
-  return out.str();
+  return out;
 }
 
 std::string shell_word(std::string_view text) {
@@ -140,59 +164,62 @@ std::string shell_word(std::string_view text) {
   };
   // zsh expands a leading "=".
   if (!text.empty() && text[0] != '=' && std::ranges::all_of(text, plain)) return std::string(text);
-  return cat('\'', join(split(text, '\''), "'\\''"), '\'');
+  return fmt::format("'{}'", join(split(text, '\''), "'\\''"));
 }
 
-std::string suggest(std::string_view word, const std::vector<std::string>& choices) {
+std::string suggest(std::string_view word, const Strings& choices) {
   const std::string typed = lower(word.substr(0, 64));
   const auto distance = [&](const std::string& choice) { return edit_distance(typed, choice); };
   const auto nearest = std::ranges::min_element(choices, {}, distance);
   if (nearest != choices.end() && distance(*nearest) <= std::max<size_t>(1, (typed.size() + 1) / 3)) {
-    return cat("did you mean \"", *nearest, "\"?");
+    return fmt::format(R"(did you mean "{}"?)", *nearest);
   }
-  return cat("use ", join(choices, ", ", " or "));
+  return fmt::format("use {}", join(choices, ", ", " or "));
 }
 
 bool glob_matches(const std::string& pattern, const std::string& text) {
   return fnmatch(pattern.c_str(), text.c_str(), FNM_EXTMATCH) == 0;
 }
 
-std::string count_of(int64_t count, std::string_view noun) { return cat(count, ' ', noun, count == 1 ? "" : "s"); }
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
 
 std::string numbered(std::string_view noun, std::vector<int> numbers) {
   std::ranges::sort(numbers);
   numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
-  std::vector<std::string> runs;
+  Strings runs;
   for (size_t first = 0; first < numbers.size();) {
     size_t last = first;
     while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
     if (last - first < 2) last = first;
-    runs.push_back(last == first ? cat(numbers[first]) : cat(numbers[first], " to ", numbers[last]));
+    runs.push_back(last == first ? fmt::to_string(numbers[first])
+                                 : fmt::format("{} to {}", numbers[first], numbers[last]));
     first = last + 1;
   }
-  return cat(noun, numbers.size() == 1 ? " " : "s ", some_of(runs, 8));
+  return fmt::format("{}{}{}", noun, numbers.size() == 1 ? " " : "s ", some_of(runs, 8));
 }
 
-std::string some_of(const std::vector<std::string>& names, size_t most) {
+std::string some_of(const Strings& names, size_t most) {
   if (names.size() <= most) return join(names, ", ", " and ");
-  const std::vector<std::string> first(names.begin(), names.begin() + static_cast<std::ptrdiff_t>(most));
-  return cat(join(first), " and ", names.size() - most, " more");
+  const Strings first(names.begin(), names.begin() + static_cast<std::ptrdiff_t>(most));
+  return fmt::format("{} and {} more", join(first), names.size() - most);
 }
 
-std::string fixed(double value, int decimals) { return cat(std::fixed, std::setprecision(decimals), value); }
+std::string fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }
 
-std::string significant(double value, int digits) { return cat(std::setprecision(digits), value); }
+std::string significant(double value, int digits) { return fmt::format("{:.{}g}", value, digits); }
 
 std::string format_bytes(double bytes) { return scaled(bytes, 1000, {" B", " kB", " MB", " GB", " TB", " PB"}); }
 
 std::string format_count(double count) { return scaled(count, 1000, {"", "k", "M", "B", "T", "P"}); }
 
 std::string format_seconds(double seconds) {
-  if (seconds >= 99.95) return cat(fixed(seconds, 0), " s");
-  if (seconds >= 0.9995) return cat(fixed(seconds, 1), " s");
-  return cat(significant(seconds * 1e3), " ms");
+  if (seconds >= 99.95) return fmt::format("{} s", fixed(seconds, 0));
+  if (seconds >= 0.9995) return fmt::format("{} s", fixed(seconds, 1));
+  return fmt::format("{} ms", significant(seconds * 1e3));
 }
 
-std::string format_percent(double share) { return cat(fixed(share * 100, 0), '%'); }
+std::string format_percent(double share) { return fmt::format("{}%", fixed(share * 100, 0)); }
 
 }  // namespace isograd

@@ -29,14 +29,14 @@ Range active_span(size_t count, Works works) {
 /// A worker that takes turns with others, as a pipeline stage does, is mostly at zero and still no idler.
 bool does_work(const std::vector<double>& busy, double least) { return quantile(busy, 0.75) >= least; }
 
-void report(Idleness& result, const std::string& state, const char* code, const std::string& said) {
+void report(Idleness& result, const std::string& state, Code code, const std::string& said) {
   std::vector<int> numbers;
   for (const Worker& worker : result.workers) {
     if (worker.state == state) numbers.push_back(worker.number);
   }
   if (!numbers.empty())
     result.findings.push_back(
-        {code, cat(numbered(result.noun, numbers), " of ", result.workers.size(), ' ', said), numbers});
+        finding_of({code, {}, numbers}, "{} of {} {}", numbered(result.noun, numbers), result.workers.size(), said));
 }
 
 /// By as much as a process's context takes.
@@ -173,24 +173,23 @@ Idleness judge_gpus(const Sample& before, const std::vector<Sample>& samples, co
     const Worker& worker = result.workers.emplace_back(describe_gpu(before.gpus.at(index), readings, index));
     if (worker.state == "unknown")
       result.no_verdict =
-          cat("GPU ", index, "'s utilisation is not known: ", readings.back()->missing.at("utilisation"));
+          fmt::format("GPU {}'s utilisation is not known: {}", index, readings.back()->missing.at("utilisation"));
   }
   mark_waiting(result.workers, before);
   report(
-      result, "idle", "idle-gpus",
+      result, "idle", Code::IdleGpus,
       "sat idle, with no process of the job on them. Check the job's number of processes, and its parallel degrees.");
-  report(result, "holding", "idle-memory",
+  report(result, "holding", Code::IdleMemory,
          "held the job's memory, but did no work. The job has processes there that get nothing to compute.");
   report(
-      result, "waiting", "waiting-gpus",
+      result, "waiting", Code::WaitingGpus,
       "read as fully busy, but drew little power. That is a kernel that waits, as in a collective whose peer is late.");
   for (const Worker& worker : result.workers) {
     if (worker.pids.size() < 2) continue;
-    result.findings.push_back(
-        {"shared-device",
-         cat(worker.pids.size(), " of the job's processes (", join(worker.pids), ") are on GPU ", worker.number,
-             ". Check that each chooses its device by its local rank, before its first CUDA call."),
-         {worker.number}});
+    result.findings.push_back(finding_of({Code::SharedDevice, {}, {worker.number}},
+                                         "{} of the job's processes ({}) are on GPU {}. Check that each chooses its "
+                                         "device by its local rank, before its first CUDA call.",
+                                         worker.pids.size(), join(worker.pids), worker.number));
   }
   return result;
 }
@@ -226,13 +225,12 @@ Idleness judge_processes(const std::vector<ProcessSample>& samples) {
   std::erase_if(result.workers, [&](const Worker& worker) {
     return result.noun != "rank" && worker.state == "idle" && worker.memory_bytes < largest / 4;
   });
-  report(result, "idle", "idle-processes", "held memory, but did no work.");
+  report(result, "idle", Code::IdleProcesses, "held memory, but did no work.");
   for (const auto& [cpu, numbers] : pinned) {
     if (numbers.size() > 1 && allowed_cpus(0).size() > 1)
-      result.findings.push_back(
-          {"shared-device",
-           cat(numbered(result.noun, numbers), " are all bound to CPU ", cpu, ". Check the launcher's binding."),
-           numbers});
+      result.findings.push_back(finding_of({Code::SharedDevice, {}, numbers},
+                                           "{} are all bound to CPU {}. Check the launcher's binding.",
+                                           numbered(result.noun, numbers), cpu));
   }
   return result;
 }

@@ -2,7 +2,7 @@
 
 #include "harness/telemetry/processes.hpp"
 #include "harness/telemetry/sample.hpp"
-#include "reports/result.hpp"
+#include "reports/model/result.hpp"
 
 // What `isograd watch` makes of its samples. A job's start and end are left out: only the samples from the first to
 // the last in which anything works are judged, and by their medians.
@@ -18,16 +18,7 @@ struct Worker {
   std::optional<double> memory_bytes = {};
   std::vector<int> pids = {};
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("number", self.number);
-    field("name", self.name);
-    field("state", self.state);
-    field("busy", self.busy);
-    field("watts", self.watts);
-    field("memory_bytes", self.memory_bytes);
-    field("pids", self.pids);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(number, name, state, busy, watts, memory_bytes, pids); }
 };
 
 struct Idleness {

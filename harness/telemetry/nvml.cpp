@@ -14,7 +14,8 @@ void* load() {
   constexpr const char* name = "libnvidia-ml.so.1";
   // A keeper on another host gets LD_LIBRARY_PATH only after the loader has read it.
   for (const std::string& folder : split(environment_variable("LD_LIBRARY_PATH").value_or(""), ':')) {
-    if (void* library = folder.starts_with('/') ? dlopen(cat(folder, '/', name).c_str(), RTLD_NOW) : nullptr)
+    if (void* library =
+            folder.starts_with('/') ? dlopen(fmt::format("{}/{}", folder, name).c_str(), RTLD_NOW) : nullptr)
       return library;
   }
   return dlopen(name, RTLD_NOW);
@@ -25,18 +26,18 @@ void* load() {
 template <class Function>
 Function* Nvml::symbol(const char* name) const {
   void* address = dlsym(library_, name);
-  if (address == nullptr) fail("NVML has no ", name);
+  if (address == nullptr) fail("NVML has no {}", name);
   return reinterpret_cast<Function*>(address);
 }
 
 template <class... Arguments>
 void Nvml::call(const char* name, Arguments... arguments) const {
   const int code = symbol<int(Arguments...)>(name)(arguments...);
-  if (code != 0) fail(name, " answers ", quote(symbol<const char*(int)>("nvmlErrorString")(code)));
+  if (code != 0) fail("{} answers {}", name, quote(symbol<const char*(int)>("nvmlErrorString")(code)));
 }
 
 Nvml::Nvml() : library_(load()) {
-  if (library_ == nullptr) fail("NVML cannot be loaded: ", dlerror());
+  if (library_ == nullptr) fail("NVML cannot be loaded: {}", dlerror());
   call("nvmlInit_v2");
   unsigned count = 0;
   call("nvmlDeviceGetCount_v2", &count);
@@ -55,7 +56,7 @@ Nvml::Nvml() : library_(load()) {
 
 const Nvml::Device& Nvml::find(const std::string& uuid) const {
   const auto found = std::ranges::find(devices_, uuid, &Device::uuid);
-  if (found == devices_.end()) fail("NVML does not know ", quote(uuid));
+  if (found == devices_.end()) fail("NVML does not know {}", quote(uuid));
   return *found;
 }
 

@@ -14,15 +14,15 @@
 
 namespace isograd {
 
-std::optional<ProcessState> process_state(pid_t pid) {
+std::optional<ProcessState> process_state(pid_t pid, bool with_zombies) {
   std::string line;
-  std::getline(std::ifstream(cat("/proc/", pid, "/stat")), line);
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), line);
   // The program's name, in brackets, may hold spaces.
   const size_t name_end = line.rfind(") ");
   if (name_end == std::string::npos) return std::nullopt;
   const size_t name_begin = line.find('(') + 1;
-  const std::vector<std::string> fields = split(line.substr(name_end + 2), ' ');
-  if (fields.size() < 22 || fields[0] == "Z") return std::nullopt;
+  const Strings fields = split(line.substr(name_end + 2), ' ');
+  if (fields.size() < 22 || (fields[0] == "Z" && !with_zombies)) return std::nullopt;
   const auto number = [&](size_t index) { return static_cast<double>(parse_integer(fields[index]).value_or(0)); };
   return ProcessState{pid,
                       static_cast<pid_t>(number(1)),
@@ -32,12 +32,12 @@ std::optional<ProcessState> process_state(pid_t pid) {
                       number(21) * static_cast<double>(sysconf(_SC_PAGE_SIZE))};
 }
 
-std::vector<ProcessState> descendants_of(pid_t ancestor) {
+std::vector<ProcessState> descendants_of(pid_t ancestor, bool with_zombies) {
   std::multimap<pid_t, ProcessState> children;
   std::error_code error;
   for (fs::directory_iterator entry("/proc", error), end; entry != end && !error; entry.increment(error)) {
     const std::optional<int64_t> pid = parse_integer(entry->path().filename().string());
-    if (const auto state = pid ? process_state(static_cast<pid_t>(*pid)) : std::nullopt)
+    if (const auto state = pid ? process_state(static_cast<pid_t>(*pid), with_zombies) : std::nullopt)
       children.emplace(state->parent, *state);
   }
   std::vector<ProcessState> found;
@@ -50,7 +50,7 @@ std::vector<ProcessState> descendants_of(pid_t ancestor) {
 
 std::optional<int> launched_rank(pid_t pid) {
   std::map<std::string, std::string> variables;
-  std::ifstream file(cat("/proc/", pid, "/environ"));
+  std::ifstream file(fmt::format("/proc/{}/environ", pid));
   for (std::string entry; std::getline(file, entry, '\0');)
     variables[entry.substr(0, entry.find('='))] = entry.substr(entry.find('=') + 1);
   const std::optional<Launched> launched = launched_as(variables, /*torchrun_first=*/true);

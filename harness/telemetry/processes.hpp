@@ -17,10 +17,10 @@ struct ProcessState {
   double memory_bytes = 0;  ///< Resident.
 };
 
-/// Empty if there is no such process, or it has ended.
-std::optional<ProcessState> process_state(pid_t pid);
+/// Empty if there is no such process, or it has ended and zombies are not wanted.
+std::optional<ProcessState> process_state(pid_t pid, bool with_zombies = false);
 /// Each parent comes before its children.
-std::vector<ProcessState> descendants_of(pid_t ancestor);
+std::vector<ProcessState> descendants_of(pid_t ancestor, bool with_zombies = false);
 /// The rank that the innermost launcher gave a process, if any did.
 std::optional<int> launched_rank(pid_t pid);
 /// The CPUs that a process may run on; of this one for 0.

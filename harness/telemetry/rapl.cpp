@@ -10,7 +10,7 @@ namespace {
 int64_t read_number(const fs::path& path) {
   int64_t number = 0;
   if (!(std::ifstream(path) >> number))
-    fail("RAPL's ", path.filename().string(), " cannot be read; most kernels let only root");
+    fail("RAPL's {} cannot be read; most kernels let only root", path.filename().string());
   return number;
 }
 

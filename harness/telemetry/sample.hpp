@@ -8,11 +8,7 @@ struct GpuProcess {
   int pid = 0;
   std::optional<int64_t> memory_bytes;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("pid", self.pid);
-    field("memory_bytes", self.memory_bytes);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(pid, memory_bytes); }
 };
 
 /// Any query can be refused, and then has its reason in `missing`.
@@ -27,17 +23,9 @@ struct GpuReading {
   std::vector<GpuProcess> processes;
   std::map<std::string, std::string> missing;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("uuid", self.uuid);
-    field("utilisation", self.utilisation);
-    field("memory_bytes", self.memory_bytes);
-    field("watts", self.watts);
-    field("limit_watts", self.limit_watts);
-    field("joules", self.joules);
-    field("throttled", self.throttled);
-    field("processes", self.processes, may_be_absent);
-    field("missing", self.missing, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(uuid, utilisation, memory_bytes, watts, limit_watts, joules, throttled);
+    ISOGRAD_OPTIONAL_FIELDS(processes, missing);
   }
 };
 
@@ -49,13 +37,11 @@ struct Sample {
   std::map<std::string, std::string> missing;  ///< Why there are no "gpus", or no "cpu_joules".
   std::string host = {};
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("time", self.time);
-    field("gpus", self.gpus, may_be_absent);
-    field("cpu_joules", self.cpu_joules);
-    field("host", self.host, may_be_absent);
-    field("missing", self.missing, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(time);
+    ISOGRAD_OPTIONAL_FIELDS(gpus);
+    ISOGRAD_FIELDS(cpu_joules);
+    ISOGRAD_OPTIONAL_FIELDS(host, missing);
   }
 };
 
@@ -64,16 +50,13 @@ struct Telemetry {
   std::vector<Sample> samples;
   std::vector<int> pids;  ///< Of the ranks.
   /// The GPUs whose readings stand for those of ranks that name none, in turn.
-  std::vector<std::string> assumed_gpus;
+  Strings assumed_gpus;
   /// For each rank, what to add to its monotonic clock to get that of rank 0, by their wall clocks. Empty on one host.
   std::vector<double> clock_offsets = {};
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("samples", self.samples);
-    field("pids", self.pids, may_be_absent);
-    field("clock_offsets", self.clock_offsets, may_be_absent);
-    field("assumed_gpus", self.assumed_gpus, may_be_absent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(samples);
+    ISOGRAD_OPTIONAL_FIELDS(pids, clock_offsets, assumed_gpus);
   }
 };
 

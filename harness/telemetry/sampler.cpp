@@ -30,12 +30,12 @@ Sample Sampler::take() {
   return sample;
 }
 
-std::vector<std::string> assumed_gpus() {
+Strings assumed_gpus() {
   const std::string list = environment_variable("ISOGRAD_ASSUME_GPUS").value_or("");
-  return list.empty() ? std::vector<std::string>{} : split(list, ',');
+  return list.empty() ? Strings{} : split(list, ',');
 }
 
-std::vector<int> visible_gpus(const std::vector<std::string>& uuids) {
+std::vector<int> visible_gpus(const Strings& uuids) {
   std::vector<int> indices(uuids.size());
   std::iota(indices.begin(), indices.end(), 0);
   const std::optional<std::string> list = environment_variable("CUDA_VISIBLE_DEVICES");
@@ -47,7 +47,7 @@ std::vector<int> visible_gpus(const std::vector<std::string>& uuids) {
              (trim(word).starts_with("GPU-") && uuids[index].starts_with(trim(word)));
     });
     if (named == indices.end()) break;
-    if (std::ranges::count(visible, *named) == 0) visible.push_back(*named);
+    if (!contains(visible, *named)) visible.push_back(*named);
   }
   return visible;
 }

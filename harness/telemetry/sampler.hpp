@@ -21,9 +21,9 @@ class Sampler {
 };
 
 /// From ISOGRAD_ASSUME_GPUS, which lets CPU ranks exercise the telemetry and the power sweep.
-std::vector<std::string> assumed_gpus();
+Strings assumed_gpus();
 
 /// As CUDA reads CUDA_VISIBLE_DEVICES: indices or the starts of UUIDs, up to the first entry that is neither.
-std::vector<int> visible_gpus(const std::vector<std::string>& uuids);
+std::vector<int> visible_gpus(const Strings& uuids);
 
 }  // namespace isograd

@@ -11,11 +11,11 @@ std::string short_name(const fs::path& path) {
 
 template <class T>
 T read(const fs::path& path) {
-  if (!fs::exists(path)) throw Damaged(cat(short_name(path), " is missing"));
+  if (!fs::exists(path)) throw Damaged("{} is missing", short_name(path));
   try {
     return decode<T>(Json::parse(read_file(path)));
   } catch (const Json::exception& error) {
-    throw Damaged(cat(short_name(path), " is malformed: ", printable(error.what())));
+    throw Damaged("{} is malformed: {}", short_name(path), printable(error.what()));
   }
 }
 
@@ -34,17 +34,17 @@ bool fits(const Piece& piece) {
 
 }  // namespace
 
-fs::path step_folder(const fs::path& trace, int step) { return trace / cat("step-", step); }
+fs::path step_folder(const fs::path& trace, int step) { return trace / fmt::format("step-{}", step); }
 
 fs::path rank_file(const fs::path& folder, int rank, const char* extension) {
-  return folder / cat("rank-", rank, extension);
+  return folder / fmt::format("rank-{}{}", rank, extension);
 }
 
 Header read_header(const fs::path& trace) {
   auto header = read<Header>(header_path(trace));
   if (header.format != Header().format || header.version < 1 || header.version > newest_version) {
-    throw Damaged(cat("trace.json has format ", quote(header.format), " version ", header.version,
-                      ", but this isograd reads \"", Header().format, "\" up to version ", newest_version));
+    throw Damaged(R"(trace.json has format {} version {}, but this isograd reads "{}" up to version {})",
+                  quote(header.format), header.version, Header().format, newest_version);
   }
   if (header.config.is_null() == !header.script) throw Damaged(R"(trace.json must have either "case" or "script")");
   return header;
@@ -53,10 +53,10 @@ Header read_header(const fs::path& trace) {
 Manifest read_manifest(const fs::path& folder, int rank) {
   const fs::path path = rank_file(folder, rank, ".json");
   auto manifest = read<Manifest>(path);
-  if (manifest.rank != rank) throw Damaged(cat(short_name(path), " says that it is rank ", manifest.rank));
+  if (manifest.rank != rank) throw Damaged("{} says that it is rank {}", short_name(path), manifest.rank);
   for (const Piece& piece : manifest.pieces) {
     if (!fits(piece))
-      throw Damaged(cat(short_name(path), " has a piece of ", quote(piece.name), " that lies outside its tensor"));
+      throw Damaged("{} has a piece of {} that lies outside its tensor", short_name(path), quote(piece.name));
   }
   return manifest;
 }

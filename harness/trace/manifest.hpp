@@ -17,7 +17,9 @@ constexpr int newest_version = 2;
 /// A trace that is incomplete or malformed.
 class Damaged : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  template <class... Values>
+  explicit Damaged(fmt::format_string<Values...> message, Values&&... values)
+      : std::runtime_error(fmt::format(message, std::forward<Values>(values)...)) {}
 };
 
 /// trace.json.
@@ -32,15 +34,11 @@ struct Header {
 
   bool goes_by_cpu_time() const { return shares_cores && device == "cpu"; }
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("format", self.format);
-    field("version", self.version);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(format, version);
     field("case", self.config, may_be_absent);
-    field("script", self.script);
-    field("device", self.device, may_be_absent);
-    field("shares_devices", self.shares_devices, may_be_absent);
-    field("shares_cores", self.shares_cores, may_be_absent);
+    ISOGRAD_FIELDS(script);
+    ISOGRAD_OPTIONAL_FIELDS(device, shares_devices, shares_cores);
   }
 };
 
@@ -61,11 +59,7 @@ struct Sketched {
   double squares = 0;  ///< Summed in fp64.
   double norm = 0;     ///< What PyTorch's norm() makes of it in fp32.
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("squares", self.squares);
-    field("norm", self.norm);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(squares, norm); }
 };
 
 struct Piece {
@@ -78,16 +72,12 @@ struct Piece {
 
   std::string key() const { return kind + "/" + name; }
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("kind", self.kind);
-    field("name", self.name);
-    field("shape", self.shape);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(kind, name, shape);
     field("offset", self.region.offset);
     field("extent", self.region.extent);
     field("range", self.region.range);
-    field("crc32", self.crc32);
-    field("sketched", self.sketched);
+    ISOGRAD_FIELDS(crc32, sketched);
   }
 };
 
@@ -104,14 +94,8 @@ struct Timing {
   /// Where ranks share cores, the clock also counts the others' turns, and only CPU time will do.
   double work_seconds(bool by_cpu_time) const { return by_cpu_time ? cpu_seconds : compute_seconds(); }
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("step_seconds", self.step_seconds);
-    field("wait_seconds", self.wait_seconds);
-    field("cpu_seconds", self.cpu_seconds);
-    field("bubble_seconds", self.bubble_seconds);
-    field("started_at", self.started_at);
-    field("queued_seconds", self.queued_seconds);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(step_seconds, wait_seconds, cpu_seconds, bubble_seconds, started_at, queued_seconds);
   }
 };
 
@@ -123,14 +107,8 @@ struct Memory {
   int64_t optimizer_bytes = 0;
   std::optional<int64_t> reserved_bytes = {};  ///< The most that a caching allocator held.
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("live_bytes", self.live_bytes);
-    field("peak_bytes", self.peak_bytes);
-    field("parameter_bytes", self.parameter_bytes);
-    field("gradient_bytes", self.gradient_bytes);
-    field("optimizer_bytes", self.optimizer_bytes);
-    field("reserved_bytes", self.reserved_bytes);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(live_bytes, peak_bytes, parameter_bytes, gradient_bytes, optimizer_bytes, reserved_bytes);
   }
 };
 
@@ -139,21 +117,17 @@ struct Traffic {
   std::map<std::string, std::vector<int>> groups;
   double bytes_sent = 0;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("payloads", self.payloads);
-    field("groups", self.groups, may_be_absent);
-    field("bytes_sent", self.bytes_sent);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(payloads);
+    ISOGRAD_OPTIONAL_FIELDS(groups);
+    ISOGRAD_FIELDS(bytes_sent);
   }
 };
 
 struct Clipping {
   double norm = 0;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("norm", self.norm);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(norm); }
 };
 
 /// What one rank did in one step. The manifest after the last step has parameters and nothing else.
@@ -176,24 +150,12 @@ struct Manifest {
   std::optional<Json> script;
   std::vector<Piece> pieces;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("rank", self.rank);
-    field("step", self.step);
-    field("host", self.host, may_be_absent);
-    field("device", self.device, may_be_absent);
-    field("device_uuid", self.device_uuid);
-    field("loss_sum", self.loss_sum);
-    field("loss_tokens", self.loss_tokens);
-    field("tokens", self.tokens);
-    field("rows", self.rows, may_be_absent);
-    field("clipping", self.clipping);
-    field("lr", self.lr);
-    field("timing", self.timing);
-    field("memory", self.memory);
-    field("traffic", self.traffic);
-    field("script", self.script);
-    field("pieces", self.pieces);
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_FIELDS(rank, step);
+    ISOGRAD_OPTIONAL_FIELDS(host, device);
+    ISOGRAD_FIELDS(device_uuid, loss_sum, loss_tokens, tokens);
+    ISOGRAD_OPTIONAL_FIELDS(rows);
+    ISOGRAD_FIELDS(clipping, lr, timing, memory, traffic, script, pieces);
   }
 };
 
@@ -202,11 +164,7 @@ struct TimedPass {
   std::vector<Manifest> steps;  ///< Warm-up steps first.
   std::optional<double> gpu_utilisation;
 
-  template <class Self, class Field>
-  static void fields(Self& self, Field& field) {
-    field("steps", self.steps);
-    field("gpu_utilisation", self.gpu_utilisation);
-  }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(steps, gpu_utilisation); }
 };
 
 inline fs::path header_path(const fs::path& trace) { return trace / "trace.json"; }

@@ -134,11 +134,11 @@ PieceReader::PieceReader(const fs::path& folder, int ranks) {
 }
 
 void PieceReader::index(const Manifest& manifest, const Piece& piece) {
-  const auto damaged = [&](const auto&... what) {
-    return Damaged(cat("rank ", manifest.rank, "'s ", printable(piece.key()), what...));
+  const auto damaged = [&](const char* what) {
+    return Damaged("rank {}'s {}{}", manifest.rank, printable(piece.key()), what);
   };
   Entry& entry = entries_.try_emplace(piece.key(), Entry{piece.shape, {}}).first->second;
-  if (entry.shape != piece.shape) throw ShapesDiffer(damaged(" has another shape than an earlier rank's").what());
+  if (entry.shape != piece.shape) throw ShapesDiffer("{}", damaged(" has another shape than an earlier rank's").what());
   if (piece.sketched && (!piece.crc32 || piece.kind != gradient_kind || piece.shape.size() != 2))
     throw damaged(" is sketched, which only a matrix's gradient with a crc32 can be");
   if (!piece.crc32) {
@@ -155,10 +155,11 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
 
 void PieceReader::require_form(const std::string& key, const Part& part, at::ScalarType dtype, Form form) const {
   if (form == Form::Values && first_with_values(part) == nullptr)
-    throw Damaged(cat("a part of ", key, " has digests, but no rank wrote its values"));
+    throw Damaged("a part of {} has digests, but no rank wrote its values", key);
   for (const Part::Holder& holder : part.holders) {
     const at::ScalarType stored = holder.crc32 ? dtype : files_.at(holder.rank).find(key)->dtype;
-    if (stored != dtype) throw Damaged(cat("rank ", holder.rank, "'s ", key, " is ", stored, ", not ", dtype));
+    if (stored != dtype)
+      throw Damaged("rank {}'s {} is {}, not {}", holder.rank, key, at::toString(stored), at::toString(dtype));
   }
   if (form != Form::Sketch) return;
   const SafetensorsFile& file = files_.at(part.sketcher().rank);
@@ -166,38 +167,38 @@ void PieceReader::require_form(const std::string& key, const Part& part, at::Sca
   const SafetensorsFile::Entry* sample = file.find(beside("sample", key));
   if (sketch == nullptr || sketch->dtype != at::kDouble || sketch->shape != Shape{sketch_size, sketch_size} ||
       sample == nullptr || sample->dtype != dtype) {
-    throw Damaged(cat("rank ", part.sketcher().rank, "'s ", key, " needs a sketch in F64 of [", sketch_size, ", ",
-                      sketch_size, "], and a sample in ", dtype));
+    throw Damaged("rank {}'s {} needs a sketch in F64 of [{}, {}], and a sample in {}", part.sketcher().rank, key,
+                  sketch_size, sketch_size, at::toString(dtype));
   }
 }
 
 void PieceReader::require_whole(const std::string& key, const Shape& shape, at::ScalarType dtype, Form form) const {
   const auto entry = entries_.find(key);
-  if (entry == entries_.end()) throw Damaged(cat("no rank has ", key));
+  if (entry == entries_.end()) throw Damaged("no rank has {}", key);
   if (entry->second.shape != shape) {
-    throw Damaged(cat(key, " has the shape [", join(entry->second.shape), "], not [", join(shape), "]"));
+    throw Damaged("{} has the shape [{}], not [{}]", key, join(entry->second.shape), join(shape));
   }
   std::vector<Range> runs;
   for (const Part& part : entry->second.parts) {
     require_form(key, part, dtype, form);
-    std::ranges::copy(runs_of(part.region, shape), std::back_inserter(runs));
+    append(runs, runs_of(part.region, shape));
   }
   std::ranges::sort(runs, {}, &Range::begin);
   int64_t covered = 0;
   int64_t reached = 0;
   for (const Range& run : runs) {
     if (form == Form::Sketch && run.begin < reached)
-      throw Damaged(cat("the pieces of ", key, " overlap, so their sketches do not add up"));
+      throw Damaged("the pieces of {} overlap, so their sketches do not add up", key);
     covered += run.overlap({reached, elements(shape)}).size();
     reached = std::max(reached, run.end);
   }
   if (covered < elements(shape))
-    throw Damaged(cat("the pieces of ", key, " cover ", covered, " of its ", elements(shape), " elements"));
+    throw Damaged("the pieces of {} cover {} of its {} elements", key, covered, elements(shape));
 }
 
 at::Tensor PieceReader::values(const std::string& key, const Part& part, const Region& clipped) const {
   const Part::Holder* holder = first_with_values(part);
-  if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
+  if (holder == nullptr) throw Damaged("no rank wrote the values of a part of {}", key);
   const Part::Holder& first = part.holders.front();
   // Copies may differ, and any rank may be the one that wrote the first holder's.
   for (const Part::Holder& other : part.holders) {
@@ -217,7 +218,7 @@ uint32_t PieceReader::digest_of(const std::string& key, const Part::Holder& hold
 
 at::ScalarType PieceReader::dtype(const std::string& key) const {
   const Part::Holder* holder = first_with_values(entries_.at(key).parts.front());
-  if (holder == nullptr) throw Damaged(cat("no rank wrote the values of a part of ", key));
+  if (holder == nullptr) throw Damaged("no rank wrote the values of a part of {}", key);
   return files_.at(holder->rank).find(key)->dtype;
 }
 
@@ -272,8 +273,8 @@ at::Tensor PieceReader::sample(const std::string& key, const Sketcher& sketcher)
     const at::Tensor stretches = sketcher.sample(part.region).stretches;
     const at::Tensor own = files_.at(part.sketcher().rank).read(beside("sample", key)).flatten();
     if (own.numel() != stretches.numel()) {
-      throw Damaged(cat("rank ", part.sketcher().rank, "'s sample of ", key, " has ", own.numel(), " values, not ",
-                        stretches.numel()));
+      throw Damaged("rank {}'s sample of {} has {} values, not {}", part.sketcher().rank, key, own.numel(),
+                    stretches.numel());
     }
     all.index_copy_(0, stretches, own.to(at::kDouble));
   }

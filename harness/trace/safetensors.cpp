@@ -35,7 +35,7 @@ void write_safetensors(const fs::path& path, const NamedTensors& blanks,
   size_t offset = 0;
   for (const auto& [name, tensor] : blanks) {
     const auto* dtype = std::ranges::find(dtypes, tensor.scalar_type(), &Dtype::type);
-    if (dtype == dtypes.end()) fail("cannot write ", name, " as ", tensor.scalar_type());
+    if (dtype == dtypes.end()) fail("cannot write {} as {}", name, at::toString(tensor.scalar_type()));
     const size_t end = offset + tensor.nbytes();
     header[name] = {{"dtype", dtype->name}, {"shape", tensor.sizes().vec()}, {"data_offsets", {offset, end}}};
     offset = end;
@@ -56,12 +56,12 @@ SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)) {
   try {
     for (const auto& [name, entry] : read_safetensors_header(path_)) {
       const auto* dtype = std::ranges::find(dtypes, entry.dtype, &Dtype::name);
-      if (dtype == dtypes.end()) fail(quote(name), " has the unsupported dtype ", quote(entry.dtype));
+      if (dtype == dtypes.end()) fail("{} has the unsupported dtype {}", quote(name), quote(entry.dtype));
       entries_.emplace(name, Entry{dtype->type, entry.shape, entry.bytes});
     }
   } catch (const std::exception& error) {
-    throw Damaged(cat(printable((path_.parent_path().filename() / path_.filename()).string()),
-                      " cannot be read: ", printable(error.what())));
+    throw Damaged("{} cannot be read: {}", printable((path_.parent_path().filename() / path_.filename()).string()),
+                  printable(error.what()));
   }
 }
 
@@ -72,7 +72,7 @@ const SafetensorsFile::Entry* SafetensorsFile::find(const std::string& name) con
 
 const SafetensorsFile::Entry& SafetensorsFile::require(const std::string& name) const {
   const Entry* entry = find(name);
-  if (entry == nullptr) throw Damaged(cat(printable(path_.filename().string()), " has no tensor ", quote(name)));
+  if (entry == nullptr) throw Damaged("{} has no tensor {}", printable(path_.filename().string()), quote(name));
   return *entry;
 }
 

@@ -5,7 +5,7 @@
 #include "harness/faults/faults.hpp"
 #include "harness/measure/stopwatch.hpp"
 #include "harness/plan/mesh.hpp"
-#include "reports/bench_result.hpp"
+#include "reports/model/bench_result.hpp"
 
 namespace isograd {
 namespace {
@@ -87,8 +87,7 @@ double agree(Communicator& host, double seconds, bool right, CollectiveResult& r
   const at::Tensor all = at::empty({host.size(), 2}, at::kDouble);
   host.all_gather(all, at::tensor({seconds, right ? 0.0 : 1.0}, at::kDouble))->wait();
   for (int rank = 0; rank < host.size(); ++rank) {
-    if (all[rank][1].item<double>() != 0 && std::ranges::count(row.wrong_ranks, rank) == 0)
-      row.wrong_ranks.push_back(rank);
+    if (all[rank][1].item<double>() != 0 && !contains(row.wrong_ranks, rank)) row.wrong_ranks.push_back(rank);
   }
   return all.select(1, 0).max().item<double>();
 }
@@ -117,8 +116,7 @@ CaseEnding benchmark_collectives(const Case& c, const CommunicatorPtr& world, Co
   const Shape sizes =
       device.is_cpu() ? Shape{1 << 12, 1 << 16, 1 << 20, 1 << 24} : Shape{1 << 12, 1 << 16, 1 << 20, 1 << 24, 1 << 28};
   std::deque<CollectiveResult> rows;
-  for (const Axis axis : all_axes) {
-    if (mesh.size(axis) == 1) continue;
+  for (const Axis axis : mesh.axes()) {
     const Group members = mesh.group(world->rank(), {axis});
     const CommunicatorPtr group = carrier->subgroup(members.name, members.ranks);
     for (const Operation operation :
@@ -135,7 +133,7 @@ CaseEnding benchmark_collectives(const Case& c, const CommunicatorPtr& world, Co
                                                {}});
         row.bus_bytes_per_second = static_cast<double>(row.bytes) * bus_factor(operation, row.ranks);
         // The library would choose a count of its own on each rank, and they would then wait for each other for ever.
-        benchmark::RegisterBenchmark(cat(row.axis, '/', row.operation, '/', row.bytes).c_str(),
+        benchmark::RegisterBenchmark(fmt::format("{}/{}/{}", row.axis, row.operation, row.bytes).c_str(),
                                      [=, &host, &row](benchmark::State& state) {
                                        measure(state, Trial(*group, operation, elements, device), host, device, row);
                                      })

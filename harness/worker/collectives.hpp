@@ -1,8 +1,8 @@
 #pragma once
 
 #include "harness/comm/communicator.hpp"
-#include "harness/plan/case.hpp"
 #include "harness/protocol/job.hpp"
+#include "harness/spec/case.hpp"
 
 namespace isograd {
 

@@ -3,8 +3,8 @@
 #include <iostream>
 #include <ranges>
 
-#include "harness/plan/case.hpp"
 #include "harness/plan/rank_plan.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
 #include "harness/trace/manifest.hpp"
@@ -60,16 +60,8 @@ Json describe_optimizer(const OptimizerSettings& settings, int steps) {
 
 Json describe_layout(const Workload& workload, const Architecture& model, const Layout& layout) {
   const Mesh mesh(layout);
-  std::vector<int> ranks = {0};
-  for (const Axis axis : all_axes) {
-    std::vector<int> wider;
-    for (const int rank : ranks) {
-      for (int position = 0; position < mesh.size(axis); ++position) wider.push_back(mesh.moved(rank, axis, position));
-    }
-    ranks = std::move(wider);
-  }
   const auto prefixes = [&](const auto& segments) {
-    std::vector<std::string> names;
+    Strings names;
     for (const int64_t segment : segments) names.push_back(model.segments[segment].prefix);
     return names;
   };
@@ -88,19 +80,18 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
     for (int pass = 0; pass < layout.passes(); ++pass)
       passes.push_back(encode(Range{0, workload.batch}.part(replica, layout.dp()).part(pass, layout.passes())));
   }
-  return {{"pp", layout.pp},
-          {"dp_replicate", layout.replicate},
-          {"dp_shard", layout.shard},
-          {"tp", layout.tp},
-          {"zero", layout.zero},
-          {"sp", layout.sp},
-          {"recompute", layout.recompute},
-          {"schedule", schedule_name(layout.schedule)},
-          {"microbatches", layout.microbatches},
-          {"ranks", ranks},
-          {"chunks", chunks},
-          {"units", units},
-          {"rows", rows}};
+  Json described;
+  for (const AxisSpec& spec : axis_table()) described[spec.name] = layout.degree(spec.axis);
+  described.update({{"zero", layout.zero},
+                    {"sp", layout.sp},
+                    {"recompute", layout.recompute},
+                    {"schedule", schedule_name(layout.schedule)},
+                    {"microbatches", layout.microbatches},
+                    {"ranks", mesh.grid(0, mesh.axes())},
+                    {"chunks", chunks},
+                    {"units", units},
+                    {"rows", rows}});
+  return described;
 }
 
 void export_batch(const Workload& workload, const Architecture& model, int step, const fs::path& path) {
@@ -127,18 +118,14 @@ void export_batch(const Workload& workload, const Architecture& model, int step,
 void export_weights(const Workload& workload, const Architecture& model, const fs::path& folder) {
   const auto bytes = static_cast<double>(model.parameter_count() * sizeof(float));
   if (const auto free = static_cast<double>(fs::space(folder).available); bytes > free)
-    fail("the weights take ", format_bytes(bytes), ", but only ", format_bytes(free),
-         " are free; choose another --out");
+    fail("the weights take {}, but only {} are free; choose another --out", format_bytes(bytes), format_bytes(free));
   trace::NamedTensors blanks;
   for (const ParameterSpec& spec : model.parameters)
     blanks.emplace_back(spec.name, at::empty(spec.shape, at::dtype(at::kFloat).device(at::kMeta)));
   double written = 0;
-  double said_at = seconds_now();
+  Throttle progress(5);
   trace::write_safetensors(folder / "weights.safetensors", blanks, [&](size_t index) {
-    if (seconds_now() > said_at + 5) {
-      std::cerr << "weights: " << format_bytes(written) << " of " << format_bytes(bytes) << '\n';
-      said_at = seconds_now();
-    }
+    if (progress.is_due()) std::cerr << "weights: " << format_bytes(written) << " of " << format_bytes(bytes) << '\n';
     const ParameterSpec& spec = model.parameters[index];
     written += static_cast<double>(blanks[index].second.nbytes());
     return reference::initial_values(workload, spec, Box::whole(spec.shape), {0, elements(spec.shape)});
@@ -151,7 +138,7 @@ void export_inputs(const Case& c, const Architecture& model, const fs::path& fol
   constexpr int most_timed_batches = 8;
   const int batches = std::max(c.steps, std::min(timed, most_timed_batches));
   for (int step = 0; step < batches; ++step)
-    export_batch(c.workload, model, step, folder / cat("batch-", step, ".safetensors"));
+    export_batch(c.workload, model, step, folder / fmt::format("batch-{}.safetensors", step));
   write_json(folder / "inputs.json",
              {{"case", subject_config(c)},
               {"batches", batches},
@@ -179,12 +166,12 @@ const char* export_case(const Case& c, const Architecture& model, const Json& re
 at::Tensor requested_block(const Workload& workload, const Architecture& model, const Json& request) {
   const auto name = request.at("parameter").get<std::string>();
   const auto spec = std::ranges::find(model.parameters, name, &ParameterSpec::name);
-  if (spec == model.parameters.end()) fail("the model has no parameter ", quote(name));
+  if (spec == model.parameters.end()) fail("the model has no parameter {}", quote(name));
   const Box box{request.at("offset").get<Shape>(), request.at("extent").get<Shape>()};
   bool fits = box.offset.size() == spec->shape.size() && box.extent.size() == spec->shape.size();
   for (size_t dim = 0; fits && dim < spec->shape.size(); ++dim)
     fits = box.offset[dim] >= 0 && box.extent[dim] > 0 && box.extent[dim] <= spec->shape[dim] - box.offset[dim];
-  if (!fits) fail(name, " has no block of [", join(box.extent), "] at [", join(box.offset), "]");
+  if (!fits) fail("{} has no block of [{}] at [{}]", name, join(box.extent), join(box.offset));
   return reference::initial_values(workload, *spec, box, {0, elements(box.extent)}).contiguous();
 }
 

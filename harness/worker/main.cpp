@@ -41,14 +41,15 @@ void work(const LaunchFolder& launch) {
   const MappedRecord record(environment_variable(record_variable).value_or(""), MappedRecord::Mode::Open);
   const MpiSession session;
   if (session.world()->size() != job.world_size || session.world()->rank() != rank) {
-    fail("the launcher started rank ", rank, " of ", job.world_size, ", but MPI says rank ", session.world()->rank(),
-         " of ", session.world()->size(), "; the launcher probably belongs to another MPI than ",
-         MpiSession::library_version());
+    fail(
+        "the launcher started rank {} of {}, but MPI says rank {} of {}; the launcher probably belongs to another MPI "
+        "than {}",
+        rank, job.world_size, session.world()->rank(), session.world()->size(), MpiSession::library_version());
   }
   try {
     Rank(job, session, record.get()).run(launch);
   } catch (const std::system_error& error) {
-    record.get().disk_full = is_disk_full(error);
+    if (is_disk_full(error)) record.get().failure = FlightRecord::Failure::DiskFull;
     throw;
   }
 }

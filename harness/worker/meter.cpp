@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "harness/measure/memory.hpp"
+#include "harness/plan/rank_plan.hpp"
 #include "harness/support/hash.hpp"
 #include "harness/support/system.hpp"
 
@@ -96,9 +97,8 @@ int64_t Meter::issuing(const GroupLabel& group, const Call& call) {
 void Meter::awaiting(int64_t call) {
   // A stage that is done early waits for the others in the sums that span the pipeline.
   const RecordedCall* known = record_.call(call);
-  const std::string group = known != nullptr ? known->group_name.text() : "pp";
-  if (pipelined_ && (group == "pp" || group == "tied" || group == "norm") && !std::exchange(in_bubble_, true))
-    bubble_.start();
+  const std::string group = known != nullptr ? known->group_name.text() : spec_of(Axis::Pp).name;
+  if (pipelined_ && joins_stages(group) && !std::exchange(in_bubble_, true)) bubble_.start();
   if (slices_) {
     if (record_.activity == FlightRecord::Activity::Waiting) slices_->close(record_.awaited);
     slices_->open(wait_slice, compute_lane, in_bubble_ ? "bubble" : "wait for " + group);

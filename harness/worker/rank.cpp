@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "harness/comm/silent.hpp"
+#include "harness/comm/null.hpp"
 #include "harness/faults/faults.hpp"
 
 #include "harness/measure/memory.hpp"
@@ -23,16 +23,17 @@ std::string describe(const Instruction& instruction, const Architecture& model) 
   const Op op = instruction.op;
   const char* name = names.at(static_cast<size_t>(op));
   if (op == Op::Forward || op == Op::Backward || op == Op::Weights)
-    return cat(name, ' ', model.segments[instruction.target].prefix, ", pass ", instruction.pass);
-  return op == Op::Exchange ? name : cat(name, " unit ", instruction.target);
+    return fmt::format("{} {}, pass {}", name, model.segments[instruction.target].prefix, instruction.pass);
+  return op == Op::Exchange ? name : fmt::format("{} unit {}", name, instruction.target);
 }
 
 at::Device claim_device(const Placement& placement, int local_rank) {
   if (placement.device == "cpu") return at::kCPU;
   const GpuSupport support = probe_gpus();
-  if (support.gpus.empty()) fail("this rank has no GPU: ", support.why_none);
+  if (support.gpus.empty()) fail("this rank has no GPU: {}", support.why_none);
   if (at::Device(placement.device).type() != support.type)
-    fail("the case is placed on ", placement.device, ", but this rank's LibTorch has ", support.type);
+    fail("the case is placed on {}, but this rank's LibTorch has {}", placement.device,
+         c10::DeviceTypeName(support.type, /*lower_case=*/true));
   // A launcher that binds GPUs leaves each rank one. Ranks that end up on the same GPU are caught by its UUID.
   const at::Device device(support.type, static_cast<at::DeviceIndex>(local_rank % std::ssize(support.gpus)));
   at::globalContext().lazyInitDevice(support.type);
@@ -77,10 +78,10 @@ void Rank::run(const LaunchFolder& launch) {
 
 CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   reference::configure_kernels(/*deterministic=*/false);
-  if (item.duty == Duty::Peak) return {.result = measure_peak_flops(device_, c.workload.precision)};
-  if (item.duty == Duty::Collectives) return benchmark_collectives(c, world_, *session_.world(), device_);
+  if (item.mode == Mode::PeakFlops) return {.result = measure_peak_flops(device_, c.workload.precision)};
+  if (item.mode == Mode::Collectives) return benchmark_collectives(c, world_, *session_.world(), device_);
   double seconds = -seconds_now();
-  if (item.duty == Duty::Run) traced_pass(c, item.trace);
+  if (item.mode == Mode::TraceAndTime) traced_pass(c, item.trace);
   // What the timed pass reserves is then its own.
   if (!device_.is_cpu()) at::accelerator::emptyCache();
   barrier();
@@ -93,7 +94,7 @@ CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   }
   barrier();
   seconds -= seconds_now();
-  if (c.timed_steps > 0) timed_pass(c, item.trace, item.duty);
+  if (c.timed_steps > 0) timed_pass(c, item.trace, item.mode);
   // The judge's baseline needs the GPU's memory next.
   if (!device_.is_cpu()) at::accelerator::emptyCache();
   barrier();
@@ -107,12 +108,13 @@ void Rank::barrier() {
   record_.activity = FlightRecord::Activity::Computing;
 }
 
-std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault, Duty duty) {
+std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault, Mode mode) {
   if (rank_ >= layout.world_size()) return nullptr;
   EngineSetup setup{c.workload, plan_rank(c.workload, layout, make_schedule(layout), rank_), world_, device_};
-  setup.plain_kernels = c.plain_kernels;
-  if (duty == Duty::Silent) setup.world = logged(std::make_shared<SilentCommunicator>(rank_, world_->size()), meter_);
-  if (duty == Duty::Timeline) {
+  setup.plain_kernels = c.config.value("kernels", "") == "plain";
+  if (mode == Mode::TimeWithoutCommunication)
+    setup.world = logged(std::make_shared<NullCommunicator>(rank_, world_->size()), meter_);
+  if (mode == Mode::Timeline) {
     setup.on_instruction = [this, model = Architecture(c.workload.model)](const Instruction& next) {
       meter_.label(describe(next, model));
     };
@@ -163,14 +165,14 @@ void Rank::trace_steps(Engine& engine, const Case& c, Range steps, const fs::pat
   }
 }
 
-void Rank::timed_pass(const Case& c, const fs::path& trace, Duty duty) {
-  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject, duty);
+void Rank::timed_pass(const Case& c, const fs::path& trace, Mode mode) {
+  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject, mode);
   reference::configure_kernels(/*deterministic=*/false);
   barrier();
   if (!engine) return;
   trace::TimedPass pass;
   for (int step = 0; step < c.warmup_steps + c.timed_steps; ++step) {
-    if (duty == Duty::Timeline && step == c.warmup_steps) meter_.record_slices();
+    if (mode == Mode::Timeline && step == c.warmup_steps) meter_.record_slices();
     meter_.begin_step(step, /*timed=*/true);
     engine->compute_gradients(step);
     meter_.label("clip and update");
@@ -178,7 +180,7 @@ void Rank::timed_pass(const Case& c, const fs::path& trace, Duty duty) {
     pass.steps.push_back(end_step(*engine, step));
   }
   fs::create_directories(trace::timed_path(trace, rank_).parent_path());
-  if (duty == Duty::Timeline) write_json(slices_path(trace, rank_), encode(meter_.take_slices()));
+  if (mode == Mode::Timeline) write_json(slices_path(trace, rank_), encode(meter_.take_slices()));
   write_json(trace::timed_path(trace, rank_), encode(pass));
 }
 

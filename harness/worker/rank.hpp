@@ -3,8 +3,8 @@
 #include "harness/comm/gpu.hpp"
 #include "harness/comm/mpi/session.hpp"
 #include "harness/parallel/engine.hpp"
-#include "harness/plan/case.hpp"
 #include "harness/protocol/job.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/worker/meter.hpp"
 
 namespace isograd {
@@ -20,11 +20,11 @@ class Rank {
   void traced_pass(const Case& c, const fs::path& trace);
   void trace_steps(Engine& engine, const Case& c, Range steps, const fs::path& trace);
   CaseEnding perform(const Case& c, const JobCase& item);
-  void timed_pass(const Case& c, const fs::path& trace, Duty duty);
+  void timed_pass(const Case& c, const fs::path& trace, Mode mode);
 
   /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does.
   std::unique_ptr<Engine> make_engine(const Case& c, const Layout& layout, const std::string& fault,
-                                      Duty duty = Duty::Run);
+                                      Mode mode = Mode::TraceAndTime);
   trace::Manifest blank_manifest(int step) const;
   trace::Manifest end_step(Engine& engine, int step);
   void barrier();

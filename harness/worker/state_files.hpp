@@ -1,7 +1,7 @@
 #pragma once
 
 #include "harness/parallel/engine.hpp"
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/trace/pieces.hpp"
 
 // An engine's shards as pieces in a folder: for traces, and for checkpoints.

@@ -6,8 +6,8 @@
 #include "harness/bench/perfetto.hpp"
 #include "harness/bench/power_choice.hpp"
 #include "harness/bench/summary.hpp"
-#include "harness/launch/runner.hpp"
 #include "harness/telemetry/rapl.hpp"
+#include "harness/workflow/conformance.hpp"
 
 namespace isograd {
 namespace {
@@ -77,9 +77,9 @@ TEST(Perfetto, NestsWorkAndGivesOverlappingCallsTheirOwnThreads) {
   for (const Json& event : timeline["traceEvents"]) {
     if (event["ph"] == "X") threads[event["name"].get<std::string>()] = event["tid"].get<int>();
   }
-  EXPECT_EQ(threads["wait"], threads["forward"]);
-  EXPECT_NE(threads["a"], threads["b"]);
-  EXPECT_EQ(threads["a"], threads["c"]);
+  EXPECT_EQ(threads.at("wait"), threads.at("forward"));
+  EXPECT_NE(threads.at("a"), threads.at("b"));
+  EXPECT_EQ(threads.at("a"), threads.at("c"));
 }
 
 TEST(Rapl, CountsPackagesOnceAndAcrossAWrap) {

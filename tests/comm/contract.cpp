@@ -1,6 +1,6 @@
 #include "tests/comm/contract.hpp"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "harness/support/text.hpp"
 
@@ -61,7 +61,7 @@ void expect_calls(Communicator& group, at::Device device) {
   for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kBFloat16}) {
     const at::TensorOptions options = at::dtype(dtype).device(device);
     for (const int64_t count : {0, 1, 37, 40000}) {
-      SCOPED_TRACE(cat(count, " of ", dtype, " on rank ", group.rank(), " of ", group.size()));
+      SCOPED_TRACE(fmt::format("{} of {} on rank {} of {}", count, dtype, group.rank(), group.size()));
       expect_all_reduce(group, count, options);
       for (const bool in_place : {false, true}) expect_gather_and_scatter(group, count, options, in_place);
       if (group.size() > 1) expect_ring(group, count, options);
@@ -78,8 +78,11 @@ void expect_communicator_contract(Communicator& world, at::Device device) {
   const CommunicatorPtr half = world.subgroup("parity", alike);
   EXPECT_EQ(half->rank(), world.rank() / 2);
   expect_calls(*half, device);
-  EXPECT_THROW(world.all_gather(at::zeros({world.size() + 1}), at::zeros({2, 7})), std::runtime_error);
-  EXPECT_THROW(world.send(at::zeros({1}), world.rank()), std::runtime_error);
+  const auto throws = [](const char* text) {
+    return testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr(text));
+  };
+  EXPECT_THAT([&] { world.all_gather(at::zeros({world.size() + 1}), at::zeros({2, 7})); }, throws("got a shard of"));
+  EXPECT_THAT([&] { world.send(at::zeros({1}), world.rank()); }, throws("cannot exchange with"));
 }
 
 }  // namespace isograd

@@ -8,7 +8,7 @@
 
 #include "harness/comm/nccl/communicator.hpp"
 #include "harness/faults/faults.hpp"
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/trace/pieces.hpp"
 #include "reference/training.hpp"
 #include "tests/comm/contract.hpp"
@@ -165,6 +165,7 @@ void expect_one_devices_gradients(const Json& keys) {
     engine->compute_gradients(0);
     engine->update(0);
     engine->compute_gradients(1);
+    EXPECT_FALSE(engine->shards(StateKind::Gradient).empty());
     for (const Shard& shard : engine->shards(StateKind::Gradient)) {
       const at::Tensor wanted =
           trace::extract(alone.gradient(*shard.parameter), {shard.box.offset, shard.box.extent, shard.range});

@@ -24,7 +24,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   const isograd::fs::path corpus = isograd::environment_variable("FUZZ_CORPUS").value_or(".");
   int number = 0;
   for (const std::string& seed : target().seeds)
-    isograd::write_atomically(corpus / isograd::cat("seed-", ++number), seed);
+    isograd::write_atomically(corpus / fmt::format("seed-{}", ++number), seed);
   return 0;
 }
 

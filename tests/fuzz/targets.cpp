@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "harness/plan/suite.hpp"
+#include "harness/spec/suite.hpp"
 #include "harness/support/error.hpp"
 #include "harness/trace/pieces.hpp"
 
@@ -10,7 +10,7 @@ namespace isograd {
 namespace {
 
 void require_printable(const std::string& message) {
-  if (printable(message) != message) fail("a message could drive a terminal: ", printable(message));
+  if (printable(message) != message) fail("a message could drive a terminal: {}", printable(message));
 }
 
 bool layout(const std::string& input) {
@@ -33,7 +33,8 @@ bool suite(const std::string& input) {
     parsed = parse_suite("fuzz", input, Json::object());
   } catch (const UsageError& error) {
     require_printable(error.what());
-    if (!std::string_view(error.what()).starts_with("suite \"fuzz\": line ")) fail("no line is named: ", error.what());
+    if (!std::string_view(error.what()).starts_with("suite \"fuzz\": line "))
+      fail("no line is named: {}", error.what());
     return false;
   }
   // The ranks get a case as its config.
@@ -51,7 +52,7 @@ struct Folder {
     fs::remove_all(path, ignored);
   }
 
-  fs::path path = fs::temp_directory_path() / cat("isograd-fuzz-", getpid());
+  fs::path path = fs::temp_directory_path() / fmt::format("isograd-fuzz-{}", getpid());
 };
 
 void read_tensors(const fs::path& folder) {

@@ -104,9 +104,9 @@ TEST_F(Fused, ALoopThatSkipsARowIsNamed) {
     const bool bf16 = broken % 2 == 1;
     EXPECT_THAT(
         [&] { check_kernels(kernels, at::kCPU, bf16 ? at::kBFloat16 : at::kFloat); },
-        ThrowsMessage<std::runtime_error>(AllOf(
-            HasSubstr(cat("kernel ", names.at(broken / 2), " failed its check on cpu in ", bf16 ? "bf16" : "fp32")),
-            HasSubstr("kernels=plain"))));
+        ThrowsMessage<std::runtime_error>(AllOf(HasSubstr(fmt::format("kernel {} failed its check on cpu in {}",
+                                                                      names.at(broken / 2), bf16 ? "bf16" : "fp32")),
+                                                HasSubstr("kernels=plain"))));
   }
 }
 
@@ -146,7 +146,7 @@ class Spoilt : public Running {
 TEST_F(Fused, AnyOtherThatIsWrongOrCannotStartIsNamed) {
   for (const char* name : {"multiply", "rms_norm", "rms_norm_backward", "attention", "sum_of_squares", "swiglu"}) {
     EXPECT_THAT([&] { check_kernels(Spoilt(name), at::kCPU, at::kBFloat16); },
-                ThrowsMessage<std::runtime_error>(HasSubstr(cat("kernel ", name, " failed"))));
+                ThrowsMessage<std::runtime_error>(HasSubstr(fmt::format("kernel {} failed", name))));
   }
 }
 

@@ -25,7 +25,7 @@ TEST(Hosts, ListsRangesAndFilesGiveTheSameHosts) {
 TEST(Hosts, WhatIsNoHostIsRefused) {
   for (const char* given :
        {"-oProxyCommand=x", "a;b", "a:0", "a:x", "n[3-1]", "n[1", "no/such/file", " , ", "n[1-99999999999]"})
-    EXPECT_THAT(refusal([&] { parse_hosts(given); }), HasSubstr(cat("hosts \"", given, "\": ")));
+    EXPECT_THAT(refusal([&] { parse_hosts(given); }), HasSubstr(fmt::format(R"(hosts "{}": )", given)));
 }
 
 TEST(Hosts, SlotsAreFilledInOrderAndTheRestIsSpread) {
@@ -93,7 +93,7 @@ Machine two_hosts(int gpus_each) {
 }
 
 TEST(Machine, PlacesByEachHostsOwnDevices) {
-  const auto of = [](int ranks) { return resolve_case({{"layout", cat("ddp=", ranks)}}); };
+  const auto of = [](int ranks) { return resolve_case({{"layout", fmt::format("ddp={}", ranks)}}); };
   Machine machine = two_hosts(2);
   EXPECT_EQ(machine.place({}, of(4)).backend, "nccl");
   EXPECT_TRUE(machine.place({}, of(5)).shares_devices);

@@ -92,8 +92,9 @@ TEST(Network, ASitesOwnChoiceOfInterfacesStands) {
   const ScratchFolder bin(fs::temp_directory_path());
   const auto avoid = [&](const char* source) {
     write_atomically(bin.path() / "ompi_info",
-                     cat("#!/bin/sh\necho 'mca:btl:tcp:param:btl_tcp_if_include:source:", source,
-                         "'\necho mca:btl:tcp:param:btl_tcp_if_exclude:source:default\n"));
+                     fmt::format("#!/bin/sh\necho 'mca:btl:tcp:param:btl_tcp_if_include:source:{}'\necho "
+                                 "mca:btl:tcp:param:btl_tcp_if_exclude:source:default\n",
+                                 source));
     fs::permissions(bin.path() / "ompi_info", fs::perms::owner_all);
     return avoid_interfaces({"docker0"}, bin.path() / "mpiexec");
   };

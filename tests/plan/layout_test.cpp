@@ -83,7 +83,7 @@ TEST(Mesh, ShardsOfOneReplicaAreNeighbours) {
   const Mesh mesh(parse_layout("hsdp=2x3"));
   EXPECT_THAT(mesh.group(4, {Axis::Shard}).ranks, ElementsAre(3, 4, 5));
   EXPECT_THAT(mesh.group(4, {Axis::Replicate}).ranks, ElementsAre(1, 4));
-  EXPECT_EQ(mesh.dp_index(4), 4);
+  EXPECT_EQ(mesh.part(4, Splits::Rows), 4);
 }
 
 }  // namespace

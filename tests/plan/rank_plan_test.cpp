@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "harness/plan/case.hpp"
 #include "harness/plan/cost.hpp"
+#include "harness/spec/case.hpp"
 
 namespace isograd {
 namespace {
@@ -84,7 +84,7 @@ TEST(Cost, StateFollowsTheZeroPapersFormulas) {
   const auto parameters = static_cast<double>(parameter_count("llama-8b"));
   const std::vector<double> bytes_a_parameter = {16, 8 + 8 / 64.0, 4 + 12 / 64.0, 16 / 64.0};
   for (int zero = 0; zero < 4; ++zero) {
-    const Case c = case_of("llama-8b", cat("ddp=64,zero=", zero));
+    const Case c = case_of("llama-8b", fmt::format("ddp=64,zero={}", zero));
     const PredictedMemory memory = predict_memory(c.workload, plan_of(c));
     EXPECT_NEAR(static_cast<double>(memory.peak() - memory.transient) / parameters, bytes_a_parameter[zero], 1e-5);
   }

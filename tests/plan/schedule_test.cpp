@@ -12,7 +12,7 @@ namespace {
 
 Schedule schedule_of(const std::string& kind, int stages, int microbatches, int chunks = 1) {
   return make_schedule(
-      parse_layout(cat("pp=", stages, ",schedule=", kind, ",microbatches=", microbatches, ",chunks=", chunks)));
+      parse_layout(fmt::format("pp={},schedule={},microbatches={},chunks={}", stages, kind, microbatches, chunks)));
 }
 
 double bubble(const Schedule& schedule) {
@@ -40,7 +40,7 @@ TEST(Schedule, EveryKindRunsEachTaskOnceWithNoDeadlock) {
   for (const auto& [kind, chunks] : kinds) {
     for (int stages = 1; stages <= 8; ++stages) {
       for (int microbatches = 1; microbatches <= 18; ++microbatches) {
-        SCOPED_TRACE(cat(kind, " p=", stages, " m=", microbatches, " v=", chunks));
+        SCOPED_TRACE(fmt::format("{} p={} m={} v={}", kind, stages, microbatches, chunks));
         expect_sound(schedule_of(kind, stages, microbatches, chunks), microbatches);
       }
     }
@@ -50,7 +50,7 @@ TEST(Schedule, EveryKindRunsEachTaskOnceWithNoDeadlock) {
 TEST(Schedule, BubblesMatchTheClosedForms) {
   for (const int p : {2, 3, 4, 8}) {
     for (const int m : {p, 2 * p, 4 * p}) {
-      SCOPED_TRACE(cat("p=", p, " m=", m));
+      SCOPED_TRACE(fmt::format("p={} m={}", p, m));
       EXPECT_NEAR(bubble(schedule_of("gpipe", p, m)), (p - 1.0) / (m + p - 1), 1e-12);
       EXPECT_NEAR(bubble(schedule_of("1f1b", p, m)), (p - 1.0) / (m + p - 1), 1e-12);
       EXPECT_NEAR(bubble(schedule_of("interleaved", p, m, 2)), (p - 1.0) / (2 * m + p - 1), 1e-12);

@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "harness/plan/case.hpp"
 #include "harness/plan/cost.hpp"
+#include "harness/spec/case.hpp"
 #include "tests/support/refusal.hpp"
 
 namespace isograd {
@@ -46,12 +46,12 @@ TEST(Stages, NoCutHasACheaperDearestStageThanTheBalancedOne) {
     const bool attends = trial % 3 > 0;
     const int layers = up_to(6);
     const int pp = 1 + up_to(attends ? 2 * layers : layers);
-    const Case c =
-        resolve_case({{"model", attends ? "llama-tiny" : "mlp-tiny"},
-                      {"layers", layers},
-                      {"ffn", up_to(400)},
-                      {"vocab", 1 + up_to(trial % 2 == 0 ? 300 : 5000)},
-                      {"layout", cat("pp=", pp, ",stages=balanced,recompute=", trial % 5 == 0 ? "on" : "off")}});
+    const Case c = resolve_case(
+        {{"model", attends ? "llama-tiny" : "mlp-tiny"},
+         {"layers", layers},
+         {"ffn", up_to(400)},
+         {"vocab", 1 + up_to(trial % 2 == 0 ? 300 : 5000)},
+         {"layout", fmt::format("pp={},stages=balanced,recompute={}", pp, trial % 5 == 0 ? "on" : "off")}});
     const Architecture model(c.workload.model);
     std::vector<double> costs;
     for (int segment = 0; segment < std::ssize(model.segments); ++segment) {
@@ -74,9 +74,10 @@ TEST(Stages, NoCutHasACheaperDearestStageThanTheBalancedOne) {
 
 TEST(Stages, StayLevelWhenEachHasManySmallChunks) {
   for (int chunks = 2; chunks <= 8; ++chunks) {
-    const Case c = resolve_case({{"model", "llama-small"},
-                                 {"layers", 12},
-                                 {"layout", cat("pp=2,stages=balanced,schedule=interleaved,chunks=", chunks)}});
+    const Case c =
+        resolve_case({{"model", "llama-small"},
+                      {"layers", 12},
+                      {"layout", fmt::format("pp=2,stages=balanced,schedule=interleaved,chunks={}", chunks)}});
     const double gap = stage_flops_per_token(c.workload, c.layout, 0) - stage_flops_per_token(c.workload, c.layout, 1);
     EXPECT_LE(std::abs(gap), Architecture(c.workload.model).flops_per_token(2, c.workload.seq_len)) << chunks;
   }

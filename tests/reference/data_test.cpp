@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "reference/random.hpp"
 #include "reference/training.hpp"
 #include "reference/weights.hpp"
@@ -45,7 +45,7 @@ TEST(Data, AnyRowsAreThoseOfTheWholeBatchAndCountUnequalTokens) {
 }
 
 TEST(Data, TextRowsAreWindowsOfTheFilesBytes) {
-  const fs::path path = fs::path(testing::TempDir()) / cat("isograd-text-", getpid());
+  const fs::path path = fs::path(testing::TempDir()) / fmt::format("isograd-text-{}", getpid());
   const std::string text = "Any file will do: \xff\xfe, even with bytes that are no text.";
   write_atomically(path, text);
   const Batch batch = Dataset(resolve_case({{"data", path.string()}, {"seq_len", 8}}).workload).rows(0, {0, 16});

@@ -3,7 +3,7 @@
 
 #include <iostream>
 
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "harness/trace/safetensors.hpp"
 #include "reference/training.hpp"
 
@@ -16,16 +16,16 @@ void dump_run(const Case& c, const fs::path& path) {
   trace::NamedTensors out;
   for (int step = 0; step < c.steps; ++step) {
     const Batch batch = model.data.rows(step, {0, c.workload.batch});
-    out.emplace_back(cat(step, "/inputs"), batch.inputs);
-    out.emplace_back(cat(step, "/targets"), batch.targets);
-    out.emplace_back(cat(step, "/lr"), at::scalar_tensor(c.workload.optimizer.lr_at(step), at::kDouble));
+    out.emplace_back(fmt::format("{}/inputs", step), batch.inputs);
+    out.emplace_back(fmt::format("{}/targets", step), batch.targets);
+    out.emplace_back(fmt::format("{}/lr", step), at::scalar_tensor(c.workload.optimizer.lr_at(step), at::kDouble));
     for (const ParameterSpec& spec : model.architecture.parameters) {
-      out.emplace_back(cat(step, "/parameter/", spec.name),
+      out.emplace_back(fmt::format("{}/parameter/{}", step, spec.name),
                        training.parameters()(spec, {0, elements(spec.shape)}).to(model.master()).view(spec.shape));
     }
-    out.emplace_back(cat(step, "/losses"), training.step().of_tokens);
+    out.emplace_back(fmt::format("{}/losses", step), training.step().of_tokens);
     for (const ParameterSpec& spec : model.architecture.parameters)
-      out.emplace_back(cat(step, "/gradient/", spec.name), training.gradient(spec));
+      out.emplace_back(fmt::format("{}/gradient/{}", step, spec.name), training.gradient(spec));
   }
   trace::write_safetensors(path, out);
   std::cout << dump(c.config) << '\n';

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "harness/plan/case.hpp"
+#include "harness/spec/case.hpp"
 #include "reference/training.hpp"
 
 namespace isograd::reference {
@@ -79,8 +79,11 @@ TEST(Walk, Bf16MatricesAreThoseOfProductsAlone) {
   Walk actual(rounding, exact, 0);
   EXPECT_NE(actual.losses().mean(), Walk::losses_of(plain, exact, 0).mean());
   EXPECT_EQ(actual.losses().mean(), expected.losses().mean());
-  while (const std::optional<GradientBlock> block = expected.next())
+  int blocks = 0;
+  for (; const std::optional<GradientBlock> block = expected.next(); ++blocks)
     EXPECT_TRUE(block->values.equal(actual.next().value_or(GradientBlock{}).values)) << block->parameter->name;
+  EXPECT_GT(blocks, 0);
+  EXPECT_FALSE(actual.next());
 }
 
 TEST(Walk, Bf16MessagesRoundTheBaselineAndNotTheOracle) {

@@ -1,4 +1,4 @@
-#include "reports/noise.hpp"
+#include "reports/compare/noise.hpp"
 
 #include <gtest/gtest.h>
 

@@ -10,8 +10,8 @@ namespace {
 
 int count_of_elements(const at::Tensor& tensor) {
   if (tensor.numel() > std::numeric_limits<int>::max()) {
-    fail("MPI counts in int, and cannot carry ", tensor.numel(),
-         " elements in one call; use smaller units (wrap) or NCCL");
+    fail("MPI counts in int, and cannot carry {} elements in one call; use smaller units (wrap) or NCCL",
+         tensor.numel());
   }
   return static_cast<int>(tensor.numel());
 }
@@ -29,7 +29,7 @@ MPI_Datatype datatype(const at::Tensor& tensor) {
     case at::kBFloat16:  // Only ever moved: MPI has no such type, so sums go through fp32.
       return MPI_UINT16_T;
     default:
-      fail("the MPI backend does not carry ", tensor.scalar_type());
+      fail("the MPI backend does not carry {}", at::toString(tensor.scalar_type()));
   }
 }
 
@@ -40,7 +40,7 @@ void check_mpi(int code, const char* function) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  fail(function, " failed: ", text.data());
+  fail("{} failed: {}", function, text.data());
 }
 
 MpiQueue::MpiQueue(MPI_Comm comm) : comm_(comm) {

@@ -59,7 +59,7 @@ class MpiCommunicator : public Communicator {
     check_mpi(MPI_Comm_create_group(queue_.comm(), members, /*tag=*/1, &comm), "MPI_Comm_create_group");
     MPI_Group_free(&members);
     MPI_Group_free(&all);
-    if (comm == MPI_COMM_NULL) fail("rank ", rank(), " is not a member of the group ", name);
+    if (comm == MPI_COMM_NULL) fail("rank {} is not a member of the group {}", rank(), name);
     return known = std::make_shared<MpiCommunicator>(queues_, comm);
   }
 
@@ -113,7 +113,7 @@ std::string MpiSession::library_version() {
   check_mpi(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
   std::string line = split(split(text.data(), '\n').front(), ',').front();
   std::ranges::replace(line, '\t', ' ');
-  std::vector<std::string> words = split(line, ' ');
+  Strings words = split(line, ' ');
   std::erase_if(words, [](const std::string& word) { return word.empty() || word == "Version:"; });
   return join(words, " ");
 }

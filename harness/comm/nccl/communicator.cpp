@@ -13,7 +13,7 @@ namespace isograd {
 namespace {
 
 void check_nccl(ncclResult_t result, const char* function) {
-  if (result != ncclSuccess) fail(function, " failed: ", ncclGetErrorString(result), ". ", ncclGetLastError(nullptr));
+  if (result != ncclSuccess) fail("{} failed: {}. {}", function, ncclGetErrorString(result), ncclGetLastError(nullptr));
 }
 
 ncclDataType_t datatype(const at::Tensor& tensor) {
@@ -29,7 +29,7 @@ ncclDataType_t datatype(const at::Tensor& tensor) {
     case at::kByte:
       return ncclUint8;
     default:
-      fail("the NCCL backend does not carry ", tensor.scalar_type());
+      fail("the NCCL backend does not carry {}", at::toString(tensor.scalar_type()));
   }
 }
 
@@ -79,7 +79,7 @@ class Watchdog {
   /// While the lock is held, no communicator is aborted. Throws if they have been.
   std::unique_lock<std::mutex> healthy() {
     std::unique_lock lock(mutex_);
-    if (!error_.empty()) fail(error_);
+    if (!error_.empty()) fail("{}", error_);
     return lock;
   }
 
@@ -105,7 +105,7 @@ class Watchdog {
       ncclResult_t state = ncclSuccess;
       if (ncclCommGetAsyncError(comm, &state) != ncclSuccess) state = ncclInternalError;
       if (state != ncclSuccess && state != ncclInProgress)
-        error_ = cat("NCCL failed asynchronously: ", ncclGetErrorString(state));
+        error_ = fmt::format("NCCL failed asynchronously: {}", ncclGetErrorString(state));
     }
     if (error_.empty()) return;
     for (ncclComm_t comm : std::exchange(comms_, {})) ncclCommAbort(comm);
@@ -144,7 +144,7 @@ class NcclCommunicator : public GpuWorld {
     std::shared_ptr<NcclCommunicator>& known = subgroups_[{name, ranks}];
     if (known) return known;
     const auto place = std::ranges::find(ranks, rank_);
-    if (place == ranks.end()) fail("rank ", rank_, " is not a member of the group ", name);
+    if (place == ranks.end()) fail("rank {} is not a member of the group {}", rank_, name);
     std::vector<int> members(ranks.size());
     std::ranges::transform(ranks, members.begin(), [&](int rank) { return members_.at(rank); });
     known = std::make_shared<NcclCommunicator>(watchdog_, static_cast<int>(place - ranks.begin()), std::move(members));
@@ -166,7 +166,7 @@ class NcclCommunicator : public GpuWorld {
   }
 
   Handle issue(const Call& call) override {
-    if (comm_ == nullptr) fail(operation_name(call.operation), " was issued on a group that has been freed");
+    if (comm_ == nullptr) fail("{} was issued on a group that has been freed", operation_name(call.operation));
     const std::unique_lock lock = watchdog_->healthy();
     InFlight& in_flight = watchdog_->in_flight();
     in_flight.prune();
@@ -229,7 +229,7 @@ std::shared_ptr<GpuWorld> make_nccl_world(int rank, int size, NcclPlatform platf
   world->issue({Operation::AllReduce, sum, at::ones({1}, options)})->wait();
   const auto counted = sum.item<int64_t>();
   world->progress();
-  if (counted != size) fail("NCCL's first sum counted ", counted, " of ", count_of(size, "rank"));
+  if (counted != size) fail("NCCL's first sum counted {} of {}", counted, count_of(size, "rank"));
   return world;
 }
 

@@ -43,8 +43,8 @@ class CudaKernels : public LoopKernels {
     const c10::cuda::CUDAGuard guard(device);
     const cudaError_t status = cuda::launch(loop, c10::cuda::getCurrentCUDAStream().stream());
     if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion)
-      fail(cudaGetErrorString(status), "; build with this GPU's number in CMAKE_CUDA_ARCHITECTURES");
-    if (status != cudaSuccess) fail("CUDA could not start a kernel: ", cudaGetErrorString(status));
+      fail("{}; build with this GPU's number in CMAKE_CUDA_ARCHITECTURES", cudaGetErrorString(status));
+    if (status != cudaSuccess) fail("CUDA could not start a kernel: {}", cudaGetErrorString(status));
   }
 };
 

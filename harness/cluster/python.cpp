@@ -1,0 +1,39 @@
+#include "harness/cluster/python.hpp"
+
+#include "harness/cluster/build_facts.hpp"
+#include "harness/support/error.hpp"
+#include "harness/support/json.hpp"
+#include "harness/support/process.hpp"
+#include "harness/support/system.hpp"
+
+namespace isograd {
+
+bool PythonFacts::has_release(const std::string& libtorch) const {
+  return !problem && split(versions.at("pytorch"), '+').front() == libtorch;
+}
+
+Python Python::choose(const std::string& asked, const fs::path& packages) {
+  if (!asked.empty()) return {asked, packages};
+  return {environment_variable("ISOGRAD_PYTHON").value_or(fs::exists(built_python) ? built_python : "python3"),
+          packages};
+}
+
+Strings Python::command(const std::string& module) const { return {interpreter, "-u", packages / "start.py", module}; }
+
+PythonFacts Python::probe() const {
+  const std::string fix = "; name another with --python";
+  try {
+    const Output answer = run_briefly(command("isograd.runtime.probe"));
+    if (answer.status == 0) return {Json::parse(answer.text).get<std::map<std::string, std::string>>(), {}};
+    const std::string said = printable(split(trim(answer.errors), '\n').back());
+    return {{},
+            fmt::format("{} {}{}{}{}", printable(interpreter), describe_ending(answer.status), said.empty() ? "" : ": ",
+                        said, fix)};
+  } catch (const Json::exception&) {
+    return {{}, fmt::format("{} does not answer as Python does{}", printable(interpreter), fix)};
+  } catch (const std::runtime_error& error) {
+    return {{}, error.what() + fix};
+  }
+}
+
+}  // namespace isograd

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/support/fields.hpp"
+
+namespace isograd {
+
+struct PythonFacts {
+  /// Whether its PyTorch is this release of LibTorch.
+  bool has_release(const std::string& libtorch) const;
+
+  std::map<std::string, std::string> versions;
+  std::optional<std::string> problem;  ///< Why it cannot serve, and the fix.
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(versions, problem); }
+};
+
+/// An interpreter, and isograd's package for it. Nothing has to be installed into the interpreter.
+struct Python {
+  /// `asked`, or else ISOGRAD_PYTHON, the interpreter of the build, or python3.
+  static Python choose(const std::string& asked, const fs::path& packages);
+
+  /// Runs a module of the package.
+  std::vector<std::string> command(const std::string& module) const;
+  /// Quick, since it does not import PyTorch.
+  PythonFacts probe() const;
+
+  std::string interpreter;
+  fs::path packages;
+};
+
+}  // namespace isograd

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "harness/spec/case.hpp"
+#include "reports/model/result.hpp"
+
+// The evidence that the judge asks for. A workflow only fetches it.
+
+namespace isograd::judge {
+
+/// For a case whose sketches could not decide: the same, with those gradients whole.
+std::optional<Case> second_run(const Case& c, const Verdict& verdict, bool is_first);
+
+/// One-process runs of a script, from the parallel run's parameters.
+struct Reruns {
+  std::string purpose;
+  Strings names;
+  std::string nudge_as;           ///< The precision that sets the size of the nudges.
+  std::optional<int> steps = {};  ///< If fewer than all will do.
+};
+
+/// Asks for a script's reruns, and for more as long as they can improve the verdict.
+class Inquiry {
+ public:
+  explicit Inquiry(const std::string& precision);
+
+  /// Empty once the verdict is final.
+  const std::optional<Reruns>& wanted() const { return wanted_; }
+  /// The verdict on the trace, now that it has those runs too.
+  void take(Verdict verdict);
+  /// Those runs could not be made. Returns whether there is a verdict without them.
+  bool do_without(const std::string& why);
+
+  const Verdict& verdict() const { return verdict_; }
+
+ private:
+  enum class Stage { First, SmallerNudges, Diagnosis };
+
+  Stage stage_ = Stage::First;
+  std::optional<Reruns> wanted_;
+  std::string nudge_as_;
+  Verdict verdict_;
+};
+
+}  // namespace isograd::judge

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "harness/judge/reference/reference.hpp"
+#include "harness/judge/reference/script/samples.hpp"
+
+// The parts of a script's verdict that a reference model's has no need of.
+namespace isograd::judge::script {
+
+/// What the one-process runs on a part of the batch gave, if there are any.
+std::vector<Hypothesis> hypotheses_of(const Step& step, const Names& names);
+/// A better finding than `general` for gradients that differ, from what only a script's trace holds.
+/// Code::NotComparable means that the difference need be no fault.
+Finding explain_mismatch(const Step& step, const Samples& samples, Finding general);
+
+// The one-process run clipped and updated with the parallel run's own gradients, so each is judged alone.
+std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence);
+std::map<int, double> misclipped(const Step& step, double norm, double tolerance, Ledger& ledger);
+UpdateError update_error(const Step& step, const RunStep& next, const std::string& name);
+std::string cause_of_update(const Step& step, const RunStep& next, const std::string& name);
+
+/// Participation and traffic.
+void check_ranks(const Step& step, const Samples& samples, Ledger& ledger);
+void describe_ranks(const RunStep& parallel, Verdict& verdict);
+/// What the ranks' GPUs showed while the steps were recorded.
+void add_telemetry(const fs::path& trace, Verdict& verdict);
+
+}  // namespace isograd::judge::script

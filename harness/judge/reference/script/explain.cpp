@@ -1,0 +1,182 @@
+// Why a script's gradients differ from one process's.
+
+#include "harness/judge/reference/script/checks.hpp"
+#include "harness/support/statistics.hpp"
+
+namespace isograd::judge::script {
+namespace {
+
+using SumsByName = std::map<std::string, Sums>;
+
+SumsByName outputs_of(const RunStep& run, const std::vector<int>& readers) {
+  SumsByName all;
+  for (int rank = 0; rank < std::ssize(readers); ++rank) {
+    if (readers[rank] != rank) continue;
+    for (const Sums& own : run.records[rank].outputs) {
+      all[own.name].elements += own.elements;
+      all[own.name].squares += own.squares;
+    }
+  }
+  return all;
+}
+
+/// The module from which on all outputs differ. One that differs alone may just give a rank's part of a sum.
+std::optional<std::string> first_wrong_output(const Step& step) {
+  SumsByName parallel = outputs_of(step.parallel, step.readers);
+  std::vector<SumsByName> nudged;
+  for (const RunStep& run : step.nudged) nudged.push_back(outputs_of(run, {0}));
+  std::optional<std::string> first;
+  for (const Sums& right : step.plain.records.front().outputs) {
+    const Sums& own = parallel[right.name];
+    if (own.elements != right.elements) continue;
+    double yardstick = step.script.working_eps() * right.squares;
+    for (SumsByName& run : nudged) yardstick = std::max(yardstick, std::abs(run[right.name].squares - right.squares));
+    const bool holds = std::abs(own.squares - right.squares) <= k * yardstick;
+    first = holds ? std::nullopt : std::optional(first.value_or(right.name));
+  }
+  return first;
+}
+
+/// Buffers are not anchored, since a wrongly filled one is a mistake of the parallel run's.
+std::optional<Finding> explain_buffers(const Step& step) {
+  const std::vector<Sums>& rights = step.plain.records.front().buffers;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    for (const Sums& own : step.parallel.records[rank].buffers) {
+      const auto right = std::ranges::find(rights, own.name, &Sums::name);
+      if (right == rights.end() || right->elements != own.elements) continue;
+      if (std::abs(own.squares - right->squares) <= k * step.script.working_eps() * right->squares) continue;
+      return finding_of({Code::ForwardMismatch, step.index, {rank}, {own.name}},
+                        "the gradients differ from one process's at step {}. The buffer {} starts with other "
+                        "values on rank {} than in one process, so check how it is filled.",
+                        step.index, printable(own.name), rank);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Finding> explain_forward(const Step& step) {
+  const std::optional<std::string> module = first_wrong_output(step);
+  if (!module) return std::nullopt;
+  std::string cause =
+      "Look at what is computed there or just before it, such as a bias that every rank adds before a sum, "
+      "a missing collective, or statistics over the rank's own batch.";
+  if (step.index > 0)
+    cause =
+        "The earlier steps were right, so forward probably reads a stale copy of the weights, or other state that has "
+        "come apart.";
+  return finding_of(
+      {Code::ForwardMismatch, step.index},
+      "with the same parameters and samples at step {}, the outputs differ from one process's, from {} on. {}",
+      step.index, module->empty() ? "the model's own forward" : "the module " + quote(*module), cause);
+}
+
+std::optional<Finding> explain_discards(const Step& step) {
+  std::vector<int> ranks;
+  std::string counts;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    const std::vector<Pass>& passes = step.parallel.records[rank].passes;
+    const auto lost = std::ranges::count(passes, true, &Pass::discarded);
+    if (lost == 0) continue;
+    ranks.push_back(rank);
+    counts = fmt::format("{} of {}", lost, passes.size());
+  }
+  if (ranks.empty()) return std::nullopt;
+  return finding_of({Code::PartialBatch, step.index, ranks},
+                    "zero_grad() throws away the gradients of {} micro-batches at step {}, on {}. Call it "
+                    "once a step, outside the accumulation loop.",
+                    counts, step.index, numbered("rank", ranks));
+}
+
+/// Backward starts from each sample's weight in the loss, which a sound run changes by one factor for all of them.
+std::optional<Finding> explain_weights(const Step& step) {
+  std::map<uint64_t, double> right;
+  for (const Pass* pass : feeding_passes(step.plain, 0)) {
+    const Digests& digests = pass->inputs.front().views.front();
+    for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) right[digests[i]] = pass->weights[i];
+  }
+  std::multimap<double, int> factors;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    for (const Pass* pass : feeding_passes(step.parallel, rank)) {
+      const Digests& digests = pass->inputs.front().views.front();
+      std::vector<double> ratios;
+      for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) {
+        if (right[digests[i]] > 0 && std::isfinite(pass->weights[i]))
+          ratios.push_back(pass->weights[i] / right[digests[i]]);
+      }
+      if (ratios.empty()) continue;
+      if (!near(quantile(ratios, 0.25), quantile(ratios, 0.75))) return std::nullopt;
+      factors.emplace(median(ratios), rank);
+    }
+  }
+  if (factors.empty()) return std::nullopt;
+  const auto [least, light] = *factors.begin();
+  const auto [most, heavy] = *factors.rbegin();
+  if (most <= least * (1 + std::max(1e-4, step.script.working_eps()))) return std::nullopt;
+  return finding_of(
+      {Code::LossWeighting, step.index,
+       light == heavy ? std::vector{heavy} : std::vector{std::min(light, heavy), std::max(light, heavy)}},
+      "the samples do not weigh in the loss as they do in one process at step {}: those of {} weigh {} "
+      "times as much as those of {}. That is probably a mean of means over pieces of unequal size. Divide "
+      "the summed loss by the global batch's count instead.",
+      step.index, light == heavy ? fmt::format("one micro-batch on rank {}", heavy) : fmt::format("rank {}", heavy),
+      fixed(most / least, 4), light == heavy ? "another" : fmt::format("rank {}", light));
+}
+
+}  // namespace
+
+std::vector<Hypothesis> hypotheses_of(const Step& step, const Names& names) {
+  const std::vector<std::pair<std::string, std::string>> known = {
+      {"last-pass", "each rank's last micro-batch alone. Accumulation probably overwrites instead of adding"},
+      {"first-pass", "each rank's first micro-batch alone. Later ones are probably never added"},
+      {"first-rank", "the first rank's samples alone. The reduction probably copies instead of summing"},
+      {"last-rank", "the last rank's samples alone. The reduction probably copies instead of summing"}};
+  std::vector<Hypothesis> hypotheses;
+  for (const auto& [rerun, message] : known) {
+    if (!step.script.has_rerun(rerun, step.index)) continue;
+    hypotheses.push_back({Code::PartialBatch, message, [&step, &names, rerun](const Visit& visit) {
+                            const RunStep run = step.script.alone(rerun, step.index);
+                            read_gradients({&run}, names, visit);
+                          }});
+  }
+  return hypotheses;
+}
+
+Finding explain_mismatch(const Step& step, const Samples& samples, Finding general) {
+  const auto not_comparable = [&](const std::string& why) {
+    return finding_of({Code::NotComparable, step.index},
+                      "the gradients differ at step {}, but that need be no fault: {}", step.index, why);
+  };
+  if (samples.relation == Samples::Relation::Other) return samples.finding;
+  // These reproduce the parallel run's numbers, so nothing else was different.
+  if (general.code != Code::GradientMismatch && general.code != Code::GradientScale) return general;
+  if (general.code == Code::GradientScale && step.plain.records.front().clips != step.parallel.records.front().clips)
+    general.message += " Only one of the two runs was seen to clip its gradients.";
+  if (general.code == Code::GradientScale && general.tensors.size() > 1) return explain_weights(step).value_or(general);
+  if (samples.relation == Samples::Relation::Unseeded)
+    return not_comparable(
+        "the model's inputs depend on parameters, so they cannot be paired. Name the data with isograd.samples.");
+  if (step.any(&Record::random)) {
+    return not_comparable(
+        "the forward pass draws random numbers, and a sample gets other ones on another rank. Switch "
+        "that noise off, or draw it for the global batch and pass each rank its part.");
+  }
+  if (samples.differing_input) {
+    return not_comparable(
+        fmt::format("the model's {} is not the same in both runs. Make it independent of the number of processes.",
+                    printable(*samples.differing_input)));
+  }
+  const Names& norms = step.parallel.records.front().batchnorms;
+  if (!norms.empty() && !samples.same_passes && !step.script.accepts(Code::BatchNorm)) {
+    return finding_of({Code::BatchNorm, step.index},
+                      "the gradients differ from one process's at step {}, and BatchNorm ({}) takes its "
+                      "statistics from each rank's own samples, so the model depends on the number of "
+                      "processes. Use SyncBatchNorm, or add --accept batchnorm to judge all else.",
+                      step.index, printable(some_of(norms)));
+  }
+  for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_weights}) {
+    if (std::optional<Finding> finding = explain(step)) return *finding;
+  }
+  return general;
+}
+
+}  // namespace isograd::judge::script

@@ -1,0 +1,85 @@
+// What a script's ranks did beside their arithmetic.
+
+#include "harness/bench/device_use.hpp"
+#include "harness/bench/summary.hpp"
+#include "harness/judge/checks/checks.hpp"
+#include "harness/judge/reference/script/checks.hpp"
+
+namespace isograd::judge::script {
+namespace {
+
+std::optional<Finding> find_idle(const Step& step) {
+  std::vector<int> idle;
+  for (const trace::Manifest& manifest : step.parallel.pieces.manifests()) {
+    if (manifest.pieces.empty() || manifest.tokens == 0) idle.push_back(manifest.rank);
+  }
+  if (idle.empty()) return std::nullopt;
+  return finding_of({Code::IdleRanks, step.index, idle},
+                    "{} of {} trained on nothing at step {}, so the parallel setting probably has no effect there.",
+                    numbered("rank", idle), step.readers.size(), step.index);
+}
+
+/// Whole gradients that are all-reduced once for each backward pass. A sharded optimizer may do so to save memory.
+std::optional<Finding> find_excess(const Step& step) {
+  std::optional<Finding> finding;
+  for (const trace::Manifest& manifest : step.parallel.pieces.manifests()) {
+    const int calls = step.parallel.records[manifest.rank].backward_calls;
+    double held = 0;
+    bool whole = true;
+    for (const trace::Piece& piece : manifest.pieces) {
+      whole = whole && piece.region.range.size() == elements(piece.shape);
+      if (piece.kind != trace::parameter_kind || !step.parallel.has(trace::gradient_kind, piece.name)) continue;
+      held +=
+          static_cast<double>(piece.region.range.size() * c10::elementSize(step.parallel.pieces.dtype(piece.key())));
+    }
+    double moved = 0;
+    for (const auto& [key, bytes] : manifest.traffic.value_or(trace::Traffic{}).payloads)
+      moved += key.ends_with("/all_reduce") ? static_cast<double>(bytes) : 0;
+    if (calls < 2 || !whole || !near(moved, held * calls)) continue;
+    if (!finding) {
+      finding = finding_of(
+          {Code::ExcessTraffic, step.index},
+          "the gradients are all-reduced after each of {} micro-batches at step {}: {}, where {} would do. The "
+          "numbers are right. Run all but the last micro-batch under no_sync(), or add --accept excess-traffic.",
+          calls, step.index, format_bytes(moved), format_bytes(held));
+    }
+    finding->ranks.push_back(manifest.rank);
+  }
+  return finding;
+}
+
+}  // namespace
+
+void check_ranks(const Step& step, const Samples& samples, Ledger& ledger) {
+  std::optional<Finding> finding = find_idle(step);
+  if (!finding && samples.relation == Samples::Relation::Repeated && !step.script.accepts(Code::RepeatedSamples))
+    finding = samples.finding;
+  if (!finding && !step.script.header.shares_devices)
+    finding = find_shared_device(step.parallel.pieces.manifests(), step.index);
+  if (finding) {
+    ledger.reject("participation", *finding);
+    return;
+  }
+  ledger.score("participation", 0);
+  if (step.script.accepts(Code::ExcessTraffic)) {
+    ledger.note("traffic", "it was accepted as it is");
+  } else if (const std::optional<Finding> excess = find_excess(step)) {
+    ledger.reject("traffic", *excess);
+  } else {
+    ledger.score("traffic", 0);
+  }
+}
+
+void describe_ranks(const RunStep& parallel, Verdict& verdict) {
+  for (const trace::Manifest& manifest : parallel.pieces.manifests()) verdict.ranks.push_back(describe_rank(manifest));
+}
+
+void add_telemetry(const fs::path& trace, Verdict& verdict) {
+  if (fs::exists(telemetry_path(trace)) && !verdict.ranks.empty()) add_device_use({Round(trace)}, verdict);
+  const char* untimed = "a script is judged, not timed";
+  for (RankResult& rank : verdict.ranks) rank.explain_gaps(untimed);
+  verdict.metrics.unmeasured.clear();
+  verdict.metrics.explain_gaps(untimed);
+}
+
+}  // namespace isograd::judge::script

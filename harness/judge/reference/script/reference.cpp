@@ -1,0 +1,251 @@
+#include "harness/judge/reference/script/reference.hpp"
+
+#include "harness/judge/checks/checks.hpp"
+#include "harness/judge/reference/script/checks.hpp"
+
+namespace isograd::judge::script {
+namespace {
+
+using Relation = Samples::Relation;
+
+/// Why the two runs' parameters cannot be paired, if they cannot.
+std::optional<std::string> why_unpaired(const Step& step) {
+  for (const std::string& name : step.plain.names(update_kind)) {
+    if (!step.parallel.has(trace::parameter_kind, name))
+      return fmt::format("no rank has the one-process run's parameter {}", printable(name));
+  }
+  for (const std::string& name : step.parallel.names(trace::parameter_kind)) {
+    if (!step.plain.has(update_kind, name))
+      return fmt::format("the one-process run has no parameter {}", printable(name));
+    const std::string key = piece_key(trace::parameter_kind, name);
+    const Shape& shape = step.parallel.pieces.entries().at(key).shape;
+    const Shape& right = step.plain.pieces.entries().at(piece_key(update_kind, name)).shape;
+    if (shape != right)
+      return fmt::format("{} has the shape [{}] on a rank, but [{}] in one process", printable(name), join(shape),
+                         join(right));
+    step.parallel.pieces.require_whole(key, shape, step.parallel.pieces.dtype(key));
+  }
+  return std::nullopt;
+}
+
+bool is_sharp(const GradientTolerances& tolerances) { return tolerances.baseline_error <= sharp_baseline; }
+
+Evidence evidence_of(const Step& step) {
+  // Where only the parallel run's clipping was seen, one process gives what is left after it.
+  const bool is_applied = step.plain.names(applied_kind).empty() && !step.parallel.names(applied_kind).empty();
+  const char* kind = is_applied ? applied_kind : trace::gradient_kind;
+  const auto is_empty = [&](const std::string& name) { return elements(step.parallel.shape(name)) == 0; };
+  Names parameters = step.parallel.names(trace::parameter_kind);
+  std::erase_if(parameters, is_empty);
+  Names names = step.plain.names(update_kind);
+  std::erase_if(names, [&](const std::string& name) {
+    return is_empty(name) || !(step.parallel.has(kind, name) || step.plain.has(trace::gradient_kind, name));
+  });
+  return {step.index, step.parallel.pieces, parameters,         names,
+          kind,       step.partitioning(),  {{}, step.readers}, {{}, step.readers}};
+}
+
+class ScriptStep : public StepReference {
+ public:
+  ScriptStep(Step step, Samples samples)
+      : step_(std::move(step)), samples_(std::move(samples)), evidence_(evidence_of(step_)) {}
+
+  const Evidence& evidence() const override { return evidence_; }
+  at::Tensor parameter(const std::string& name, Range span) const override {
+    return step_.parallel.read(trace::parameter_kind, name, span);
+  }
+  const trace::PieceReader& after() override { return next().pieces; }
+
+  bool check_parameters(Ledger& ledger) override {
+    return check_ties(trace::parameter_kind, evidence_.parameters, "values", ledger);
+  }
+
+  Gradients gradients(bool with_reruns) override {
+    std::vector<const RunStep*> runs = {&step_.plain};
+    if (with_reruns) append(runs, {&step_.nudged.front(), &step_.nudged.back()});
+    return [this, runs](const Visit& visit) { read_gradients(runs, evidence_.names, visit); };
+  }
+
+  GradientTolerances::Rounding rounding() const override {
+    const double eps = step_.script.working_eps();
+    const size_t passes = std::max<size_t>(1, step_.parallel.records.front().passes.size());
+    return {1, gradient_floor(eps, static_cast<double>(step_.readers.size() * passes)), std::min(eps, fp32_eps)};
+  }
+
+  bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
+    return check_yardstick(tolerances, ledger) && check_ties(evidence_.kind, evidence_.names, "gradients", ledger);
+  }
+
+  std::vector<Hypothesis> hypotheses() override { return hypotheses_of(step_, evidence_.names); }
+  Finding refine(const Finding& general) const override { return explain_mismatch(step_, samples_, general); }
+
+  /// With gradients this close, other digests are no other samples: padding or a rounding in preparing them explains
+  /// it.
+  bool check_agreement(const GradientTolerances& tolerances, Ledger& ledger) override {
+    if (samples_.relation == Relation::Same || samples_.relation == Relation::Repeated) return true;
+    if (samples_.relation == Relation::Other && !is_sharp(tolerances)) return ledger.abstain(samples_.finding);
+    ledger.note("samples", "they could not be paired one by one, but the gradients show that they are the same");
+    return true;
+  }
+
+  std::optional<ClipRule> clip_rule(const Gaps& /*gaps*/, Ledger& /*ledger*/) const override {
+    return script::clip_rule(step_, evidence_);
+  }
+  std::map<int, double> misclipped(double norm, double tolerance, Ledger& ledger) const override {
+    return script::misclipped(step_, norm, tolerance, ledger);
+  }
+
+  UpdateError update_error(const std::string& name, double /*norm*/) override {
+    return script::update_error(step_, next(), name);
+  }
+  std::pair<std::string, std::string> explain_update(const Names& failing, double /*norm*/) override {
+    return {"one process makes of the same gradients", cause_of_update(step_, next(), failing.front())};
+  }
+
+  bool check_ranks(Ledger& ledger) override {
+    script::check_ranks(step_, samples_, ledger);
+    return !ledger.failed();
+  }
+
+ private:
+  const RunStep& next() {
+    if (!next_) next_ = std::make_unique<RunStep>(step_.script.parallel(step_.index + 1));
+    return *next_;
+  }
+
+  bool check_yardstick(const GradientTolerances& tolerances, Ledger& ledger) const {
+    // Inputs that a model made move with the nudges, but only by rounding.
+    if (samples_.relation == Relation::Unseeded && !is_sharp(tolerances)) return ledger.abstain(samples_.finding);
+    const auto abstain = [&](Code code, const std::string& message) {
+      return ledger.abstain({.code = code, .message = message, .step = step_.index});
+    };
+    if (!std::isfinite(tolerances.norm))
+      return abstain(Code::NonFinite,
+                     fmt::format("one process gets NaN or infinity at step {}, so there is nothing to compare with.",
+                                 step_.index));
+    if (tolerances.norm == 0)
+      return abstain(
+          Code::NotComparable,
+          fmt::format("one process has no gradient but zero at step {}, so there is nothing to compare with.",
+                      step_.index));
+    const double used = tolerances.baseline_error / rerun_cap(step_.script.working_eps(), step_.any(&Record::random));
+    if (used <= 1) return ledger.score("baseline", used, step_.index);
+    return abstain(
+        Code::IllConditioned,
+        fmt::format("the one-process runs differ among themselves by {} of the gradient at step {}, so a bug could not "
+                    "be told from that. Seed all that is random, such as labels, noise and buffers. If they are "
+                    "seeded, the model amplifies rounding: use a larger batch or a finer precision.",
+                    format_percent(tolerances.baseline_error), step_.index));
+  }
+
+  /// A weight that one process ties may be two tensors in the parallel run, which must then be kept equal.
+  bool check_ties(const char* kind, const Names& judged, const char* what, Ledger& ledger) const {
+    for (const Names& names : step_.plain.records.front().tied) {
+      const auto differs = [&](const std::string& name) {
+        return name != names.front() && contains(judged, name) && contains(judged, names.front()) &&
+               !at::allclose(step_.parallel.tensor(kind, name), step_.parallel.tensor(kind, names.front()), 0, 0,
+                             /*equal_nan=*/true);
+      };
+      if (std::ranges::none_of(names, differs)) continue;
+      return ledger.reject("replicas",
+                           finding_of({Code::ReplicasDiffer, step_.index, {}, names},
+                                      "{} are one tensor in one process, but their {} differ at step {}. The tie was "
+                                      "probably lost when the model was split, or the stages never sum its gradient.",
+                                      printable(join(names, ", ", " and ")), what, step_.index));
+    }
+    return true;
+  }
+
+  Step step_;
+  Samples samples_;
+  Evidence evidence_;
+  std::unique_ptr<RunStep> next_;
+};
+
+class ScriptReference : public Reference {
+ public:
+  ScriptReference(const fs::path& folder, const trace::Header& header) : script_(folder, header) {}
+
+  Ledger begin() override {
+    Ledger ledger({"samples"});
+    ledger.note("init", "the one-process run takes the parallel run's parameters");
+    ledger.note("loss", "scripts scale a rank's loss in many ways, so it is judged through the gradients");
+    ledger.note("curve", "no one-process run trains on its own");
+    ledger.note("memory", "a script's memory is not measured");
+    return ledger;
+  }
+
+  int steps() const override { return script_.run.steps; }
+
+  std::unique_ptr<StepReference> open(int index, Ledger& ledger) override {
+    try {
+      return pair_runs(Step(script_, index), ledger);
+    } catch (const trace::ShapesDiffer& error) {
+      return abstain_unpaired(error.what(), index, ledger);
+    }
+  }
+
+  void end(Ledger& ledger) override {
+    if (!ledger.failed()) {
+      if (!clips_) ledger.note("grad_norm", "no clipping that both runs do was seen");
+      check_balance(timings_, {stages_, {}, true, false}, ledger);
+    }
+    add_telemetry(script_.folder, ledger.verdict);
+  }
+
+ private:
+  static void notice(Ledger& ledger, Code code, const std::string& message) {
+    if (ledger.verdict.find(code) == nullptr) ledger.verdict.findings.push_back({code, message});
+  }
+
+  void give_notices(const Step& step, Ledger& ledger) {
+    if (step.any(&Record::dropout))
+      notice(ledger, Code::DropoutOff, "dropout was switched off in both runs, so its masks are not judged.");
+    if (script_.accepts(Code::BatchNorm) && !step.parallel.records.front().batchnorms.empty())
+      notice(ledger, Code::BatchNormFrozen,
+             "BatchNorm used its running statistics in both runs, so its batch statistics are not judged.");
+    if (step.plain.records.front().rescaled) {
+      notice(ledger, Code::RescaledByHand,
+             "the script changes its gradients between backward and the step. If it clips them, a wrong scale "
+             "is hidden; call isograd.gradients() just before it does.");
+    }
+  }
+
+  static std::nullptr_t abstain_unpaired(const std::string& why, int step, Ledger& ledger) {
+    ledger.abstain(finding_of({Code::NotComparable, step},
+                              "{}. The hooks cannot follow parameters that are cut or renamed by hand; "
+                              "describe them with isograd.name, isograd.split or isograd.flat.",
+                              why));
+    return nullptr;
+  }
+
+  std::unique_ptr<StepReference> pair_runs(Step step, Ledger& ledger) {
+    if (step.index == 0) describe_ranks(step.parallel, ledger.verdict);
+    give_notices(step, ledger);
+    if (const std::optional<std::string> why = why_unpaired(step)) return abstain_unpaired(*why, step.index, ledger);
+    ledger.score("coverage", 0);
+    Samples samples(step);
+    if (samples.relation == Relation::Same || samples.relation == Relation::Repeated) ledger.score("samples", 0);
+    if (samples.relation == Relation::Partial) {
+      ledger.reject("samples", samples.finding);
+      return nullptr;
+    }
+    clips_ = clips_ || !step.plain.names(applied_kind).empty();
+    stages_ = step.stages;
+    for (trace::Manifest& manifest : timings_.emplace_back(step.parallel.pieces.manifests())) manifest.pieces = {};
+    return std::make_unique<ScriptStep>(std::move(step), std::move(samples));
+  }
+
+  Script script_;
+  bool clips_ = false;
+  std::vector<int> stages_;
+  std::vector<std::vector<trace::Manifest>> timings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reference> make_reference(const fs::path& folder, const trace::Header& header) {
+  return std::make_unique<ScriptReference>(folder, header);
+}
+
+}  // namespace isograd::judge::script

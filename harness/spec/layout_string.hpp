@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "harness/plan/layout.hpp"
+
+namespace isograd {
+
+/// The key=value items of a layout as people type it, in lower case, with no spaces or quotes.
+std::vector<std::string> layout_items(const std::string& text);
+
+/// `world` fills a degree of -1, and otherwise must equal the product of the degrees. Throws UsageError.
+Layout parse_layout(const std::string& text, std::optional<int> world = std::nullopt);
+
+}  // namespace isograd

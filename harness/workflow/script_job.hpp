@@ -1,0 +1,36 @@
+#pragma once
+
+#include "harness/judge/inquiry.hpp"
+#include "harness/workflow/script.hpp"
+
+namespace isograd {
+
+/// The runs of a user's script under the recorder. They all write to one trace, and leave their output beside it. A
+/// run that does not end well throws FindingError.
+class ScriptJob {
+ public:
+  /// The parallel run tells `result` what it sees of the script, such as its layout and precision.
+  ScriptJob(Driver& driver, const Script& script, CaseResult& result);
+
+  void run_parallel();
+  void rerun(const judge::Reruns& reruns);
+
+  const fs::path& trace() const { return trace_; }
+  /// Warnings of the steps that were not recorded.
+  std::vector<Finding> remarks() const;
+
+ private:
+  /// With no reruns, the parallel run. Returns what each rank said at its end.
+  std::vector<Json> launch(const Strings& reruns, int steps);
+  void write_header(const std::string& nudge_as) const;
+
+  Driver& driver_;
+  const Script& script_;
+  CaseResult& result_;
+  fs::path trace_;
+  int steps_;  ///< That all runs have made.
+  int skipped_ = 0;
+  bool has_rerun_ = false;
+};
+
+}  // namespace isograd

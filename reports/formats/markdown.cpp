@@ -1,0 +1,117 @@
+#include "harness/support/text.hpp"
+#include "reports/compare/environment.hpp"
+#include "reports/formats/terminal.hpp"
+#include "reports/formats/writers.hpp"
+
+namespace isograd {
+namespace {
+
+// GitHub drops a job's summary that is over 1 MiB.
+constexpr size_t most_rows = 1000;
+constexpr size_t most_findings = 50;
+
+std::string escaped(std::string_view text) {
+  const std::string plain = printable(text);
+  std::string out;
+  for (size_t i = 0; i < plain.size(); ++i) {
+    const char c = plain[i];
+    const bool links = (c == ':' && plain[i + 1] == '/') ||
+                       (c == '.' && lower(out.substr(out.size() < 3 ? 0 : out.size() - 3)) == "www");
+    if (links || std::string_view("\\`*_[]<>|&#~$@").find(c) != std::string_view::npos) out += '\\';
+    out += c;
+  }
+  return out;
+}
+
+std::string code_block(const std::string& text) {
+  std::string fence = "```";
+  while (text.find(fence) != std::string::npos) fence += '`';
+  std::string out = fence + '\n';
+  for (const std::string& line : split(text, '\n')) out += printable(line) + '\n';
+  return out + fence + "\n\n";
+}
+
+std::string rendered(const Table& table) {
+  std::string out;
+  for (const Strings& row : table.rows()) {
+    for (const std::string& text : row) out += fmt::format("| {} ", escaped(trim(text)));
+    out += "|\n";
+    if (&row != &table.rows().front()) continue;
+    for (const bool right : table.right_aligned()) out += right ? "|--:" : "|---";
+    out += "|\n";
+  }
+  return out + '\n';
+}
+
+std::string folded(const std::string& title, const std::string& body) {
+  return fmt::format("<details><summary>{}</summary>\n\n{}</details>\n\n", title, body);
+}
+
+std::string paragraphs(const std::vector<Finding>& findings) {
+  std::string out;
+  for (const Finding& finding : findings) {
+    out += fmt::format("**{}**{}{}\n\n", escaped(finding.code.text()), finding.warning ? " (warning): " : ": ",
+                       escaped(finding.message));
+    if (!finding.details.empty()) out += code_block(finding.details);
+  }
+  return out;
+}
+
+/// `cases` has those that matter most first.
+template <class Item, class Section, class Tabulate>
+std::string findings_and_table(std::vector<const Item*> cases, Section section, Tabulate tabulate) {
+  std::string out;
+  size_t sections = 0;
+  for (const Item* item : cases) {
+    const std::string body = section(*item);
+    if (!body.empty() && ++sections <= most_findings) out += fmt::format("### {}\n\n{}", escaped(item->id), body);
+  }
+  if (sections > most_findings)
+    out += fmt::format("The page and the JSON have the findings of {} more cases.\n\n", sections - most_findings);
+  if (cases.empty()) return out;
+  const size_t all = cases.size();
+  cases.resize(std::min(all, most_rows));
+  const std::string table = rendered(tabulate(cases));
+  constexpr size_t few = 25;
+  return out +
+         (all <= few
+              ? table
+              : folded(fmt::format("{}{} cases", all > most_rows ? fmt::format("{} of ", most_rows) : "", all), table));
+}
+
+}  // namespace
+
+std::string markdown_text(const Report& report) {
+  Results results = report.results();
+  std::ranges::stable_sort(results, {}, &CaseResult::as_expected);
+  const auto section = [](const CaseResult& result) -> std::string {
+    if (!result.as_expected)
+      return fmt::format("{}\n\n{}{}", escaped(outcome_text(result)), paragraphs(result.verdict.findings),
+                         code_block(result.reproduce));
+    return result.verdict.status == Status::Pass ? paragraphs(result.verdict.findings) : "";
+  };
+  Table environment({"", ""});
+  for (const auto& [key, value] : environment_facts(report)) environment.add({key, value});
+  const bool shared = std::ranges::any_of(report.cases, &CaseResult::oversubscribed);
+  return fmt::format("## {}: isograd {}{}\n\n{}\n\n{}{}{}", verdict_word(report.summary.exit_status),
+                     escaped(report.suite), report.shard ? ", shard " + escaped(*report.shard) : "",
+                     escaped(summary_line(report.summary)), findings_and_table(results, section, results_grid),
+                     shared ? "\\* Ranks shared cores or GPUs, so this is not the layout's speed.\n\n" : "",
+                     folded("Environment", rendered(environment)));
+}
+
+std::string markdown_text(const Comparison& comparison) {
+  std::vector<const ComparedCase*> cases;
+  for (const ComparedCase& c : comparison.cases) cases.push_back(&c);
+  std::ranges::stable_partition(cases, &ComparedCase::regressed);
+  const auto section = [](const ComparedCase& c) {
+    return paragraphs(c.findings) + (c.regressed() ? code_block(c.reproduce) : "");
+  };
+  const auto tabulate = [&](const std::vector<const ComparedCase*>& shown) { return cases_table(comparison, shown); };
+  return fmt::format(
+      "## {}: isograd compare\n\n{}\n\n{}{}{}{}", verdict_word(comparison.gate_status), escaped(comparison.verdict),
+      paragraphs(comparison.findings), findings_and_table(cases, section, tabulate), rendered(runs_table(comparison)),
+      comparison.environment.empty() ? "The environments are the same.\n" : rendered(environment_table(comparison)));
+}
+
+}  // namespace isograd

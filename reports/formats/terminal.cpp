@@ -1,0 +1,143 @@
+#include "reports/formats/terminal.hpp"
+
+#include <algorithm>
+
+#include "harness/support/table.hpp"
+#include "harness/support/text.hpp"
+#include "reports/formats/writers.hpp"
+
+namespace isograd {
+namespace {
+
+std::string unjudged_note(const Results& results) {
+  int cases = 0;
+  std::string example;
+  for (const CaseResult* result : results) {
+    const auto unjudged = std::ranges::find(result->verdict.gradients, false, &TensorErrors::judged);
+    if (unjudged == result->verdict.gradients.end()) continue;
+    if (++cases == 1) example = unjudged->name;
+  }
+  if (cases == 0) return "";
+  return wrap(fmt::format("In {}, gradients such as {} are close to their rounding in size, so they are not judged.",
+                          count_of(cases, "case"), example));
+}
+
+std::string expectation_text(const CaseResult& result) {
+  if (result.expected == Status::Pass) return "";
+  const std::string with = result.expected_findings.empty() ? "" : " with " + join(result.expected_findings, " or ");
+  return wrap(fmt::format("{} {}{}: {}", result.as_expected ? "expected" : "the suite expects",
+                          status_name(result.expected), with, result.expected_reason),
+              "  ");
+}
+
+}  // namespace
+
+std::string headline(const Verdict& verdict) {
+  if (const Finding* cause = verdict.cause()) return cause->code.text();
+  const Check* closest = nullptr;
+  for (const Check& check : verdict.checks) {
+    if (check.name == "balance" || !check.tolerance_used) continue;
+    if (closest == nullptr || check.tolerance_used > closest->tolerance_used) closest = &check;
+  }
+  return closest == nullptr ? "" : fmt::format("{} {}", fixed(closest->tolerance_used.value_or(0), 2), closest->name);
+}
+
+Strings short_ids(const Results& results) {
+  if (results.empty()) return {};
+  std::string shared = results.front()->id;
+  const auto shorten = [&] { shared.resize(shared.size() < 2 ? 0 : shared.rfind('.', shared.size() - 2) + 1); };
+  shorten();
+  for (const CaseResult* result : results) {
+    while (!result->id.starts_with(shared)) shorten();
+  }
+  Strings ids;
+  ids.reserve(results.size());
+  for (const CaseResult* result : results) ids.push_back(result->id.substr(shared.size()));
+  return ids;
+}
+
+Table results_grid(const Results& results) {
+  Table table({"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy"});
+  for (const CaseResult* result : results) {
+    const Metrics& metrics = result->verdict.metrics;
+    const bool marked = result->oversubscribed && metrics.tokens_per_second;
+    table.add({result->id, fmt::to_string(result->world_size), outcome_text(*result), headline(result->verdict),
+               cell(metrics.gradient_error, [](double error) { return fmt::format("{:.1e}", error); }),
+               cell(metrics.tokens_per_second, format_count) + (marked ? "*" : " "),
+               cell(metrics.peak_memory_bytes, format_bytes), cell(metrics.device_utilisation, format_percent)});
+  }
+  return table;
+}
+
+std::string results_table(const Results& results) {
+  const bool any_shared = std::ranges::any_of(results, [](const CaseResult* result) {
+    return result->oversubscribed && result->verdict.metrics.tokens_per_second;
+  });
+  return results_grid(results).render() +
+         (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "") +
+         unjudged_note(results);
+}
+
+std::string checks_table(const CaseResult& result) {
+  if (result.verdict.checks.empty()) return "";
+  Table table({"check", "result", ">tolerance used", ""});
+  for (const Check& check : result.verdict.checks) {
+    constexpr std::array outcomes = {"not run", "pass", "warning", "FAIL"};
+    const bool numerical = check.tolerance_used.value_or(0) > 0;
+    const std::string where = fmt::format("{}{}{}", check.tensor.value_or(""), check.tensor && check.step ? ", " : "",
+                                          check.step ? fmt::format("step {}", *check.step) : "");
+    table.add({check.name, outcomes.at(static_cast<size_t>(check.status)),
+               numerical ? significant(check.tolerance_used.value_or(0), 2) : "",
+               check.status == CheckStatus::NotRun || where.empty() ? check.note : where});
+  }
+  const std::optional<double>& error = result.verdict.metrics.gradient_error;
+  return fmt::format("{}: {}, {}, {}{}\n\n{}{}", printable(result.id), count_of(result.world_size, "rank"),
+                     printable(result.layout), printable(result.precision),
+                     error ? fmt::format(", gradients within {} of one device's", significant(*error, 2)) : "",
+                     table.render(), unjudged_note({&result}));
+}
+
+std::string findings_text(const Results& results, const fs::path& folder) {
+  std::string text;
+  for (const CaseResult* result : results) {
+    if (result->as_expected && result->verdict.findings.empty()) continue;
+    text += fmt::format("\n{}: {}\n", printable(result->id), outcome_text(*result));
+    for (const Finding& finding : result->verdict.findings) {
+      text +=
+          wrap(fmt::format("{}{}: {}", finding.warning ? "warning: " : "", finding.code.text(), finding.message), "  ");
+      if (finding.details.empty()) continue;
+      for (const std::string& line : split(finding.details, '\n')) text += fmt::format("    | {}\n", printable(line));
+    }
+    text += expectation_text(*result);
+    if (result->as_expected) continue;
+    text += fmt::format("  reproduce: {}\n", printable(result->reproduce));
+    if (result->folder) text += fmt::format("  evidence:  {}\n", printable((folder / *result->folder).string()));
+  }
+  return text;
+}
+
+std::string summary_line(const Summary& summary) {
+  Strings counts = {fmt::format("{} passed", summary.pass)};
+  if (summary.fail > 0) counts.push_back(fmt::format("{} failed", summary.fail));
+  if (summary.error > 0) counts.push_back(count_of(summary.error, "error"));
+  if (summary.unsupported > 0) counts.push_back(fmt::format("{} unsupported", summary.unsupported));
+  if (summary.finished < summary.selected)
+    counts.push_back(fmt::format("{} not run", summary.selected - summary.finished));
+  std::string line =
+      fmt::format("{} in {}: {}.", count_of(summary.selected, "case"), format_seconds(summary.seconds), join(counts));
+  if (summary.unexpected > 0) line += fmt::format(" {} not as expected.", summary.unexpected);
+  if (summary.unexpected == 0 && summary.pass < summary.finished) line += " All as expected.";
+  if (summary.stopped) line += fmt::format(" Stopped early: {}.", *summary.stopped);
+  return line;
+}
+
+std::string terminal_text(const Report& report) {
+  const Results results = report.results();
+  const fs::path folder =
+      fs::is_directory(report.source) ? fs::path(report.source) : fs::path(report.source).parent_path();
+  std::string text;
+  if (!results.empty()) text = results.front()->bench ? bench_text(results, folder) : results_table(results);
+  return fmt::format("{}{}\n{}\n", text, findings_text(results, folder), printable(summary_line(report.summary)));
+}
+
+}  // namespace isograd

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "harness/support/table.hpp"
+#include "reports/compare/comparison.hpp"
+
+// A run or a comparison in each format. Text that came from a user stays text in all of them.
+
+namespace isograd {
+
+std::string terminal_text(const Report& report);
+std::string terminal_text(const Comparison& comparison);
+std::string markdown_text(const Report& report);
+std::string markdown_text(const Comparison& comparison);
+std::string junit_text(const Report& report);
+std::string junit_text(const Comparison& comparison);
+std::string csv_text(const Report& report);
+std::string csv_text(const Comparison& comparison);
+std::string html_text(const Report& report);
+std::string html_text(const Comparison& comparison);
+
+// The tables that the terminal and Markdown share.
+Table runs_table(const Comparison& comparison);
+Table environment_table(const Comparison& comparison);
+Table cases_table(const Comparison& comparison, const std::vector<const ComparedCase*>& cases);
+
+/// "Passed", "Failed" or "No verdict".
+const char* verdict_word(ExitStatus status);
+
+// The files under page/, which the build compiles in.
+extern const std::string_view page_style;
+extern const std::string_view page_script;
+
+}  // namespace isograd
