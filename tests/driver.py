@@ -11,6 +11,8 @@ import jsonschema
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ["ISOGRAD_BIN"])
 SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "reports/report.schema.json").read_text()))
+# With no memory every case is `unsupported` at once, and still has its id, config and hash.
+NO_ROOM = {"ISOGRAD_MEMORY_BYTES": "1"}
 
 
 def isograd(*arguments, env=None, **options):
@@ -21,7 +23,11 @@ def isograd(*arguments, env=None, **options):
 def read_report(folder):
     report = json.loads((folder / "report.json").read_text())
     SCHEMA.validate(report)
+    assert len(report["cases"]) == report["summary"]["finished"]
+    # So that no loop over a passing run's cases, or a passing case's ranks, is empty.
+    assert report["cases"] or report["summary"]["exit_status"] != 0
     for case in report["cases"]:
+        assert case["ranks"] or case["status"] != "pass"
         for figures in [case["metrics"], *case["ranks"]]:
             missing = {key for key, value in figures.items() if value is None} - {"device_uuid"}
             assert missing == set(figures["unmeasured"]), "each null needs a reason"
@@ -60,6 +66,11 @@ def run_cases(folder, cases, *arguments, **options):
 
 def check(case, name):
     return next(entry for entry in case["checks"] if entry["name"] == name)
+
+
+def findings(case):
+    """By code, without the warning of a straggler, which a rank rightly gets when other work takes its core."""
+    return {f["code"]: f for f in case["findings"] if not (f["code"] == "straggler" and f["warning"])}
 
 
 def holds_only_reports(folder):

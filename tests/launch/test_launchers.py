@@ -1,27 +1,36 @@
 """Host lists and launchers of the user's own, on this host. tests/clusters has those that need two."""
 
+import json
 import shlex
 import shutil
 
 import pytest
-from driver import ROOT, isograd, run, run_cases, write_suite
+from driver import ROOT, findings, isograd, run, run_cases, write_suite
 from standin import Gpus
 
 MPIEXEC = shlex.quote(shutil.which("mpiexec"))
 OWN = ("--launcher", f"{MPIEXEC} --oversubscribe --bind-to none")
+BARE = f"{OWN[1]} -n {{n}} env --unset=OMP_NUM_THREADS --unset=GLOO_SOCKET_IFNAME --chdir=/"
 HERE = ("--hosts", "localhost")
-TINY = {"model": "mlp-tiny", "layout": "ddp=2"}
+TINY = {"model": "mlp-tiny", "seq_len": 8, "layout": "ddp=2"}
+SECRET = "open-sesame"
 
 
-def findings(case):
-    return {finding["code"]: finding for finding in case["findings"]}
+@pytest.fixture(scope="module")
+def both_engines(tmp_path_factory):
+    env = {"NCCL_PLUGIN_TOKEN": SECRET, "OMPI_MCA_plugin_password": SECRET, "OMPI_MCA_plugin_mode": "shown"}
+    return run_cases(tmp_path_factory.mktemp("bare"), [TINY, TINY | {"engine": "pytorch"}], "--launcher", BARE, env=env)
 
 
-def test_a_launcher_with_a_bare_environment_runs_both_engines(tmp_path):
-    bare = f"{OWN[1]} -n {{n}} env --unset=OMP_NUM_THREADS --unset=GLOO_SOCKET_IFNAME --chdir=/"
-    done = run_cases(tmp_path, [TINY, TINY | {"engine": "pytorch"}], "--launcher", bare)
-    assert done.status == 0, done.output
-    assert shlex.split(done.cases[0]["reproduce"])[-2:] == ["--launcher", bare]
+def test_a_launcher_with_a_bare_environment_runs_both_engines(both_engines):
+    assert both_engines.status == 0, both_engines.output
+    assert shlex.split(both_engines.cases[0]["reproduce"])[-2:] == ["--launcher", BARE]
+
+
+def test_a_report_holds_no_credential_in_any_letter_case(both_engines):
+    variables = both_engines.report["environment"]["variables"]
+    assert [name for name in variables if "plugin" in name.lower()] == ["OMPI_MCA_plugin_mode"]
+    assert SECRET not in json.dumps(both_engines.report)
 
 
 def test_hangs_and_mismatches_are_explained_from_relayed_records(tmp_path):
@@ -79,13 +88,6 @@ def test_ranks_piled_on_one_gpu_beside_an_idle_one_fail_but_only_in_an_allocatio
     done = run(tmp_path / "allocated", suite, *HERE, env=env)
     assert (done.status, list(findings(done.cases[0]))) == (1, ["idle-gpus"])
     assert run(tmp_path / "plain", suite, env=env).status == 0
-
-
-def test_a_report_holds_no_credential_in_any_letter_case(tmp_path):
-    env = {"NCCL_PLUGIN_TOKEN": "hidden", "OMPI_MCA_plugin_password": "hidden", "OMPI_MCA_plugin_mode": "shown"}
-    done = run(tmp_path, "--layout", "ddp=2", env=env)
-    assert done.status == 0, done.output
-    assert env.keys() & done.report["environment"]["variables"].keys() == {"OMPI_MCA_plugin_mode"}
 
 
 def test_verify_carries_the_environment_and_reports_a_fall_back_to_sockets(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from driver import BIN, check, isograd, run, run_cases
+from driver import BIN, NO_ROOM, check, isograd, run, run_cases
 from safetensors.torch import load_file, save_file
 
 VOCAB = 97
@@ -38,7 +38,6 @@ MODELS = {
     ),
     "gpt2": ("GPT2", GPT2 | {"vocab_size": VOCAB, "layer_norm_epsilon": 1e-3}, torch.float32, "1GB"),
 }
-NO_ROOM = {"ISOGRAD_MEMORY_BYTES": "1"}
 
 
 @pytest.fixture(scope="module")

@@ -5,14 +5,12 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from driver import isograd, run
+from driver import NO_ROOM, isograd, run
 from safetensors.numpy import load_file
 from saved import holds
 
 HERE = Path(__file__).parent
 REPORTS = ["report-run.json", "report-bench.json", "report-verify.json"]
-# With no memory every case is `unsupported` at once, and still has its id and hash.
-NO_ROOM = {"ISOGRAD_MEMORY_BYTES": "1"}
 
 
 def saved(name):
