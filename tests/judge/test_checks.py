@@ -1,5 +1,6 @@
 """Every check can fail: each has an altered fp32 trace that it is the first to reject."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from driver import BIN, check, run_cases
+from driver import BIN, check, findings, run, run_cases
 from safetensors.numpy import load_file, save_file
 
 MATRIX = "layers.1.mlp.up.weight"
@@ -70,7 +71,7 @@ class Trace:
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    case = {"layout": "hsdp=2x2", "precision": "fp32", "gate_balance": True}
+    case = {"layout": "hsdp=2x2", "precision": "fp32", "seq_len": 8, "gate_balance": True}
     result = run_cases(tmp_path_factory.mktemp("trace"), [case], "--keep-traces", "--device", "cpu")
     trace = Trace(result.folder / result.cases[0]["folder"])
     # So that a noisy machine cannot make a straggler.
@@ -220,11 +221,20 @@ def failures(verdict):
     return [c["name"] for c in verdict["checks"] if c["status"] == "fail"]
 
 
+@pytest.fixture(scope="module")
+def verdicts(original, tmp_path_factory):
+    """From one judge, which takes longer to start than to judge a trace."""
+    folder = tmp_path_factory.mktemp("altered")
+    for name, (_, _, alter) in ALTERATIONS.items():
+        alter(Trace(shutil.copytree(original, folder / name)))
+    return {case["id"]: case for case in run(folder / "out", *ALTERATIONS, command="check", cwd=folder).cases}
+
+
 @pytest.mark.parametrize("name", ALTERATIONS)
-def test_one_check_rejects_the_alteration(trace, name):
-    check, code, alter = ALTERATIONS[name]
-    alter(trace)
-    verdict = trace.judge()
+def test_one_check_rejects_the_alteration(verdicts, name):
+    check, code, _ = ALTERATIONS[name]
+    verdict = verdicts[name]
+    assert verdict["status"] == "fail"
     assert failures(verdict) == [check]
     assert [finding["code"] for finding in verdict["findings"]] == [code]
 
@@ -307,28 +317,49 @@ def test_further_baselines_do_not_excuse_a_narrow_miss(trace):
     assert failed["tolerance_used"] < 4
 
 
-def test_in_bf16_further_baselines_never_turn_a_miss_into_a_pass(tmp_path):
+@pytest.fixture(scope="module")
+def bf16_verdict(tmp_path_factory):
+    """Judges a bf16 trace in which one element of a gradient uses a given share of its tolerance."""
+    folder = tmp_path_factory.mktemp("bf16")
     narrow = {"layout": "hsdp=2x2", "precision": "bf16", "hidden": 16, "heads": 2, "kv_heads": 1, "steps": 1}
-    result = run_cases(tmp_path, [{**narrow, "timed_steps": 0}], "--keep-traces", "--device", "cpu")
+    result = run_cases(folder, [{**narrow, "timed_steps": 0}], "--keep-traces", "--device", "cpu")
     assert result.status == 0, result.output
-    trace = Trace(result.folder / result.cases[0]["folder"])
 
-    def gradients_with(value):
-        trace.values(0, f"gradient/{MATRIX}", element(lambda _: value), ranks=[0])
-        return check(trace.judge(), "gradients")
+    @functools.cache
+    def verdict_with(name, value):
+        trace = Trace(shutil.copytree(result.folder / result.cases[0]["folder"], folder / f"{name}={value}"))
+        trace.values(0, f"gradient/{name}", element(lambda _: value), ranks=[0])
+        return trace.judge()
 
-    # The share that is used is a straight line in that element.
-    one, two = (gradients_with(value)["tolerance_used"] for value in (1, 2))
-    assert gradients_with(1 + (0.98 - one) / (two - one))["status"] == "pass"
-    assert gradients_with(1 + (1.02 - one) / (two - one))["status"] != "pass"
+    def verdict_at(name, share):
+        # The share that is used is a straight line in that element.
+        one, two = (check(verdict_with(name, value), "gradients")["tolerance_used"] for value in (1, 2))
+        return verdict_with(name, 1 + (share - one) / (two - one))
+
+    return verdict_at
 
 
-def test_in_bf16_a_miss_that_a_lucky_baseline_explains_gets_no_verdict(tmp_path):
+def test_in_bf16_further_baselines_never_turn_a_miss_into_a_pass(bf16_verdict):
+    assert check(bf16_verdict(MATRIX, 0.98), "gradients")["status"] == "pass"
+    assert check(bf16_verdict(MATRIX, 1.02), "gradients")["status"] != "pass"
+
+
+def test_in_bf16_a_miss_that_a_lucky_baseline_explains_gets_no_verdict(bf16_verdict):
+    # Which baselines are lucky depends on the CPU's kernels, but each is the farthest of five only one time in five.
+    names = [MATRIX, *(f"layers.{layer}.{part}.weight" for layer in range(4) for part in ("attn.q", "mlp.gate"))]
+    verdicts = (bf16_verdict(name, 1.02) for name in names)
+    explained = next((verdict for verdict in verdicts if verdict["status"] != "fail"), None)
+    assert explained, "further baselines explained no miss"
+    assert (explained["status"], list(findings(explained))) == ("unsupported", ["ill-conditioned"])
+    assert "own rounding error varies by as much" in findings(explained)["ill-conditioned"]["message"]
+
+
+def test_in_bf16_a_sound_case_that_may_miss_by_luck_is_not_blamed(tmp_path):
     narrow = {"model": "gpt2-tiny", "hidden": 10, "heads": 5, "ffn": 118, "vocab": 119, "tied": False}
     case = {"layout": "tp=5", "precision": "bf16", "batch": 13, "seq_len": 2, "seed": 2092804019, **narrow}
     (done,) = run_cases(tmp_path, [case], "--device", "cpu").cases
     # Another CPU's kernels may round so that there is no miss.
-    assert [finding["code"] for finding in done["findings"]] == ["ill-conditioned"] * (done["status"] != "pass")
+    assert (done["status"], list(findings(done))) in [("unsupported", ["ill-conditioned"]), ("pass", [])]
 
 
 def test_a_gradient_that_is_truly_zero_may_be_rounding(tmp_path):

@@ -11,6 +11,7 @@ from driver import BIN, ROOT, check, isograd, run, run_cases, write_suite
 from safetensors.numpy import load_file, save_file
 
 MATRIX = "layers.1.mlp.up.weight"
+CASE = {"layout": "fsdp=2", "sketch": "on", "timed_steps": 0, "steps": 2, "layers": 2, "seq_len": 8}
 
 
 def judge(folder, **env):
@@ -25,12 +26,16 @@ def codes(verdict):
 
 
 @pytest.fixture(scope="module")
-def traces(tmp_path_factory):
-    common = {"layout": "fsdp=2", "sketch": "on", "timed_steps": 0, "steps": 2, "layers": 2}
-    cases = [common, common | {"optimizer": "sgd"}, common | {"sketch": "off"}]
+def sound(tmp_path_factory):
+    cases = [CASE, CASE | {"optimizer": "sgd"}, CASE | {"sketch": "off"}]
     result = run_cases(tmp_path_factory.mktemp("traces"), cases, "--keep-traces", "--device", "cpu")
     assert result.status == 0, result.output
-    return dict(zip(["adamw", "sgd", "whole"], (result.folder / case["folder"] for case in result.cases), strict=True))
+    return result
+
+
+@pytest.fixture(scope="module")
+def traces(sound):
+    return dict(zip(["adamw", "sgd", "whole"], (sound.folder / case["folder"] for case in sound.cases), strict=True))
 
 
 @pytest.fixture
@@ -65,13 +70,13 @@ def add(amount, where=...):
     return change
 
 
-def test_a_sketched_trace_is_smaller_and_estimates_the_same_errors(traces):
+def test_a_sketched_trace_is_smaller_and_estimates_the_same_errors(sound, traces):
     def size(folder):
         return sum(path.stat().st_size for path in folder.glob("step-0/*.safetensors"))
 
     assert [json.loads((traces[name] / "trace.json").read_text())["version"] for name in ("adamw", "whole")] == [2, 1]
     assert size(traces["adamw"]) < 0.6 * size(traces["whole"])
-    sketched, whole = judge(traces["adamw"]), judge(traces["whole"])
+    sketched, _, whole = sound.cases
     assert "from sketches" in check(sketched, "gradients")["note"]
     ratios = [
         a["relative_error"][1] / b["relative_error"][1]
@@ -120,44 +125,43 @@ def test_version_1_has_no_sketches(trace):
     assert codes(judge(trace)) == ["incomplete-trace"]
 
 
-def put_in_doubt(trace, share):
-    """Adds an error of this share of its tolerance to a sketch."""
-    [errors] = [entry for entry in judge(trace)["gradients"] if entry["name"] == MATRIX]
-    probe = shutil.copytree(trace, trace.with_name("probe"))
+@pytest.fixture(scope="module")
+def tolerance(sound, traces, tmp_path_factory):
+    """What must be added to a sketch of MATRIX to use all of its tolerance."""
+
+    def used(verdict):
+        return next(entry for entry in verdict["gradients"] if entry["name"] == MATRIX)["tolerance_used"][0]
+
+    assert used(sound.cases[0]) < 0.3
+    probe = shutil.copytree(traces["adamw"], tmp_path_factory.mktemp("probe") / "trace")
     alter(probe, 0, "sketch", add(1.0))
-    [far] = [entry for entry in judge(probe)["gradients"] if entry["name"] == MATRIX]
-    assert errors["tolerance_used"][0] < 0.3
-    alter(trace, 0, "sketch", add(share / far["tolerance_used"][0]))
+    return 1 / used(judge(probe))
 
 
 @pytest.mark.parametrize(
     ("share", "code"), [(0.7, "sketch-undecided"), (1.5, "sketch-undecided"), (5, "gradient-mismatch")]
 )
-def test_a_result_that_distortion_could_turn_is_neither_passed_nor_blamed(trace, share, code):
-    put_in_doubt(trace, share)
+def test_a_result_that_distortion_could_turn_is_neither_passed_nor_blamed(trace, tolerance, share, code):
+    alter(trace, 0, "sketch", add(share * tolerance))
     verdict = judge(trace)
     assert (codes(verdict), verdict["findings"][0]["tensors"]) == ([code], [MATRIX])
     assert verdict["status"] == ("unsupported" if code == "sketch-undecided" else "fail")
 
 
-def test_a_second_run_writes_whole_what_is_in_doubt(tmp_path):
-
-    case = {"layout": "fsdp=2", "sketch": "on", "timed_steps": 0, "steps": 2, "layers": 2}
-    first = run_cases(tmp_path, [case], "--keep-traces", "--device", "cpu")
-    doubtful = shutil.copytree(first.folder / first.cases[0]["folder"], tmp_path / "doubtful")
-    put_in_doubt(doubtful, 1)
+def test_a_second_run_writes_whole_what_is_in_doubt(sound, trace, tolerance, tmp_path):
+    alter(trace, 0, "sketch", add(tolerance))
     # A judge that is shown the doubtful trace in place of the first that it is given.
     programs = shutil.copytree(BIN, tmp_path / "bin", symlinks=True, copy_function=os.symlink)
     (tmp_path / "lib").symlink_to(BIN.parent / "lib")
     for name in ("isograd", "isograd-judge"):
         (programs / name).unlink()
     shutil.copy(BIN / "isograd", programs)
-    (programs / "isograd-judge").write_text(f'#!/bin/sh\nsed -u \'1c"{doubtful}"\' | "{BIN}/isograd-judge" "$@"\n')
+    (programs / "isograd-judge").write_text(f'#!/bin/sh\nsed -u \'1c"{trace}"\' | "{BIN}/isograd-judge" "$@"\n')
     (programs / "isograd-judge").chmod(0o755)
     command = [
         programs / "isograd",
         "run",
-        tmp_path / "suite.json",
+        write_suite(tmp_path, [CASE]),
         "--keep-traces",
         "--device",
         "cpu",
@@ -166,7 +170,7 @@ def test_a_second_run_writes_whole_what_is_in_doubt(tmp_path):
     ]
     assert subprocess.run(command, capture_output=True).returncode == 0
     [result] = json.loads((tmp_path / "again/report.json").read_text())["cases"]
-    assert (result["id"], result["config"]) == (first.cases[0]["id"], first.cases[0]["config"])
+    assert (result["id"], result["config"]) == (sound.cases[0]["id"], sound.cases[0]["config"])
     assert "a further run" in check(result, "gradients")["note"]
     assert json.loads((tmp_path / "again" / result["folder"] / "trace.json").read_text())["case"]["whole"] == [MATRIX]
 
@@ -175,26 +179,18 @@ def test_planted_faults_keep_their_findings_under_sketches(tmp_path):
     faults = ["sum-not-mean", "mean-of-means", "scaled-per-stage", "tied-unsynced", "shard-padding", "clip-per-stage"]
     faults += ["bit-flip", "stale-gather", "resume-loses-step", "decay-flattened"]
     filters = [word for fault in faults for word in ("--filter", f"*inject-{fault}")]
-    result = run(
-        tmp_path,
-        ROOT / "suites/faults.json",
-        "--set",
-        "sketch=on",
-        "--set",
-        "timed_steps=0",
-        "--device",
-        "cpu",
-        *filters,
-    )
+    keys = ["--set=sketch=on", "--set=timed_steps=0"]
+    result = run(tmp_path, ROOT / "suites/faults.json", *keys, "--device", "cpu", *filters)
     assert len(result.cases) == len(faults)
     assert result.status == 0, result.output
 
 
 def test_the_verdict_does_not_depend_on_the_judges_room(traces, trace):
     alter(trace, 1, "sketch", add(1e-3))
-    for folder in (traces["whole"], trace):
+    for folder, expected in [(traces["whole"], []), (trace, ["gradient-mismatch"])]:
         roomy, cramped = judge(folder), judge(folder, ISOGRAD_MEMORY_BYTES=1)
-        assert codes(cramped) == codes(roomy)
+        assert codes(cramped) == codes(roomy) == expected
+        assert len(roomy["curve"]) == CASE["steps"]
         assert [c["status"] for c in cramped["checks"]] == [c["status"] for c in roomy["checks"]]
         assert [p["reference_loss"] for p in cramped["curve"]] == pytest.approx(
             [p["reference_loss"] for p in roomy["curve"]], rel=1e-12
