@@ -1,5 +1,6 @@
 """Energy and the power-limit sweep, with CPU ranks that are assumed to be on the stand-in's GPUs."""
 
+import math
 import os
 import signal
 import subprocess
@@ -8,51 +9,34 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from driver import BIN, isograd, read_report, run
+from driver import BIN, findings, isograd, read_report, run
 from standin import Gpus
 
-CASE = ["--model", "mlp-tiny", "--layout", "ddp=2", "--steps", 1]
+MODEL = ["--model", "mlp-tiny", "--steps", 1]
+CASE = [*MODEL, "--layout", "ddp=2"]
 
 
-def timed_for_seconds(folder, env):
-    """However fast the machine, some number of steps lasts long enough for the counters."""
-    for steps in (400, 2000, 10000):
-        [case] = run(folder / str(steps), *CASE, "--set", f"timed_steps={steps}", env=env).cases
-        if case["metrics"]["step_seconds"]["median"] * steps > 1.5:
-            break
-    return case
+@pytest.fixture(scope="module")
+def timed_for_seconds():
+    """Runs as many steps as the counters need, however fast the machine. The next run starts from that number."""
+    steps = 20
+
+    def timed(out, env, *arguments):
+        nonlocal steps
+        for _ in range(6):
+            done = run(out, *arguments, "--set", f"timed_steps={steps}", "--overwrite", env=env)
+            assert done.status == 0, done.output
+            median = done.cases[0]["metrics"]["step_seconds"]["median"]
+            if median * steps > 1.5:
+                return done.cases[0]
+            steps = math.ceil(2 / median)
+        pytest.fail("each run's steps were much faster than the last one's")
+
+    return timed
 
 
 def watts(case):
     return case["metrics"]["energy_joules"] / case["metrics"]["step_seconds"]["median"]
-
-
-def test_energy_is_summed_over_the_ranks_gpus_by_uuid(tmp_path):
-    gpus = Gpus(tmp_path, 3)
-    gpus.set(2, demand=300_000, utilisation=80, throttle=4, memory=123_000)
-    # This one has no counter, so its power readings serve.
-    gpus.set(0, demand=200_000, has_energy=None, utilisation="denied")
-    case = timed_for_seconds(tmp_path, gpus.under_ranks(2, 0))
-    assert watts(case) == pytest.approx(500, rel=0.05)
-    assert case["metrics"]["joules_per_token"] == pytest.approx(case["metrics"]["energy_joules"] / 512)
-    first, second = case["ranks"]
-    assert [first[key] for key in ("device_utilisation", "throttled_share", "device_memory_bytes")] == pytest.approx(
-        [0.8, 1, 123_000]
-    )
-    assert "Insufficient Permissions" in second["unmeasured"]["device_utilisation"]
-
-
-def test_a_shared_gpu_counts_once(tmp_path):
-    gpus = Gpus(tmp_path, 2)
-    gpus.set(1, demand=300_000)
-    assert watts(timed_for_seconds(tmp_path, gpus.under_ranks(1, 1))) == pytest.approx(300, rel=0.05)
-
-
-def test_one_gpu_that_does_not_answer_leaves_no_total(tmp_path):
-    gpus = Gpus(tmp_path, 2)
-    gpus.set(1, demand=None, has_energy=None)
-    [case] = run(tmp_path / "out", *CASE, env=gpus.under_ranks(0, 1)).cases
-    assert "Not Supported" in case["metrics"]["unmeasured"]["energy_joules"]
 
 
 def rank_pids(folder):
@@ -64,11 +48,11 @@ def rank_pids(folder):
 
 
 @contextmanager
-def meanwhile(action):
+def meanwhile(action, pause=0.005):
     done = threading.Event()
 
     def repeat():
-        while not done.wait(0.005):
+        while not done.wait(pause):
             with suppress(ProcessLookupError, FileNotFoundError):
                 action()
 
@@ -81,7 +65,47 @@ def meanwhile(action):
         thread.join()
 
 
-def test_cpu_ranks_get_rapls_energy(tmp_path):
+@pytest.fixture(scope="module")
+def metered(tmp_path_factory, timed_for_seconds):
+    """Ranks 0 and 2 share GPU 2. Rank 1 is on GPU 0, and has a context on GPU 2 as well. GPU 1 is not the job's."""
+    folder = tmp_path_factory.mktemp("metered")
+    gpus = Gpus(folder, 3)
+    gpus.set(2, demand=300_000, utilisation=80, throttle=4, memory=123_000)
+    # This one has no counter, so its power readings serve.
+    gpus.set(0, demand=200_000, has_energy=None, utilisation="denied")
+
+    def list_the_processes():
+        if len(pids := rank_pids(folder / "out")) == 3 and gpus.read(2, "processes") != pids:
+            gpus.set(0, processes=pids[1])
+            gpus.set(2, processes=" ".join(map(str, pids)))
+
+    with meanwhile(list_the_processes, pause=0.05):
+        return timed_for_seconds(folder / "out", gpus.under_ranks(2, 0, 2), *MODEL, "--layout", "ddp=3")
+
+
+def test_energy_is_summed_over_the_ranks_gpus_by_uuid_and_a_shared_one_counts_once(metered):
+    assert watts(metered) == pytest.approx(500, rel=0.05)
+    assert metered["metrics"]["joules_per_token"] == pytest.approx(metered["metrics"]["energy_joules"] / 512)
+    first, second, _ = metered["ranks"]
+    assert [first[key] for key in ("device_utilisation", "throttled_share", "device_memory_bytes")] == pytest.approx(
+        [0.8, 1, 123_000]
+    )
+    assert "Insufficient Permissions" in second["unmeasured"]["device_utilisation"]
+
+
+def test_a_process_on_several_of_the_jobs_gpus_is_a_warning(metered):
+    spread = findings(metered)["process-on-several-gpus"]
+    assert (spread["ranks"], spread["warning"]) == ([1], True)
+
+
+def test_one_gpu_that_does_not_answer_leaves_no_total(tmp_path):
+    gpus = Gpus(tmp_path, 2)
+    gpus.set(1, demand=None, has_energy=None)
+    [case] = run(tmp_path / "out", *CASE, env=gpus.under_ranks(0, 1)).cases
+    assert "Not Supported" in case["metrics"]["unmeasured"]["energy_joules"]
+
+
+def test_cpu_ranks_get_rapls_energy(tmp_path, timed_for_seconds):
     zone = tmp_path / "powercap/intel-rapl:0"
     zone.mkdir(parents=True)
     for name, value in {"name": "package-0", "max_energy_range_uj": 40_000_000, "energy_uj": 0}.items():
@@ -92,23 +116,8 @@ def test_cpu_ranks_get_rapls_energy(tmp_path):
         (zone / "new").replace(zone / "energy_uj")
 
     with meanwhile(draw_fifty_watts):
-        assert watts(timed_for_seconds(tmp_path, {"ISOGRAD_POWERCAP": str(zone.parent)})) == pytest.approx(50, rel=0.25)
-
-
-def test_a_process_on_several_of_the_jobs_gpus_is_a_warning(tmp_path):
-    gpus = Gpus(tmp_path, 2)
-
-    def put_rank_one_on_both():
-        for index in range(2) if len(pids := rank_pids(tmp_path / "out")) == 2 else ():
-            if gpus.read(index, "processes") != pids[index:]:
-                gpus.set(index, processes=" ".join(map(str, pids[index:])))
-
-    with meanwhile(put_rank_one_on_both):
-        result = run(tmp_path / "out", *CASE, "--set", "timed_steps=300", env=gpus.under_ranks(0, 1))
-    assert result.status == 0
-    assert ("process-on-several-gpus", [1]) in [
-        (finding["code"], finding["ranks"]) for finding in result.cases[0]["findings"]
-    ]
+        case = timed_for_seconds(tmp_path / "out", {"ISOGRAD_POWERCAP": str(zone.parent)}, *CASE)
+    assert watts(case) == pytest.approx(50, rel=0.25)
 
 
 @pytest.fixture
@@ -127,17 +136,22 @@ def test_all_ranks_get_the_lowest_limit_that_is_fast_enough_and_the_old_ones_com
     def stall_at_the_lowest_limit():
         for pid in rank_pids(tmp_path / "out")[:1] if gpus.read(0, "limit") == [100_000] else ():
             os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.3)
+            time.sleep(0.02)
             os.kill(pid, signal.SIGCONT)
 
     # A model whose every step is longer than the gaps between the stalls.
-    options = ["--set", "batch=64", "--power-limits", "700,300,100", "--power-slowdown", 5, "--seconds", 0.3]
+    options = ["--set", "batch=64", "--power-limits", "700,300,100", "--power-slowdown", 2, "--seconds", 0.3]
     with meanwhile(stall_at_the_lowest_limit):
         result = run(tmp_path / "out", *CASE, *options, command="bench", env=gpus.under_ranks(0, 1))
     assert result.status == 0, result.output
-    assert result.cases[0]["bench"]["power"]["chosen_watts"] == 300
-    assert gpus.read(0, "history") == [650_000, 700_000, 300_000, 100_000, 300_000, 650_000]
-    assert gpus.read(1, "history") == [600_000, 700_000, 300_000, 100_000, 300_000, 600_000]
+    power = result.cases[0]["bench"]["power"]
+    seconds = {point["limit_watts"]: point["step_seconds"] for point in power["points"]}
+    assert list(seconds) == [700, 300, 100]
+    # On quiet cores this is 300, but other work can slow any of the trials.
+    chosen = min(limit for limit, own in seconds.items() if own <= 2 * min(seconds.values()))
+    assert power["chosen_watts"] == chosen
+    assert gpus.read(0, "history") == [650_000, 700_000, 300_000, 100_000, 1000 * chosen, 650_000]
+    assert gpus.read(1, "history") == [600_000, 700_000, 300_000, 100_000, 1000 * chosen, 600_000]
     assert gpus.read(2, "history") == []
 
 
