@@ -6,16 +6,15 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from driver import BIN, ROOT, read_report, run, run_cases, write_suite
 
-CASES = [
-    {"layout": "ddp=2", "name": "before"},
-    {"layout": "fsdp=2", "name": "endless", "timed_steps": 100000, "timeout": 4, "steps": 1},
-    {"layout": "tp=2", "name": "after"},
-]
+BEFORE = {"model": "mlp-tiny", "layout": "ddp=2", "steps": 1, "name": "before"}
+ENDLESS = {"layout": "fsdp=2", "name": "endless", "timed_steps": 100000, "steps": 1}
+AFTER = BEFORE | {"layout": "tp=2", "name": "after"}
 
 
 def until(condition):
@@ -29,10 +28,10 @@ def until(condition):
 class Job:
     """A run whose second case does not end by itself. All its processes carry a mark in their environment."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **keys):
         self.out = folder / "out"
         self.mark = f"ISOGRAD_TEST={folder}".encode()
-        command = [BIN / "isograd", "run", write_suite(folder, CASES), "--out", self.out]
+        command = [BIN / "isograd", "run", write_suite(folder, [BEFORE, ENDLESS | keys, AFTER]), "--out", self.out]
         self.process = subprocess.Popen(
             command, env=os.environ | {"ISOGRAD_TEST": str(folder)}, stdout=subprocess.DEVNULL
         )
@@ -67,43 +66,63 @@ class Job:
         return status, read_report(self.out)
 
 
+@contextmanager
+def in_second_case(folder, **keys):
+    job = Job(folder, **keys)
+    try:
+        until(job.in_second_case)
+        yield job
+    finally:
+        for pid in job.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        job.process.wait()
+
+
 @pytest.fixture
 def job(tmp_path):
-    job = Job(tmp_path)
-    until(job.in_second_case)
-    yield job
-    for pid in job.processes():
-        os.kill(pid, signal.SIGKILL)
-    job.process.wait()
+    with in_second_case(tmp_path) as job:
+        yield job
 
 
-@pytest.mark.parametrize(
-    ("number", "code", "words"),
-    [
-        (signal.SIGKILL, "crash", "signal 9"),
-        (signal.SIGSEGV, "crash", "signal 11"),
-        (signal.SIGSTOP, "hang", "held up by rank 1"),
-    ],
-)
-def test_a_killed_or_stopped_rank_is_named_and_the_rest_runs(job, number, code, words):
-    os.kill(job.rank(1), number)
+def finding_of_rank_one(job):
+    """Of a job that has lost its second case, and no other."""
     status, report = job.finish()
     assert status == 3
     assert [case["status"] for case in report["cases"]] == ["pass", "error", "pass"]
     lost = report["cases"][1]
     [finding] = lost["findings"]
-    assert (finding["code"], finding["ranks"]) == (code, [1])
-    assert words in finding["message"]
+    assert finding["ranks"] == [1]
     assert (job.out / lost["folder"] / "rank-1.log").exists()
+    return finding
 
 
-def test_a_crash_shows_the_end_of_the_ranks_output(job):
-    with open(f"/proc/{job.rank(0)}/fd/2", "ab") as output:
+def test_a_killed_rank_is_named_with_the_end_of_its_output_and_the_rest_runs(job):
+    with open(f"/proc/{job.rank(1)}/fd/2", "ab") as output:
         output.write(b"noise\n" * 5000 + b"last words \xff\x1b[2J\n")
-    os.kill(job.rank(0), signal.SIGKILL)
-    details = job.finish()[1]["cases"][1]["findings"][0]["details"]
-    assert "last words" in details
-    assert len(details) < 200
+    os.kill(job.rank(1), signal.SIGKILL)
+    finding = finding_of_rank_one(job)
+    assert finding["code"] == "crash"
+    assert "signal 9" in finding["message"]
+    assert "last words" in finding["details"]
+    assert len(finding["details"]) < 200
+
+
+def test_a_rank_that_crashes_is_named_and_a_killed_judge_is_replaced(job):
+    [judge] = [pid for pid, (name, _) in job.processes().items() if name == "isograd-judge"]
+    os.kill(judge, signal.SIGKILL)
+    os.kill(job.rank(1), signal.SIGSEGV)
+    finding = finding_of_rank_one(job)
+    assert finding["code"] == "crash"
+    assert "signal 11" in finding["message"]
+
+
+def test_a_stopped_rank_is_named_and_the_rest_runs(tmp_path):
+    with in_second_case(tmp_path, timeout=4) as job:
+        os.kill(job.rank(1), signal.SIGSTOP)
+        finding = finding_of_rank_one(job)
+    assert finding["code"] == "hang"
+    assert "held up by rank 1" in finding["message"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -129,13 +148,6 @@ def test_no_rank_outlives_a_killed_isograd_not_even_a_stopped_one(job):
     shutil.rmtree(scratch)
 
 
-def test_a_killed_judge_is_replaced(job):
-    [judge] = [pid for pid, (name, _) in job.processes().items() if name == "isograd-judge"]
-    os.kill(judge, signal.SIGKILL)
-    os.kill(job.rank(0), signal.SIGKILL)
-    assert [case["status"] for case in job.finish()[1]["cases"]] == ["pass", "error", "pass"]
-
-
 @pytest.mark.parametrize(
     ("script", "words"),
     [("echo no slots; exit 7", "no slots"), ('shift 5; OMPI_COMM_WORLD_RANK=0 exec "$@"', "belongs to another MPI")],
@@ -144,7 +156,7 @@ def test_a_broken_or_foreign_launcher_is_an_error(tmp_path, script, words):
     launcher = tmp_path / "mpiexec"
     launcher.write_text(f"#!/bin/sh\n{script}\n")
     launcher.chmod(0o755)
-    result = run_cases(tmp_path, [CASES[0], CASES[2]], env={"ISOGRAD_MPIEXEC": str(launcher)})
+    result = run_cases(tmp_path, [BEFORE, AFTER], env={"ISOGRAD_MPIEXEC": str(launcher)})
     assert result.status == 3
     assert [words in case["findings"][0]["details"] for case in result.cases] == [True, True]
 
@@ -165,21 +177,21 @@ def on_small_disk(folder, mounted, size, *arguments):
 # With the disk at out/cases, the output folder has room, as it has under a quota or once a passed trace is removed.
 @pytest.mark.parametrize("engine", ["native", "pytorch"])
 def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine):
-    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]], defaults={"engine": engine})
+    suite = write_suite(tmp_path, [BEFORE, {"layout": "fsdp=2", "steps": 50}, AFTER], defaults={"engine": engine})
     report = on_small_disk(tmp_path, "out/cases", "20m", "run", suite)
     assert [case["status"] for case in report["cases"]] == ["pass"]
     assert report["summary"]["stopped"] == "the disk is full"
 
 
 def test_a_trace_that_is_known_not_to_fit_costs_no_other_case(tmp_path):
-    suite = write_suite(tmp_path, [CASES[0], {"layout": "fsdp=2", "steps": 50}, CASES[2]])
+    suite = write_suite(tmp_path, [BEFORE, {"layout": "fsdp=2", "steps": 50}, AFTER])
     report = on_small_disk(tmp_path, "out", "30m", "run", suite)
     assert [case["status"] for case in report["cases"]] == ["pass", "unsupported", "pass"]
     assert "of disk" in report["cases"][1]["findings"][0]["message"]
 
 
 def test_no_room_for_the_pytorch_engines_inputs_is_no_crash(tmp_path):
-    suite = write_suite(tmp_path, [CASES[0] | {"engine": "pytorch"}])
+    suite = write_suite(tmp_path, [{"layout": "ddp=2", "engine": "pytorch"}])
     report = on_small_disk(tmp_path, "out/cases", "128k", "run", suite)
     assert (report["cases"], report["summary"]["stopped"]) == ([], "the disk is full")
 
