@@ -1,26 +1,42 @@
 """Planted faults are caught, explained, and reproduced."""
 
+import os
 import subprocess
 
 import pytest
-from driver import check, read_report, run, run_cases
+from driver import NO_ROOM, check, read_report, run, run_cases
+
+SMALLER = ["--model", "llama-tiny", "--set", "seq_len=8"]
+
+
+def on_one_core():
+    """isograd then knows that the ranks share a core, and judges their balance by CPU time, which no load changes."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
 
 @pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("faults"), "faults")
+def runs(tmp_path_factory):
+    """The whole suite. Only the slow rank and its twin gate on their balance."""
+    return [
+        run(tmp_path_factory.mktemp("faults"), "faults", "--filter", "!(*slow-rank*)"),
+        run(tmp_path_factory.mktemp("slow"), "faults", "--filter", "*slow-rank*", preexec_fn=on_one_core),
+    ]
 
 
-def planted(faults):
-    return {case["config"]["inject"]: case for case in faults.cases if "inject" in case["config"]}
+@pytest.fixture(scope="module")
+def planted(runs):
+    cases = {case["config"]["inject"]: case for done in runs for case in done.cases if "inject" in case["config"]}
+    assert len(cases) == 27
+    return cases
 
 
-def test_every_fault_is_caught_and_every_twin_passes(faults):
-    assert faults.status == 0, faults.output
-    assert faults.report["summary"]["pass"] == len(planted(faults)) == 27
-    for case in planted(faults).values():
+def test_every_fault_is_caught_and_every_twin_passes(runs, planted):
+    for done in runs:
+        assert done.status == 0, done.output
+    assert sum(done.report["summary"]["pass"] for done in runs) == len(planted)
+    for case in planted.values():
         assert [f["code"] in case["expected_findings"] for f in case["findings"] if not f["warning"]] == [True]
-        assert (faults.folder / case["folder"] / "trace.json").exists()
+        assert any((done.folder / case["folder"] / "trace.json").exists() for done in runs)
 
 
 @pytest.mark.parametrize(
@@ -53,28 +69,50 @@ def test_every_fault_is_caught_and_every_twin_passes(faults):
         ("rank-dies", "signal 9", [1]),
     ],
 )
-def test_the_finding_names_the_cause(faults, fault, words, ranks):
-    finding = planted(faults)[fault]["findings"][0]
+def test_the_finding_names_the_cause(planted, fault, words, ranks):
+    finding = planted[fault]["findings"][0]
     assert words in finding["message"]
     assert ranks is None or finding["ranks"] == ranks
 
 
-def test_each_reproduce_line_fails_in_the_same_way(faults, tmp_path):
-    for fault, case in planted(faults).items():
-        (tmp_path / fault).mkdir()
-        done = subprocess.run(["sh", "-c", case["reproduce"]], cwd=tmp_path / fault, capture_output=True, text=True)
-        assert done.returncode == {"fail": 1, "error": 3}[case["status"]], done.stderr
-        [again] = read_report(next((tmp_path / fault / "runs").iterdir()))["cases"]
+def reproduced(case, folder, env):
+    folder.mkdir()
+    done = subprocess.run(case["reproduce"], shell=True, cwd=folder, env=os.environ | env, capture_output=True)
+    [again] = read_report(next((folder / "runs").iterdir()))["cases"]
+    return done.returncode, again
+
+
+def test_each_reproduce_line_names_the_same_case(planted, tmp_path):
+    for fault, case in planted.items():
+        _, again = reproduced(case, tmp_path / fault, NO_ROOM)
         assert again["config"] | {"expect": case["config"]["expect"]} == case["config"]
-        assert [again["findings"][0][key] for key in ("code", "ranks", "tensors", "step")] == [
-            case["findings"][0][key] for key in ("code", "ranks", "tensors", "step")
-        ]
 
 
-def test_ignored_data_parallelism_fails_though_the_numbers_are_right(tmp_path):
-    result = run(tmp_path, "--model", "llama-tiny", "--layout", "ddp=2,pp=4,order=dp-pp", "--inject", "dp-ignored")
-    [case] = result.cases
-    assert result.status == 1
+# The ranks get only the config, so one fault for each way of planting stands for the others: in the plan, a policy, the
+# communicator, the engine, a checkpoint, a preloaded library and the process.
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "clip-per-stage",
+        "dropout-same-mask",
+        "shard-padding",
+        "bit-flip",
+        "resume-loses-step",
+        "coarse-matmul",
+        "rank-dies",
+    ],
+)
+def test_a_reproduce_line_fails_in_the_same_way(planted, tmp_path, fault):
+    case = planted[fault]
+    status, again = reproduced(case, tmp_path / fault, {})
+    assert status == {"fail": 1, "error": 3}[case["status"]]
+    keys = ("code", "ranks", "tensors", "step")
+    assert [again["findings"][0][key] for key in keys] == [case["findings"][0][key] for key in keys]
+
+
+def test_ignored_data_parallelism_fails_though_the_numbers_are_right(planted):
+    case = planted["dp-ignored"]
+    assert (case["layout"], case["status"]) == ("pp=4,ddp=2,order=dp-pp", "fail")
     assert [(f["code"], f["ranks"]) for f in case["findings"] if not f["warning"]] == [("idle-ranks", [4, 5, 6, 7])]
     for name in ("coverage", "init", "baseline", "loss", "replicas", "gradients", "grad_norm", "update", "curve"):
         assert check(case, name)["status"] == "pass"
@@ -85,7 +123,8 @@ def test_ignored_data_parallelism_fails_though_the_numbers_are_right(tmp_path):
     [({}, "leak", "PASS (unexpected)"), ({"inject": "leak"}, "gradient-scale", "FAIL (unexpected)")],
 )
 def test_an_expectation_that_is_not_met_fails_the_run(tmp_path, keys, finding, words):
-    result = run_cases(tmp_path, [{**keys, "expect": {"status": "fail", "finding": finding, "reason": "a known bug"}}])
+    expect = {"status": "fail", "finding": finding, "reason": "a known bug"}
+    result = run_cases(tmp_path, [{"model": "mlp-tiny", "seq_len": 8, "expect": expect, **keys}])
     assert result.status == 1
     assert words in result.output
     assert "a known bug" in result.output
@@ -95,8 +134,8 @@ def test_an_expectation_that_is_not_met_fails_the_run(tmp_path, keys, finding, w
     ("suite", "arguments", "answers"),
     [
         ("idle-gpus", [], ["ignored: ranks 4 to 7 computed nothing", "healthy: all 8 ranks work, on up to 512 tokens"]),
-        ("pp-zero", ["--model", "llama-tiny"], ["[0,1] [2,3]", "[0,2] [1,3]", "All 4 layouts ran", "peak memory is"]),
-        ("fsdp-wrap", ["--model", "llama-tiny"], ["peak memory is", "exposed communication"]),
+        ("pp-zero", SMALLER, ["[0,1] [2,3]", "[0,2] [1,3]", "All 4 layouts ran", "peak memory is"]),
+        ("fsdp-wrap", SMALLER, ["peak memory is", "exposed communication"]),
         ("ddp-tp", [], ["[0,2,4,6] [1,3,5,7]", "All 6 layouts ran"]),
     ],
 )
@@ -106,5 +145,7 @@ def test_a_reproduction_states_its_answer(tmp_path, suite, arguments, answers):
     text = " ".join(result.output.split())
     for answer in answers:
         assert answer in text
-    if all(case["oversubscribed"] for case in result.cases):
-        assert "times the speed" not in text
+    shared = sum(case["oversubscribed"] for case in result.cases)
+    shows_speed = suite in ("idle-gpus", "fsdp-wrap")
+    assert ("no conclusion is drawn from their times" in text) == (shows_speed and shared > 0)
+    assert ("the speed of" in text) == (shows_speed and len(result.cases) - shared > 1)
