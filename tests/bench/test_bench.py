@@ -16,7 +16,7 @@ def benched(tmp_path_factory):
     cases = [{"layout": "single"}, {"layout": "pp=2"}, {"layout": "pp=2", "engine": "pytorch"}]
     options = [*QUICK, "--margin", 1, "--limit", "--timeline", "--collectives", "--peak-tflops", 0.5]
     result = run(folder / "out", write_suite(folder, cases, defaults={"model": "mlp-tiny"}), *options, command="bench")
-    assert result.status == 0, result.output
+    assert (result.status, len(result.cases)) == (0, 3), result.output
     return result
 
 
@@ -28,12 +28,11 @@ def test_figures_follow_from_the_rounds(benched):
         assert step["interval"][0] < step["median"] < step["interval"][1]
         assert metrics["tokens_per_second"] == pytest.approx(512 / step["median"])
         assert metrics["share_of_limit"] > 0
-        if not case["oversubscribed"]:
-            assert metrics["mfu"] == pytest.approx(
-                metrics["tokens_per_second"] * bench["flops_per_token"] / (0.5e12 * case["world_size"])
-            )
+        mfu = metrics["tokens_per_second"] * bench["flops_per_token"] / (0.5e12 * case["world_size"])
+        assert metrics["mfu"] == (None if case["oversubscribed"] else pytest.approx(mfu))
         assert check(case, "gradients")["status"] == "pass"
         assert case["reproduce"].endswith("--limit --timeline --collectives --peak-tflops 0.5")
+    assert not benched.cases[0]["oversubscribed"]
     assert benched.cases[1]["bench"]["rounds"] == benched.cases[2]["bench"]["rounds"]
 
 
@@ -46,7 +45,7 @@ def test_each_ranks_wait_is_split_and_stands_beside_the_plan(benched):
         sum(rank["planned"]["flops"] for rank in benched.cases[1]["ranks"])
         == 512 * benched.cases[1]["bench"]["flops_per_token"]
     )
-    assert all(rank["bytes_sent"] > 0 for rank in benched.cases[2]["ranks"])
+    assert [rank["bytes_sent"] > 0 for rank in benched.cases[2]["ranks"]] == [True, True]
 
 
 def test_timelines_have_every_rank_and_their_slices_nest(benched):
@@ -63,9 +62,9 @@ def test_timelines_have_every_rank_and_their_slices_nest(benched):
 
 
 def test_collectives_run_along_each_axis_with_nccl_tests_bus_bandwidth(benched, tmp_path):
-    four = run(tmp_path, "--model", "mlp-tiny", "--layout", "ddp=4", *QUICK, "--collectives", command="bench")
-    assert four.status == 0, four.output
-    for case, axis, ranks in [(benched.cases[1], "pp", 2), (four.cases[0], "dp_replicate", 4)]:
+    three = run(tmp_path, "--model", "mlp-tiny", "--layout", "ddp=3", *QUICK, "--collectives", command="bench")
+    assert three.status == 0, three.output
+    for case, axis, ranks in [(benched.cases[1], "pp", 2), (three.cases[0], "dp_replicate", 3)]:
         factors = {
             "all_reduce": 2 * (ranks - 1) / ranks,
             "all_gather": (ranks - 1) / ranks,
@@ -81,7 +80,7 @@ def test_collectives_run_along_each_axis_with_nccl_tests_bus_bandwidth(benched, 
                 row["bytes"] / row["seconds"] * factors[row["operation"]]
             )
         assert check(case, "collectives")["status"] == "pass"
-    assert four.cases[0]["bench"]["peak_source"] == "measured"
+    assert three.cases[0]["bench"]["peak_source"] == "measured"
 
 
 def test_a_failed_gate_gives_no_speed_and_a_corrupted_collective_fails(tmp_path):
@@ -113,7 +112,7 @@ def test_power_options_need_a_sweep_and_gpus(tmp_path):
 
 
 def test_an_interrupted_bench_keeps_the_rounds_that_it_has(tmp_path):
-    options = ["--model", "mlp-tiny", "--layout", "ddp=2", "--seconds", "8", "--margin", "0.000001", "--out", tmp_path]
+    options = ["--model", "mlp-tiny", "--layout", "ddp=2", "--seconds", "2", "--margin", "0.000001", "--out", tmp_path]
     with subprocess.Popen([BIN / "isograd", "bench", *options], stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("round 3") for line in process.stderr)
         process.send_signal(signal.SIGINT)

@@ -6,12 +6,16 @@ import sys
 from itertools import pairwise
 
 import pytest
-from driver import ROOT, check, holds_only_reports, isograd, run, run_cases
+from driver import NO_ROOM, ROOT, check, holds_only_reports, isograd, run, run_cases
+
+THRIFTY = {"ddp=2": "ddp=2,recompute=on", "tp=2": "tp=2,sp=on", "pp=2,schedule=gpipe": "pp=2,schedule=1f1b"}
 
 
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("smoke"), "smoke")
+    result = run(tmp_path_factory.mktemp("smoke"), "smoke")
+    assert len(result.cases) == 18, result.output
+    return result
 
 
 @pytest.mark.every_release
@@ -60,27 +64,47 @@ def test_zero_stages_hold_what_plan_says_and_each_lowers_the_peak(tmp_path):
     assert all(a > b for a, b in pairwise(case["metrics"]["peak_memory_bytes"] for case in result.cases))
 
 
-def test_recomputation_sequence_parallelism_and_1f1b_each_save_memory(tmp_path):
-    pairs = [("ddp=2", "ddp=2,recompute=on"), ("tp=2", "tp=2,sp=on"), ("pp=2,schedule=gpipe", "pp=2,schedule=1f1b")]
-    result = run_cases(
-        tmp_path, [{"layout": layout, "steps": 1, "timed_steps": 0} for pair in pairs for layout in pair]
-    )
-    peaks = {case["layout"]: case["metrics"]["peak_memory_bytes"] for case in result.cases}
-    for plain, thrifty in pairs:
+@pytest.fixture(scope="module")
+def groups(tmp_path_factory):
+    """The results of several tests' cases. They are one suite, so that each number of ranks is started once."""
+    folder = tmp_path_factory.mktemp("groups")
+    (folder / "my text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 20)
+    draw = [sys.executable, ROOT / "scripts/random_suite.py", "--cases", "30", "--precisions", "fp64"]
+    nightly = run(folder / "nightly", "nightly", "--filter", "native.*", "--shard", "3/11", env=NO_ROOM)
+    short = {"steps": 1, "timed_steps": 0, "name": "memory"}
+    given = {
+        "memory": [{"layout": layout, **short} for pair in THRIFTY.items() for layout in pair],
+        "random": json.loads(subprocess.check_output(draw))["cases"],
+        "nightly": [case["config"] for case in nightly.cases],
+        "text": [{"layout": "ddp=2", "data": "my text.txt", "steps": 8}],
+    }
+    results = iter(run_cases(folder, [case for cases in given.values() for case in cases], cwd="/").cases)
+    return {name: [next(results) for _ in cases] for name, cases in given.items()}
+
+
+def passed(cases):
+    assert cases
+    assert {case["id"]: case["findings"] for case in cases if case["status"] != "pass"} == {}
+    return cases
+
+
+def test_recomputation_sequence_parallelism_and_1f1b_each_save_memory(groups):
+    peaks = {case["layout"]: case["metrics"]["peak_memory_bytes"] for case in passed(groups["memory"])}
+    for plain, thrifty in THRIFTY.items():
         assert peaks[thrifty] < peaks[plain]
 
 
-def test_random_layouts_shapes_and_batches_pass_in_fp64(tmp_path):
-    command = [sys.executable, ROOT / "scripts/random_suite.py", "--cases", "30", "--precisions", "fp64"]
-    (tmp_path / "random.json").write_bytes(subprocess.check_output(command))
-    result = run(tmp_path / "out", tmp_path / "random.json")
-    assert result.status == 0, result.output
-    assert {check(case, "traffic")["status"] for case in result.cases} == {"pass"}
+def test_random_layouts_shapes_and_batches_pass_in_fp64(groups):
+    assert {check(case, "traffic")["status"] for case in passed(groups["random"])} == {"pass"}
 
 
-def test_a_sample_of_the_nightly_suite_passes(tmp_path):
-    result = run(tmp_path, "nightly", "--filter", "native.*", "--shard", "3/11")
-    assert result.status == 0, result.output
+def test_a_sample_of_the_nightly_suite_passes(groups):
+    assert len(passed(groups["nightly"])) >= 30
+
+
+def test_a_text_file_beside_the_suite_is_trained_on(groups):
+    [case] = passed(groups["text"])
+    assert case["curve"][-1]["loss"] < case["curve"][0]["loss"] / 2
 
 
 @pytest.mark.every_release
@@ -92,7 +116,8 @@ def test_the_same_case_twice_gives_the_same_bits(tmp_path):
 
     def evidence(name):
         (tmp_path / name).mkdir()
-        result = run_cases(tmp_path / name, cases, "--keep-traces")
+        result = run_cases(tmp_path / name, cases, "--keep-traces", "--set", "timed_steps=0")
+        assert result.status == 0, result.output
         files = {
             p.relative_to(result.folder): p.read_bytes() for p in result.folder.glob("cases/*/step-*/*.safetensors")
         }
@@ -101,11 +126,3 @@ def test_the_same_case_twice_gives_the_same_bits(tmp_path):
     first = evidence("first")
     assert len(first[1]) == 4 * (8 + 3)
     assert evidence("second") == first
-
-
-def test_a_text_file_beside_the_suite_is_trained_on(tmp_path):
-    (tmp_path / "my text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 20)
-    result = run_cases(tmp_path, [{"layout": "ddp=2", "data": "my text.txt", "steps": 8}], cwd="/")
-    assert result.status == 0, result.output
-    curve = result.cases[0]["curve"]
-    assert curve[-1]["loss"] < curve[0]["loss"] / 2
