@@ -1,11 +1,12 @@
 """A real Slurm on the two hosts, from Debian's slurmctld, slurmd, slurm-client, munge and libpmix-dev."""
 
+import json
 import os
 import shutil
 
 import pytest
 from conftest import NAMES, hosts_by_rank, wait_until
-from driver import BIN, ROOT, read_report
+from driver import BIN, ROOT, read_report, write_suite
 from standin import Gpus
 
 CONFIG = """
@@ -56,18 +57,37 @@ def slurm(hosts):
             daemon.wait()
 
 
-def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_second_night(slurm, tmp_path):
+def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_nights_after(slurm, tmp_path):
     # This cluster has no eight GPUs to ask for.
     template = (ROOT / "templates/nightly.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
     (tmp_path / "nightly.sbatch").write_text(template)
-    for _ in range(2):
-        slurm.do("node1", "sbatch --wait nightly.sbatch smoke", cwd=tmp_path)
-    first, second = sorted((tmp_path / "nights").iterdir())
+
+    def night(suite, status):
+        job = slurm.spawn("node1", "sbatch", "--wait", "--output=night.log", "nightly.sbatch", suite, cwd=tmp_path)
+        said = job.communicate(timeout=1800)[0]
+        assert job.returncode == status, said + (tmp_path / "night.log").read_text()
+        return max((tmp_path / "nights").iterdir())
+
+    def gate(folder):
+        assert (folder / "comparison.html").exists()
+        return json.loads((folder / "comparison.json").read_text())["cases"]
+
+    first = night("smoke", 0)
     report = read_report(first)
     assert report["summary"]["pass"] == 18
     assert report["environment"]["launcher"] == "mpiexec in a Slurm allocation"
     assert {tuple(dict.fromkeys(hosts_by_rank(case))) for case in report["cases"] if case["world_size"] > 1} == {NAMES}
-    assert (second / "comparison.html").exists()
+
+    # The gate rightly fails a night that other work has slowed, so this baseline is slower than any night can be.
+    for case in report["cases"]:
+        case["metrics"]["tokens_per_second"] /= 1e6
+    (first / "report.json").write_text(json.dumps(report))
+    assert [case["speed"]["ratio"] > 1 for case in gate(night("smoke", 0))] == [True] * 18
+
+    # Its one case passes, so only the gate can fail the job.
+    third = night(write_suite(tmp_path, [{"model": "mlp-tiny"}]), 1)
+    assert read_report(third)["summary"]["exit_status"] == 0
+    assert [finding["code"] for case in gate(third) for finding in case["findings"]] == ["new"] + ["vanished"] * 18
 
 
 @pytest.mark.parametrize("engine", ["native", "pytorch"])
