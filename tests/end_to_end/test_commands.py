@@ -70,7 +70,8 @@ def test_a_report_is_not_overwritten_unasked(tmp_path):
 
 def test_a_hostile_name_stays_text(tmp_path):
     name = '../../x\'; touch injected; "$(touch injected)" <b>'
-    [case] = run_cases(tmp_path, [{"name": name, "inject": "leak", "freeze": ["embed.*", "[h]ead.*"]}]).cases
+    hostile = {"model": "mlp-tiny", "name": name, "inject": "leak", "freeze": ["embed.*", "[h]ead.*"]}
+    [case] = run_cases(tmp_path, [hostile], cwd=tmp_path).cases
     assert (tmp_path / "out" / case["folder"]).resolve().parent == tmp_path / "out/cases"
     listed = subprocess.run(["sh", "-c", case["reproduce"] + " --list"], cwd=tmp_path, capture_output=True, text=True)
     assert listed.stdout == f"{case['id']}\n"

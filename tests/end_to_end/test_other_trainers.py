@@ -31,19 +31,23 @@ def altered(trace, folder, ranks, change):
     return folder
 
 
+def contents(*folders):
+    return {path: path.is_file() and path.read_bytes() for folder in folders for path in folder.rglob("*")}
+
+
 def test_each_trace_gets_its_own_verdict_and_none_is_changed(trace, tmp_path):
     doubled = altered(trace, tmp_path / "doubled", [0, 1], lambda values: values * 2)
     # Within rounding, but ranks with other rows can have got their copies only from one reduction.
     apart = altered(trace, tmp_path / "apart", [1], lambda values: values * (1 + 2**-23))
     cut = altered(trace, tmp_path / "cut", [], None)
     (cut / "step-2/rank-1.json").unlink()
-    before = sorted(trace.rglob("*"))
+    before = contents(trace, doubled, apart, cut)
     result = run(tmp_path / "out", trace, doubled, apart, cut, command="check")
     assert result.status == 1
     assert [[finding["code"] for finding in case["findings"]] for case in result.cases] == [
         [], ["gradient-scale"], ["replicas-differ"], ["incomplete-trace"],
     ]  # fmt: skip
-    assert sorted(trace.rglob("*")) == before
+    assert contents(trace, doubled, apart, cut) == before
 
 
 def test_checks_without_input_are_not_run_and_the_trainer_may_name_itself(trace, tmp_path):

@@ -144,7 +144,9 @@ def test_a_comparison(page, tmp_path, nights):
     assert MARKUP in page.one("#environment").text
     Select(page.one("#cases select")).select_by_visible_text("Most slowed first")
     assert "-40%" in page.one("#cases tbody tr").text
-    for link in page.all("#cases .link"):
+    links = page.all("#cases .link")
+    assert {link.text for link in links} >= {"c0", "c1"}
+    for link in links:
         link.click()
         assert page.one("#case h3").text == link.text
         assert page.is_sound()

@@ -150,6 +150,7 @@ def test_the_mlp_matches_torch_functions(tmp_path):
 def test_optimizers_match_torch_optim(tmp_path, keys):
     config, tensors = dump(tmp_path, model="gpt2-tiny", precision="fp64", steps=7, **keys)
     weights = {name: tensor.clone() for name, tensor in under(tensors, "0/parameter/").items()}
+    assert "embed.weight" in weights
     groups = [
         {"params": [w for w in weights.values() if w.dim() == 2], "weight_decay": config["weight_decay"]},
         {"params": [w for w in weights.values() if w.dim() == 1], "weight_decay": 0},
@@ -162,7 +163,7 @@ def test_optimizers_match_torch_optim(tmp_path, keys):
     for step in range(6):
         for name, weight in weights.items():
             weight.grad = tensors[f"{step}/gradient/{name}"].clone()
-        if config["clip_norm"]:
+        if "clip_norm" not in keys:
             assert torch.nn.utils.clip_grad_norm_(weights.values(), config["clip_norm"]) > config["clip_norm"]
         for group in optimizer.param_groups:
             group["lr"] = tensors[f"{step}/lr"].item()
