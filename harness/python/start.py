@@ -1,5 +1,6 @@
 """start.py MODULE [ARGS] runs one of the package's programs, in an interpreter that need not have it installed."""
 
+import gc
 import importlib
 import os
 import sys
@@ -11,4 +12,9 @@ if __name__ == "__main__":
     if (temporary := os.environ.pop("ISOGRAD_TMPDIR", None)) is not None:
         os.environ.pop("TMPDIR", None)
         os.environ.update({"TMPDIR": temporary} if temporary else {})
-    importlib.import_module(sys.argv[1]).main(*sys.argv[2:])
+    # What the imports make lives for good, so neither the collector nor the search for a script's models need see it.
+    gc.disable()
+    program = importlib.import_module(sys.argv[1])
+    gc.freeze()
+    gc.enable()
+    program.main(*sys.argv[2:])

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 sys.path.insert(0, str(ROOT / "harness/python"))
 
-from isograd.engine.trainer import summed_loss
-from isograd.sketch import sketch_of
+from isograd.engines.pytorch.trainer import summed_loss
+from isograd.pytorch.sketch import sketch_of
 
 SMALL = {"engine": "pytorch", "layers": 2, "batch": 8, "seq_len": 16, "steps": 2, "timed_steps": 0}
 PRECISIONS = {"fp32": {}, "bf16": {"precision": "bf16"}, "narrow": {"precision": "bf16", "comm_precision": "bf16"}}
@@ -205,10 +205,10 @@ ONE_OF_MANY_RANKS = """
 import json, resource, sys, torch, torch.distributed as dist
 from pathlib import Path
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from isograd.engine.exporter import Exporter
-from isograd.engine.groups import GroupCache
-from isograd.engine.inputs import Inputs
-from isograd.engine.trainer import Trainer
+from isograd.engines.pytorch.exporter import Exporter
+from isograd.engines.pytorch.groups import GroupCache
+from isograd.engines.pytorch.inputs import Inputs
+from isograd.engines.pytorch.trainer import Trainer
 
 config = {"engine": "pytorch", "model": "llama-8b", "layout": "fsdp=128,tp=4", "precision": "bf16", "batch": 128}
 config |= {"seq_len": 8, "layers": 8}

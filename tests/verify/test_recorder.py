@@ -13,8 +13,9 @@ from torch import nn
 PACKAGE = ROOT / "harness/python"
 sys.path.insert(0, str(PACKAGE))
 
-from isograd.pieces import Region, StepReader, StepWriter  # noqa: E402
-from isograd.verify import arithmetic, host  # noqa: E402
+from isograd.pytorch.tensors import assemble, to_array  # noqa: E402
+from isograd.record import facts, fp64  # noqa: E402
+from isograd.trace.steps import Region, StepReader, StepWriter  # noqa: E402
 
 pytestmark = pytest.mark.every_release
 
@@ -50,21 +51,21 @@ def settings(monkeypatch):
 )
 def test_tf32_is_seen_however_a_script_sets_it(settings, line, module, tf32):
     exec(line)
-    assert arithmetic.hidden_precisions("cuda", [module(2, 2, 1)]) == ({"tf32"} if tf32 else set())
+    assert facts.hidden_precisions("cuda", [module(2, 2, 1)]) == ({"tf32"} if tf32 else set())
 
 
 def test_a_setting_that_the_device_ignores_widens_no_tolerance(settings, monkeypatch):
     torch.set_float32_matmul_precision("medium")
     a, b = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))
     rounds = bool(((a @ b) - a.double() @ b.double()).abs().max() > 1e-2)
-    assert arithmetic.hidden_precisions("cpu", []) == ({"bf16"} if rounds else set())
+    assert facts.hidden_precisions("cpu", []) == ({"bf16"} if rounds else set())
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert arithmetic.hidden_precisions("cuda", []) == set()
+    assert facts.hidden_precisions("cuda", []) == set()
 
 
 def test_the_engine_turns_off_the_tf32_that_a_container_forces():
     state = "print(torch.backends.cuda.matmul.allow_tf32, torch.backends.cuda.matmul.fp32_precision)"
-    kernels = str(PACKAGE / "isograd/engine/kernels.py")
+    kernels = str(PACKAGE / "isograd/engines/pytorch/kernels.py")
     program = f"import runpy, torch; {state}; runpy.run_path({kernels!r})['configure_kernels'](); {state}"
     env = os.environ | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
     lines = subprocess.check_output([sys.executable, "-c", program], env=env, text=True).splitlines()
@@ -78,7 +79,7 @@ class OnFullDevice(torch.Tensor):
     def __torch_function__(cls, function, types, arguments=(), options=None):
         result = super().__torch_function__(function, types, arguments, options or {})
         if function is torch.Tensor.cpu:
-            assert result.numel() <= host.BLOCK
+            assert result.numel() <= fp64.BLOCK
             return result.as_subclass(torch.Tensor)
         if isinstance(result, torch.Tensor):
             assert result.untyped_storage().data_ptr() == arguments[0].untyped_storage().data_ptr(), function
@@ -87,14 +88,14 @@ class OnFullDevice(torch.Tensor):
 
 @pytest.mark.parametrize("shape", [(3, 5), (7, 11, 13), (1, 2, 300), (1000, 1)])
 def test_fp64_copies_are_made_on_the_host_a_block_at_a_time(monkeypatch, shape):
-    monkeypatch.setattr(host, "BLOCK", 100)
+    monkeypatch.setattr(fp64, "BLOCK", 100)
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)).transpose(0, 1)
-    assert host.square_sum(values.as_subclass(OnFullDevice)) == pytest.approx(values.double().square().sum(), 1e-14)
+    assert fp64.square_sum(values.as_subclass(OnFullDevice)) == pytest.approx(values.double().square().sum(), 1e-14)
     rows = values.reshape(len(values), -1)
-    assert host.row_norms(rows.as_subclass(OnFullDevice)) == pytest.approx(rows.double().norm(dim=1).tolist(), 1e-14)
+    assert fp64.row_norms(rows.as_subclass(OnFullDevice)) == pytest.approx(rows.double().norm(dim=1).tolist(), 1e-14)
     up, down = values.clone(), values.clone()
-    host.nudge(up.as_subclass(OnFullDevice), 2**-10, seed=1)
-    host.nudge(down.as_subclass(OnFullDevice), -(2**-10), seed=1)
+    fp64.nudge(up.as_subclass(OnFullDevice), 2**-10, seed=1)
+    fp64.nudge(down.as_subclass(OnFullDevice), -(2**-10), seed=1)
     signs = ((up / values - 1) * 2**10).round()
     assert set(signs.flatten().tolist()) == {-1, 1}
     assert torch.equal(((down / values - 1) * 2**10).round(), -signs)
@@ -104,11 +105,11 @@ def test_a_gradient_that_a_skipped_step_had_too_is_still_written_once(tmp_path):
     writers = [StepWriter(tmp_path, 0, rank, lambda: None) for rank in range(2)]
     for skipped in (True, False):
         for writer in writers:
-            writer.add("gradient", "unused", Region.whole((4,)), torch.ones(4))
+            writer.add("gradient", "unused", Region.whole((4,)), to_array(torch.ones(4)))
             writer.commit()
             if skipped:
                 writer.drop("gradient", "unused")
     for writer in writers:
         writer.close({})
-    assert torch.equal(StepReader(tmp_path, 0, 2).whole("gradient", "unused", (4,)), torch.ones(4))
+    assert torch.equal(assemble(StepReader(tmp_path, 0, 2).pieces("gradient", "unused"), (4,)), torch.ones(4))
     assert "crc32" in json.loads((tmp_path / "step-0/rank-1.json").read_text())["pieces"][0]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed import ProcessGroup
 
-    from isograd.verify.recorder import Recorder
+    from isograd.record.recorder import Recorder
 
 __all__ = ["flat", "gradients", "name", "samples", "split", "step"]
 

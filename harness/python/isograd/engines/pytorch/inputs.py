@@ -1,0 +1,85 @@
+"""A case's first weights, batches and layout, which docs/trace.md describes."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from isograd.engines.pytorch.exporter import Exporter
+from isograd.pytorch.tensors import to_tensor
+from isograd.trace.files import Json, read_json
+from isograd.trace.safetensors import load
+
+IGNORED = -100
+# The device mesh's axes, in the order of a layout's `ranks`. Each is a key of the layout, which gives its degree.
+AXES = ("pp", "dp_replicate", "dp_shard", "tp")
+
+
+@dataclass
+class Layout:
+    pp: int
+    dp_replicate: int
+    dp_shard: int
+    tp: int
+    zero: int
+    sp: bool
+    recompute: bool
+    schedule: str
+    microbatches: int
+    ranks: list[int]
+    chunks: list[list[str]]
+    units: list[list[str]]
+    rows: list[list[list[int]]]
+    gathers_in_bf16: bool
+
+    @property
+    def mesh(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Its shape and its ranks."""
+        return tuple(getattr(self, axis) for axis in AXES), tuple(self.ranks)
+
+    @property
+    def dp(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def fully_sharded(self) -> bool:
+        """ZeroRedundancyOptimizer can only broadcast the master weights, so FSDP does ZeRO-1's bf16 gathers."""
+        return self.zero >= (1 if self.gathers_in_bf16 else 2)
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """The casting policy of reference/precision.hpp."""
+
+    master: torch.dtype
+    working: torch.dtype  # Of matrix products and attention.
+    stream: torch.dtype  # Of the residual stream, its sums over ranks, and gathered norms and embeddings.
+
+    @staticmethod
+    def of(case: Json) -> "Dtypes":
+        master = torch.float64 if case["precision"] == "fp64" else torch.float32
+        working = torch.bfloat16 if case["precision"] == "bf16" else master
+        return Dtypes(master, working, working if case.get("comm_precision") == "bf16" else master)
+
+
+class Inputs:
+    def __init__(self, folder: Path, config: Json, exporter: Exporter) -> None:
+        self.read_weights = partial(exporter.read_weights, config)
+        content = read_json(folder / "inputs.json")
+        self.case: Json = content["case"]
+        self.trace_version: int = content["trace_version"]
+        self.model: Json = content["model"]
+        self.optimizer: Json = content["optimizer"]
+        self.dtypes = Dtypes.of(self.case)
+        options: Json = {"gathers_in_bf16": self.dtypes.stream == torch.bfloat16}
+        self.layout = Layout(**content["layout"], **options)
+        self.resume_from = Layout(**content["resume_from"], **options) if content["resume_from"] else None
+        self.layouts = [layout for layout in (self.resume_from, self.layout) if layout is not None]
+        self.parameters: dict[str, Json] = {entry["name"]: entry for entry in self.model["parameters"]}
+        files = (load(folder / f"batch-{step}.safetensors") for step in range(content["batches"]))
+        self._batches = [{key: to_tensor(array) for key, array in file.items()} for file in files]
+
+    def batch(self, step: int) -> dict[str, Tensor]:
+        return self._batches[step % len(self._batches)]

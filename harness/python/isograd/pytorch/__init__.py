@@ -1,0 +1,1 @@
+"""What the pytorch engine and the recorder both need of PyTorch."""

@@ -1,0 +1,86 @@
+"""What the recorder asks about a framework, and the tools for answering. adapters/ has a subclass for each."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from isograd.record.holders import Holder
+
+Function = Callable[..., Any]
+
+
+def patch(owner: Any, name: str, replacement: Function) -> None:
+    """Replaces a function or a method. `replacement` gets the real one, and then the call's arguments."""
+    real = getattr(owner, name)
+    # The compiler must not trace the replacement, but may go on with what it calls.
+    skipped = torch.compiler.disable(functools.partial(replacement, real), recursive=False)
+    setattr(owner, name, functools.wraps(real)(skipped))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def parameters_of(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+@dataclass
+class Parallelism:
+    degrees: dict[str, int]  # By layout key.
+    data_axes: int = 0  # How many of a parameter's mesh axes are data-parallel. The next is tensor-parallel.
+
+
+class Adapter:
+    """Every adapter is asked about every script, so it must not import a framework that may be absent."""
+
+    wrapped_attribute = ""  # Where the framework's wrapper keeps the module that it wraps.
+
+    def install(self, hooks: Any) -> None:
+        """Patches the framework before the script starts. `hooks` is the `Hooks` that the patches report to."""
+
+    def attach(self, hooks: Any, owner: Any) -> None:
+        """Patches a model or an optimizer. It is called once for each, at the first forward pass that knows of it."""
+
+    def ignores_forward(self, depth: int) -> bool:
+        """Whether the module that is now called, inside `depth` others, runs for the framework's own purposes."""
+        return False
+
+    def skips(self, optimizer: Optimizer) -> bool:
+        """Whether this call of the optimizer's step() changes nothing."""
+        return False
+
+    def delegates(self, optimizer: Optimizer) -> bool:
+        """Whether step() calls another optimizer's, whose gradients are then recorded instead."""
+        return False
+
+    def wraps(self, module: nn.Module, child: str) -> bool:
+        """Whether the module only wraps that child, whose name is then left out of parameters' names."""
+        return child == self.wrapped_attribute
+
+    def stand_ins(self, module: nn.Module) -> dict[int, Tensor]:
+        """The trained parameters, by the id of each copy that the module may have in a parameter's place."""
+        return {}
+
+    def hides(self, parameter: Tensor) -> bool:
+        """Whether the parameter is still trained after its module has ceased to list it."""
+        return False
+
+    def holder_type(self, model: nn.Module) -> type[Holder] | None:
+        """Set where the framework keeps the model's weights, gradients and optimizer in buffers of its own."""
+        return None
+
+    def reduces_every_pass(self, model: nn.Module) -> bool:
+        """Whether reducing after each micro-batch is by design, and so no excess traffic."""
+        return False
+
+    def describe(self, module: nn.Module, parallelism: Parallelism) -> None:
+        """Adds the degrees that the module shows."""
+
+    def before_overwrite(self, module: nn.Module) -> None:
+        """Drops copies of parameters, which the one-process run is about to overwrite."""

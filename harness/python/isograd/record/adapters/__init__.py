@@ -1,0 +1,12 @@
+"""One adapter for each framework that the recorder follows."""
+
+from isograd.record.adapters.checkpointing import Checkpointing
+from isograd.record.adapters.compile import Compile
+from isograd.record.adapters.ddp import Ddp
+from isograd.record.adapters.deepspeed import DeepSpeed
+from isograd.record.adapters.fairscale import FairScale
+from isograd.record.adapters.fsdp import Fsdp
+from isograd.record.adapters.grad_scaler import GradScaler
+from isograd.record.adapters.pipelining import Pipelining
+
+ADAPTERS = (Checkpointing, Compile, Ddp, DeepSpeed, FairScale, Fsdp, GradScaler, Pipelining)

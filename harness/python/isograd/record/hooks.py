@@ -1,0 +1,164 @@
+"""Reports a script's model calls, backward passes, clipping and optimizer steps to the recorder."""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from isograd.pytorch.collectives import not_compiled
+from isograd.record.adapter import Function, in_backward, parameters_of, patch
+from isograd.record.passes import Pass, tensors_in
+from isograd.record.recorder import Recorder
+from isograd.trace.files import Json
+
+
+class Hooks:
+    def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None]) -> None:
+        self.recorder, self._on_step_past_end = recorder, on_step_past_end
+        self.depth = 0  # Of the module calls in progress.
+        self._models, self._adapters = recorder.models, recorder.models.adapters
+        self._main_thread = threading.get_ident()
+        self._pass: Pass | None = None
+        self._in_framework_step = False
+        self._attached: set[int] = set()
+
+    def install(self) -> None:
+        # A data loader's workers inherit the hooks, and must ignore them.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_main_thread", 0))
+        for adapter in self._adapters:
+            adapter.install(self)
+
+        def before_forward(module: nn.Module, arguments: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.before_forward(module, arguments)
+
+        def after_forward(module: nn.Module, arguments: Any, options: Any, result: Any = None) -> None:
+            if not torch.compiler.is_compiling():
+                self.after_forward(module, options, result)
+
+        nn.modules.module.register_module_forward_pre_hook(before_forward)
+        nn.modules.module.register_module_forward_hook(after_forward, with_kwargs=True, always_call=True)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        patch(torch.autograd, "backward", self._backward)
+        patch(Optimizer, "__init__", self._optimizer_init)
+        patch(Optimizer, "zero_grad", partial(self._zero_grad, lambda owner: parameters_of(owner.param_groups)))
+        patch(nn.Module, "zero_grad", partial(self._zero_grad, nn.Module.parameters))
+        for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+            patch(nn.utils, name, self._clip_parameters)
+            if hasattr(nn.utils.clip_grad, name):
+                setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+
+    def _ignores_forward(self) -> bool:
+        return threading.get_ident() != self._main_thread or any(a.ignores_forward(self.depth) for a in self._adapters)
+
+    @not_compiled
+    def before_forward(self, module: nn.Module | None, arguments: Any) -> None:
+        if self._ignores_forward():
+            return
+        if self.depth == 0:
+            # A loss or a transform is a module too, but it has no parameters.
+            if module is not None and module not in self._models.roots and next(module.parameters(), None) is None:
+                return
+            self._pass = self.recorder.begin_pass(module, arguments)
+            for owner in [*self._models.roots, *(reference() for reference in self._models.optimizers)]:
+                for adapter in self._adapters if id(owner) not in self._attached else ():
+                    adapter.attach(self, owner)
+                self._attached.add(id(owner))
+        self.depth += 1
+
+    @not_compiled
+    def after_forward(self, module: nn.Module | None, options: Any, result: Any) -> None:
+        if self.depth == 0 or self._ignores_forward():
+            return
+        self.depth -= 1
+        if self._pass is None:
+            return
+        if (output := next((t for _, t in tensors_in(result) if t.is_floating_point()), None)) is not None:
+            with self.recorder.own_work():
+                self.recorder.facts.note_output(output)
+                if module is not None:
+                    self._pass.take_output(module, output)
+        if self.depth == 0:
+            self.recorder.end_pass(self._pass, options, result)
+            self._pass = None
+
+    def _backward(self, real: Function, *arguments: Any, **options: Any) -> Any:
+        if in_backward():
+            return real(*arguments, **options)
+        self.recorder.before_backward(self._pass)
+        real(*arguments, **options)
+        self.recorder.after_backward()
+
+    def _optimizer_init(self, real: Function, optimizer: Optimizer, /, *arguments: Any, **options: Any) -> None:
+        real(optimizer, *arguments, **options)
+        self._models.optimizers.append(weakref.ref(optimizer))
+
+    def _zero_grad(self, parameters: Function, real: Function, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+        self.recorder.zeroed(partial(parameters, owner))
+        return real(owner, *arguments, **options)
+
+    def _clip_parameters(self, real: Function, parameters: Any, *arguments: Any, **options: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        return self.clip(listed, partial(real, listed), *arguments, **options)
+
+    @not_compiled
+    def clip(self, tensors: list[Tensor], real: Function, /, *arguments: Any, **options: Any) -> Any:
+        """Calls `real`, which takes the limit first, clips these tensors' gradients and may return their norm."""
+        if self._in_framework_step:
+            return real(*arguments, **options)
+        self.recorder.before_clipping(tensors)
+        norm = real(*arguments, **options)
+        # With no limit, the call only measures, and may be meant to measure a part.
+        if norm is not None and math.isfinite(arguments[0] if arguments else options["max_norm"]):
+            self.recorder.after_clipping(norm)
+        return norm
+
+    @contextmanager
+    def framework_step(self, groups: list[Json]) -> Iterator[None]:
+        """Around a framework's own update of these groups. Clipping and optimizers inside it are not recorded."""
+        if self.recorder.finished:
+            self._on_step_past_end()
+        self.recorder.before_step(groups, {})
+        self._in_framework_step = True
+        try:
+            yield
+        finally:
+            self._in_framework_step = False
+        self.recorder.after_step()
+
+    @not_compiled
+    def _before_step(self, optimizer: Optimizer, arguments: Any, options: Any) -> tuple[Any, Any] | None:
+        if self.recorder.finished:
+            self._on_step_past_end()
+        if self._in_framework_step or any(a.skips(optimizer) or a.delegates(optimizer) for a in self._adapters):
+            return None
+        pending = [partial(self.recorder.before_step, optimizer.param_groups, optimizer.state)]
+        if (closure := options.get("closure", arguments[1] if len(arguments) > 1 else None)) is None:
+            pending.pop()()
+            return None
+
+        def evaluate() -> Any:
+            """A closure makes the gradients, so they are recorded after its first call."""
+            loss = closure()
+            if pending:
+                pending.pop()()
+            return loss
+
+        if "closure" in options:
+            return arguments, options | {"closure": evaluate}
+        return (arguments[0], evaluate, *arguments[2:]), options
+
+    @not_compiled
+    def _after_step(self, optimizer: Optimizer, arguments: Any, options: Any) -> None:
+        if not any(adapter.skips(optimizer) for adapter in self._adapters):
+            self.recorder.after_step()

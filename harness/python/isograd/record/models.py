@@ -1,0 +1,180 @@
+"""Finds a script's models, and gives their parameters the names that they have in every run."""
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from isograd.record.adapter import Adapter, parameters_of
+from isograd.record.holders import Holder, Part
+from isograd.record.passes import sums_of
+from isograd.trace.files import Json
+from isograd.trace.steps import Region
+
+
+def _join(path: str, leaf: str) -> str:
+    return f"{path}.{leaf}" if path else leaf
+
+
+class Models:
+    def __init__(self, adapters: list[Adapter]) -> None:
+        self.adapters = adapters
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.roots: list[nn.Module] = []  # The outermost modules.
+        self.paths: dict[nn.Module, str] = {}
+        self.holders: dict[int, Holder] = {}  # The parameters, by id.
+        self.shards: dict[int, Holder] = {}  # What an optimizer updates in their place.
+        self.split_peers: set[int] = set()
+        self._prefix = ""
+        # Each declaration keeps its object alive, so that the id stays its own.
+        self._names: dict[int, tuple[Any, str]] = {}
+        self._splits: dict[int, tuple[Tensor, Region]] = {}
+        self._flats: dict[int, tuple[Tensor, list[Tensor], int]] = {}
+
+    def declare_name(self, part: nn.Module | Tensor, path: str) -> None:
+        self._names[id(part)] = part, path
+
+    def declare_split(self, parameter: Tensor, dim: int, group: dist.ProcessGroup | None) -> None:
+        if not dist.is_initialized():
+            return
+        sizes = [0] * dist.get_world_size(group)
+        dist.all_gather_object(sizes, parameter.shape[dim], group)
+        shape, offset = list(parameter.shape), [0] * parameter.dim()
+        shape[dim], offset[dim] = sum(sizes), sum(sizes[: dist.get_rank(group)])
+        self._splits[id(parameter)] = parameter, Region.block(shape, offset, parameter.shape)
+        self.split_peers.update(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+    def declare_flat(self, shard: Tensor, parameters: list[Tensor], start: int) -> None:
+        self._flats[id(shard)] = shard, parameters, start
+
+    def parameters(self) -> list[Tensor]:
+        return [holder.tensor for holder in self.holders.values()]
+
+    def optimized(self) -> list[Tensor]:
+        alive = (optimizer for reference in self.optimizers if (optimizer := reference()) is not None)
+        return parameters_of(group for optimizer in alive for group in optimizer.param_groups)
+
+    def holders_of(self, tensors: Iterable[Tensor]) -> list[Holder]:
+        return list(filter(None, (self.holders.get(id(tensor)) or self.shards.get(id(tensor)) for tensor in tensors)))
+
+    def discover(self, called: nn.Module | None) -> None:
+        """Adds the outermost modules around the one called and around the optimizers' parameters."""
+        modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and hasattr(m, "_modules")]
+        inner = {id(child) for module in modules for child in module._modules.values()}
+        owned = {module: {id(p) for p in module.parameters()} for module in modules if id(module) not in inner}
+        known = {id(p) for root in self.roots for p in root.parameters()}
+        for tensor in [*(called.parameters() if called is not None else []), *self.optimized()]:
+            if id(tensor) not in known and (around := [root for root, ids in owned.items() if id(tensor) in ids]):
+                # A wrapper that was made and then left unused is passed over for the one that is called.
+                self.roots.append(max(around, key=lambda m: (any(c is called for c in m.modules()), len(owned[m]))))
+                known |= owned[self.roots[-1]]
+
+    def add(self, called: nn.Module) -> list[Holder]:
+        """Adds a model that is first called in the middle of a step, and returns its parameters."""
+        known, count = set(self.holders), len(self.roots)
+        self.discover(called)
+        self._index_roots(count)
+        self.paths.setdefault(called, "")
+        return [holder for key, holder in self.holders.items() if key not in known]
+
+    def index(self) -> None:
+        """Call it between steps, since a framework may swap a module's parameters while it computes."""
+        self.holders = {k: h for k, h in self.holders.items() if any(a.hides(h.tensor) for a in self.adapters)}
+        self.paths, self.shards = {}, {}
+        self._index_roots(0)
+        for part, path in self._names.values():
+            if isinstance(part, Tensor) and id(part) not in self.holders:
+                self._add_parameter(path, part, Holder)
+        if any(map(self._holder_type, self.roots)):
+            return
+        free = 0
+        for tensor in (t for t in self.optimized() if id(t) not in self.holders and id(t) not in self.shards):
+            if parts := list(self._parts_of_shard(tensor)):
+                self.shards.setdefault(id(tensor), Holder(tensor)).parts = parts
+            elif id(tensor) not in self._flats:
+                self._add_parameter(f"optimizer.{free}", tensor, Holder)
+                free += 1
+
+    def adopt_prefix(self, theirs: set[str]) -> None:
+        """The parallel run, whose names these are, may have a wrapper of its own around the model."""
+        own = [name for holder in self.holders.values() for name in holder.names]
+        for name in theirs if own and not theirs & set(own) else ():
+            prefix = name.removesuffix(f".{own[0]}")
+            if theirs == {f"{prefix}.{leaf}" for leaf in own}:
+                self._prefix = prefix
+                self.index()
+
+    def _holder_type(self, root: nn.Module) -> type[Holder] | None:
+        return next(filter(None, (adapter.holder_type(root) for adapter in self.adapters)), None)
+
+    def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        path = self._names.get(id(module), (None, path))[1]
+        yield path, module
+        for name, child in module._modules.items():
+            if child is not None:
+                wraps = any(adapter.wraps(module, name) for adapter in self.adapters)
+                yield from self._walk(child, path if wraps else _join(path, name))
+
+    def _named(self, root: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
+        trained = {key: p for m in root.modules() for a in self.adapters for key, p in a.stand_ins(m).items()}
+        return [
+            (self._names.get(id(parameter), (None, _join(path, leaf)))[1], trained.get(id(parameter), parameter))
+            for path, module in self._walk(root, prefix)
+            for leaf, parameter in module._parameters.items()
+            if parameter is not None and not nn.parameter.is_lazy(parameter)
+        ]
+
+    def _add_parameter(self, name: str, tensor: Tensor, kind: type[Holder]) -> None:
+        if tensor.is_floating_point() and not tensor.is_meta:
+            holder = self.holders.setdefault(id(tensor), kind(tensor))
+            if name not in holder.names:
+                holder.parts.append(Part(name, self._splits.get(id(tensor), (None, holder.region()))[1]))
+
+    def _index_roots(self, first: int) -> None:
+        for number, root in enumerate(self.roots[first:], first + 1):
+            taken = {name for holder in self.holders.values() for name in holder.names}
+            known = self.holders.keys() | self._names.keys()
+            # Pipeline chunks keep the whole model's names. Models whose names clash are told apart by their order.
+            clash = any(name in taken and id(tensor) not in known for name, tensor in self._named(root, self._prefix))
+            prefix = f"model{number}" if clash else self._prefix
+            self.paths |= {module: path for path, module in self._walk(root, prefix)}
+            for name, tensor in self._named(root, prefix):
+                self._add_parameter(name, tensor, self._holder_type(root) or Holder)
+
+    def _parts_of_shard(self, shard: Tensor) -> Iterator[Part]:
+        """The shard and the parameters lie in one run of elements, as declared or in one storage."""
+        starts: list[tuple[Holder, int]] = []
+        if id(shard) in self._flats:
+            _, parameters, shard_start = self._flats[id(shard)]
+            sizes = [parameter.numel() for parameter in parameters]
+            starts = [(self.holders[id(parameter)], sum(sizes[:i])) for i, parameter in enumerate(parameters)]
+        elif not isinstance(shard, DTensor):
+            shard_start = int(shard.storage_offset())
+            for holder in self.holders.values():
+                own = holder.values()
+                if own.untyped_storage().data_ptr() == shard.untyped_storage().data_ptr() and own.is_contiguous():
+                    starts.append((holder, int(own.storage_offset())))
+        for holder, start in starts:
+            for name, region, _ in holder.parts:
+                begin, end = max(start, shard_start), min(start + region.end, shard_start + shard.numel())
+                if begin < end:
+                    yield Part(name, region._replace(begin=begin - start, end=end - start), begin - shard_start)
+
+    def buffer_sums(self) -> list[Json]:
+        return [
+            {"name": _join(path, leaf), "elements": sums[0], "squares": sums[1]}
+            for module, path in self.paths.items()
+            for leaf, buffer in module.named_buffers(recurse=False)
+            if (sums := sums_of(buffer))
+        ]
+
+    def json(self) -> Json:
+        tied: Json = {"tied": [holder.names for holder in self.holders.values() if len(holder.parts) > 1]}
+        # With no backward calls to count, the judge does not look for excess traffic.
+        by_design = any(adapter.reduces_every_pass(root) for adapter in self.adapters for root in self.roots)
+        return tied | ({"backward_calls": 0} if by_design else {})

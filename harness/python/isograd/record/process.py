@@ -1,0 +1,144 @@
+"""Runs a script under the recorder, and stops it after its first steps."""
+
+import ctypes
+import multiprocessing
+import os
+import runpy
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import isograd
+from isograd.record.adapters import ADAPTERS
+from isograd.record.hooks import Hooks
+from isograd.record.models import Models
+from isograd.record.noise import Noise
+from isograd.record.recorder import Recorder
+from isograd.record.runs import OneProcessRun, ParallelRun, Run
+from isograd.record.torchrun import imitate_torchrun
+from isograd.runtime.flight import Activity
+from isograd.runtime.launch import Launch
+from isograd.trace.files import Json, read_json, write_json
+from isograd.trace.steps import drop_claims
+
+# A one-process run that overflows where the parallel run did not is repeated with its loss scale divided by the next.
+HEADROOMS = (1, 8, 512)
+
+
+def _stop_children() -> None:
+    for child in multiprocessing.active_children():
+        # A data loader would take its worker's end for a crash.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        child.terminate()
+
+
+def _exit(status: int) -> NoReturn:
+    """Skips the script's exit handlers and PyTorch's destructors, which may wait for other ranks."""
+    _stop_children()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _run_script(launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None]) -> NoReturn:
+    job = launch.job
+    launch.flight.begin()
+    launch.flight.watch()
+    models = Models([adapter() for adapter in ADAPTERS])
+    recorder = isograd._recorder = Recorder(run, models, Noise(job["accept"]), on_end)
+    Hooks(recorder, past_end).install()
+    sys.argv = [job["script"], *job["arguments"]]
+    sys.path.append(sys.path.pop(0))
+    sys.path.insert(0, str(Path.cwd() if job["is_module"] else Path(job["script"]).resolve().parent))
+    try:
+        if job["is_module"]:
+            runpy.run_module(job["script"], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(job["script"], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code not in (0, None):
+            print("" if isinstance(ending.code, int) else f"{ending.code}\n", end="", file=sys.stderr)
+            _exit(ending.code if isinstance(ending.code, int) else 1)
+    except BaseException as error:
+        launch.flight.note_failure(error)
+        frames = error.__traceback__
+        # The traceback starts at the script.
+        while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        _exit(1)
+    recorder.finish()
+    _exit(0)
+
+
+def _run_parallel(launch: Launch) -> NoReturn:
+    def wait_for_supervisor() -> NoReturn:
+        """The supervisor ends the job. Exiting now would break the connections that slower ranks still need."""
+        launch.flight.progress(Activity.AT_BARRIER)
+        _stop_children()
+        while True:
+            threading.Event().wait()
+
+    def stop(reason: Json) -> NoReturn:
+        launch.done(launch.world_size, reason)
+        wait_for_supervisor()
+
+    def on_end(ending: Json) -> None:
+        launch.done(launch.rank, ending)
+        # A later pipeline stage comes to its next call of the model only if this rank goes on.
+        for _ in range(100):
+            if launch.has(*(f"done-{rank}" for rank in range(launch.world_size))):
+                wait_for_supervisor()
+            time.sleep(0.01)
+
+    imitate_torchrun(launch, "parallel")
+    run = ParallelRun(Path(launch.job["trace"]), launch.rank, launch.job["steps"], launch.flight, stop)
+    _run_script(launch, run, on_end, wait_for_supervisor)
+
+
+def _run_one_process(launch: Launch, rerun: str, headroom: int) -> Json:
+    """Forks a child, which has PyTorch imported already and none of an earlier run's state."""
+    trace, name = Path(launch.job["trace"]), f"{rerun}-{headroom}"
+    result = launch.folder / f"ending-{name}"
+    shutil.rmtree(trace / "one-process" / rerun, ignore_errors=True)
+
+    def end(ending: Json) -> NoReturn:
+        write_json(result, ending)
+        _exit(0)
+
+    if (child := os.fork()) == 0:
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        imitate_torchrun(launch, name)
+        run = OneProcessRun(trace, rerun, headroom, launch.job["steps"], launch.flight, lambda why: end({"stop": why}))
+        _run_script(launch, run, end, lambda: None)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status < 0:
+        os.kill(os.getpid(), -status)
+    if status != 0 or not result.exists():
+        _exit(status or 1)
+    return dict(read_json(result))
+
+
+def main(folder: str) -> None:
+    launch = Launch(folder)
+    if not launch.job["reruns"]:
+        _run_parallel(launch)
+    drop_claims(Path(launch.job["trace"]))
+    endings, headrooms = [], list(HEADROOMS)
+    for rerun in launch.job["reruns"]:
+        while "stop" in (ending := _run_one_process(launch, rerun, headrooms[0])):
+            del headrooms[0]
+            if not (headrooms and ending["stop"].get("overflowed")):
+                launch.done(launch.world_size, ending["stop"])
+                _exit(0)
+        endings.append(ending)
+        drop_claims(Path(launch.job["trace"]) / "one-process" / rerun)
+    launch.done(0, min(endings, key=lambda ending: ending["steps"]))
+    _exit(0)

@@ -1,0 +1,227 @@
+"""Divides the events that hooks.py reports into steps, and has the run write each.
+
+A step runs from the first call of a model with gradients enabled, through one optimizer step or several, to the next
+such call. So whatever the script does to its parameters after optimizer.step() belongs to the step. If a loss scaler
+skips the optimizer's step, the passes so far are forgotten, and the next call starts the same step again.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isograd.pytorch.collectives import CollectiveHook, not_compiled
+from isograd.pytorch.tensors import device_keys, whole
+from isograd.record.adapter import parameters_of
+from isograd.record.clock import Clock
+from isograd.record.facts import Facts
+from isograd.record.holders import Holder
+from isograd.record.models import Models
+from isograd.record.noise import Noise
+from isograd.record.passes import Pass
+from isograd.record.runs import Run
+from isograd.record.step import Step
+from isograd.trace.files import Json
+from isograd.trace.steps import Call
+
+
+class Recorder:
+    def __init__(self, run: Run, models: Models, noise: Noise, on_end: Callable[[Json], None]) -> None:
+        self.run, self.models, self._noise, self._on_end = run, models, noise, on_end
+        self.facts, self._clock, self._collectives = Facts(models), Clock(), CollectiveHook(self._note_call)
+        self.step: Step | None = None
+        self.optimizer_steps = 0
+        self.finished = self._working = False
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Keeps the recorder's time and collectives out of the script's."""
+        if self._working:
+            yield
+            return
+        self._working = True
+        try:
+            with self._clock.paused(), self._collectives.muted(), torch.no_grad():
+                yield
+        finally:
+            self._working = False
+
+    def _open(self, index: int, called: nn.Module | None) -> None:
+        if index == 0 or (called is not None and called not in self.models.paths):
+            self.models.discover(called)
+        self.models.index()
+        self.run.open(index, self.models)
+        self.run.parameters(list(self.models.holders.values()), list(self.models.shards.values()))
+        self.step = Step(index, training=index > 0)
+        self.run.flight.reach(index)
+        self._clock.take()
+        if index == 0:
+            self.facts.note_models()
+            self.step.buffers = self.models.buffer_sums()
+
+    def _advance(self, step: Step, called: nn.Module | None, ending: bool = False) -> None:
+        self.run.drop_gradients(step.skipped or [])
+        facts, timing = self.facts, self._clock.take()
+        script = {"degrees": facts.degrees, "peers": sorted(facts.peers), **self.models.json(), **self._noise.json()}
+        keys = device_keys(facts.device) | {"timing": timing if facts.device.type == "cpu" else None}
+        self.run.close(keys | step.manifest(self.models.paths, script))
+        self._open(step.index + 1, called)
+        if ending or step.index + 1 == self.run.steps:
+            self.finish()
+
+    def finish(self) -> None:
+        """Ends the recording, at the last step that is wanted or at the script's end."""
+        with self.own_work():
+            if self.finished:
+                return
+            if self.step is not None and self.step.stepped:
+                self._advance(self.step, None, ending=True)
+                return
+            self.finished = True
+            self.run.finish(called=self.step is not None)
+            ending = {"steps": self.step.index if self.step else 0, "called": self.step is not None}
+            self._on_end(ending | self.facts.json() | {"skipped": self.run.skips.count})
+
+    def _step_for(self, called: nn.Module | None, training: bool) -> Step | None:
+        """The step that a call of a model belongs to, if any."""
+        step = self.step
+        if step is not None and step.skipped is not None and not step.stepped and training:
+            self.run.drop_gradients(step.recorded)
+            step = self.step = Step(step.index, training=True, buffers=step.buffers)
+            self._clock.take()
+        if step is None or not step.training:
+            self._open(0, called)
+        elif step.stepped and training:
+            self._advance(step, called)
+        elif not step.stepped and called is not None and called not in self.models.paths:
+            self.run.parameters(self.models.add(called), [])
+        if self.finished or self.step is None or not training:
+            return None
+        self.step.training |= bool(self.models.optimized())
+        return self.step
+
+    def _note_call(self, call: Call) -> None:
+        self.run.flight.add(call)
+        self._clock.communicated = True
+        if self.step is not None:
+            self.step.traffic.add(call)
+            if call.operation in ("all_reduce", "reduce_scatter") and call.precision in ("bf16", "fp16"):
+                self.facts.precisions.add(call.precision)
+
+    def begin_pass(self, called: nn.Module | None, arguments: Any) -> Pass | None:
+        training = torch.is_grad_enabled()
+        with self.own_work():
+            step = None if self.finished else self._step_for(called, training)
+            self._noise.switch_off(self.models.paths)
+            if step is None:
+                return None
+            self.facts.note_settings()
+            step.passes.append(Pass(self.run.kept_samples))
+            step.passes[-1].take_inputs(arguments, "args")
+            self._noise.watch_generators(self.facts.device)
+            return step.passes[-1]
+
+    def end_pass(self, current: Pass, options: Any, result: Any) -> None:
+        with self.own_work():
+            current.take_inputs(options, "kwargs")
+            current.follow(result)
+            if self.step is not None:
+                current.derived |= self.step.samples_declared
+                self.step.random |= self._noise.has_drawn()
+
+    def declare_samples(self, tensors: Iterable[Tensor]) -> None:
+        current = self.begin_pass(None, [tensor.detach() for tensor in tensors])
+        if current is not None and self.step is not None:
+            current.used = self.step.samples_declared = self.step.training = True
+
+    @not_compiled
+    def before_backward(self, unfinished: Pass | None) -> None:
+        if unfinished is not None:
+            unfinished.used = True
+        if (step := self.step) is None:
+            return
+        with self.own_work():
+            step.random |= self._noise.has_drawn()
+            self._noise.watch_generators(None)
+            if not step.stepped:
+                step.training = True
+                step.backward_calls += 1
+                self.facts.note_settings()
+
+    @not_compiled
+    def after_backward(self) -> None:
+        if self.run.looks_for_rescaling and self.step is not None and not self.finished:
+            self.step.norm_after_backward = self._gradient_norm()
+
+    def _gradient_norm(self) -> float:
+        with self.own_work():
+            return math.sqrt(sum(holder.gradient_squares() for holder in self.models.holders.values()))
+
+    @contextmanager
+    def unscaling(self) -> Iterator[None]:
+        """Around a loss scaler's division of the gradients, so that it neither counts as a script's nor hides one."""
+        step = self.step
+        before = self._gradient_norm() if step is not None and step.norm_after_backward else 0
+        yield
+        if step is not None and step.norm_after_backward:
+            step.norm_after_backward *= self._gradient_norm() / max(before, 1e-300)
+
+    def skipped(self, tensors: list[Tensor]) -> None:
+        """A loss scaler has skipped the step of these tensors. Another optimizer may still take its own."""
+        if (step := self.step) is not None:
+            step.skipped = (step.skipped or []) + self.models.holders_of(tensors)
+            step.clipping = [None] * len(step.clipping)
+            step.norm_after_backward = None
+            self.run.flight.progress()
+
+    @not_compiled
+    def zeroed(self, tensors: Callable[[], Iterable[Tensor]]) -> None:
+        step = self.step
+        # Passes are lost only if the optimizers' own tensors are zeroed, since the gradients may be summed there.
+        if step is not None and not step.stepped and set(map(id, tensors())) >= set(map(id, self.models.optimized())):
+            for found in step.passes:
+                found.discarded = found.used
+
+    def _record_gradients(self, step: Step, holders: list[Holder], last: bool) -> None:
+        if not step.recorded and step.norm_after_backward:
+            # A whole factor comes from dividing by a count or a loss scale. Any other suggests clipping by hand.
+            factor = step.norm_after_backward / max(self._gradient_norm(), 1e-300)
+            step.rescaled = math.isfinite(factor) and abs(factor - round(factor)) > 1e-4 * factor
+        self.run.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
+        step.recorded.update(holders)
+
+    def before_clipping(self, tensors: list[Tensor] | None) -> None:
+        if self.step is None or self.finished:
+            return
+        self.step.clips = True
+        if self.run.sees_clipping:
+            with self.own_work():
+                self.step.clipping.append(None)
+                clipped = tensors if tensors is not None else self.models.optimized() or self.models.parameters()
+                self._record_gradients(self.step, self.models.holders_of(clipped), last=False)
+
+    def after_clipping(self, norm: Tensor) -> None:
+        if self.step is not None and self.step.clipping and not self.finished:
+            with self.own_work():
+                self.step.clipping[-1] = float(whole(norm))
+
+    def before_step(self, groups: list[Json], states: Any) -> None:
+        if (step := self.step) is None or self.finished:
+            return
+        with self.own_work():
+            step.training = True
+            holders = self.models.holders_of(parameters_of(groups))
+            self._record_gradients(step, holders, last=not step.clipping)
+            if step.clipping:
+                self.run.gradients("applied", holders, last=True)
+            for group in groups:
+                step.note_settings(group, self.models.holders_of(group["params"]), states)
+
+    def after_step(self) -> None:
+        self.optimizer_steps += 1
+        if self.step is not None and not self.finished:
+            self.step.stepped = True
+            self.run.flight.progress()

@@ -1,0 +1,42 @@
+"""Gives a script the environment that torchrun would."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from isograd.runtime.launch import Launch
+
+
+def imitate_torchrun(launch: Launch, run: str) -> None:
+    # Frameworks that find an MPI launcher's variables would take the job for an MPI job.
+    theirs = ("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_", "MPI_LOCAL")
+    for name in [name for name in os.environ if name.startswith(theirs)]:
+        del os.environ[name]
+    hosts, own = list(dict.fromkeys(launch.hosts)), launch.hosts[launch.rank]
+    address, port = launch.agree_on_address(run)
+    variables: dict[str, object] = {"MASTER_ADDR": address, "MASTER_PORT": port, "ROLE_NAME": "default"}
+    variables |= {"TORCHELASTIC_RUN_ID": "isograd", "TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
+    for scope, rank, size in [
+        ("", launch.rank, launch.world_size),
+        ("ROLE_", launch.rank, launch.world_size),
+        ("LOCAL_", launch.local_rank, launch.hosts.count(own)),
+        ("GROUP_", hosts.index(own), len(hosts)),
+    ]:
+        variables |= {f"{scope}RANK": rank, f"{scope}WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    if not launch.on_one_host:
+        return
+    numbers = itertools.count()
+
+    def rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        """Ranks meet through a file, since PyTorch's TCP store would listen on every interface."""
+        given = dict(parse_qsl(urlparse(url).query))
+        rank, size = int(given.get("rank", os.environ["RANK"])), int(given.get("world_size", os.environ["WORLD_SIZE"]))
+        yield dist.FileStore(str(launch.folder / f"store-{run}-{next(numbers)}"), size), rank, size
+
+    sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["env"] = rendezvous
