@@ -38,10 +38,20 @@ def with_project_headers(path: Path, seen: dict[Path, str]) -> dict[Path, str]:
     return seen
 
 
-def stamp_name(tool: str, source: Path, entry: Entry) -> str:
+def sources_of(entry: Entry) -> list[Path]:
+    """The build compiles a folder's sources as one unit, which includes them."""
+    path = Path(entry["file"])
+    included = re.findall(r'^#include "(/.+\.cpp)"', path.read_text(), re.MULTILINE)
+    return [Path(source).resolve() for source in included or [path]]
+
+
+def stamp_name(tool: str, entry: Entry) -> str:
     # The checkout's own path is left out, so that a fresh clone finds the same results.
     portable = [flag for flag in clang_flags(entry["command"]) if not flag.startswith("-I")]
-    inputs = [tool, portable, Path(".clang-tidy").read_text(), *with_project_headers(source, {}).values()]
+    texts: dict[Path, str] = {}
+    for source in sources_of(entry):
+        with_project_headers(source, texts)
+    inputs = [tool, portable, Path(".clang-tidy").read_text(), *texts.values()]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
@@ -81,13 +91,13 @@ def main() -> None:
     arguments.cache.mkdir(parents=True, exist_ok=True)
 
     database = [entry for path in arguments.database for entry in json.loads(path.read_text())]
-    entries = {Path(entry["file"]).resolve(): entry for entry in reversed(database)}
+    entries = {source: entry for entry in reversed(database) for source in sources_of(entry)}
     if unbuilt := [str(source) for source in arguments.sources if source.resolve() not in entries]:
         sys.exit(f"no build compiles {', '.join(unbuilt)}")
 
     tool = arguments.clang_tidy
-    wanted = ((source, entries[source.resolve()]) for source in arguments.sources)
-    stamps = ((arguments.cache / stamp_name(tool, source, entry), entry) for source, entry in wanted)
+    units = {entry["file"]: entry for entry in (entries[source.resolve()] for source in arguments.sources)}
+    stamps = ((arguments.cache / stamp_name(tool, entry), entry) for entry in units.values())
     pending = [(stamp, entry) for stamp, entry in stamps if not stamp.exists()]
     headers = list({header for _, entry in pending if (header := header_of(entry))})
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -95,7 +105,7 @@ def main() -> None:
         flags = dict(zip(headers, made, strict=True))
         jobs = [pool.submit(passes, tool, stamp, entry, flags.get(header_of(entry), [])) for stamp, entry in pending]
         failed = sum(not job.result() for job in jobs)
-    print(f"clang-tidy: {len(arguments.sources) - failed} of {len(arguments.sources)} files are clean")
+    print(f"clang-tidy: {len(units) - failed} of {len(units)} units, with {len(arguments.sources)} files, are clean")
     sys.exit(1 if failed else 0)
 
 

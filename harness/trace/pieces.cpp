@@ -134,7 +134,7 @@ PieceReader::PieceReader(const fs::path& folder, int ranks) {
 }
 
 void PieceReader::index(const Manifest& manifest, const Piece& piece) {
-  const auto damaged = [&](const char* what) {
+  const auto damaged = [&](const std::string& what) {
     return Damaged("rank {}'s {}{}", manifest.rank, printable(piece.key()), what);
   };
   Entry& entry = entries_.try_emplace(piece.key(), Entry{piece.shape, {}}).first->second;
@@ -145,7 +145,8 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
     const SafetensorsFile::Entry* stored = files_.at(manifest.rank).find(piece.key());
     if (stored == nullptr) throw damaged(" is in its manifest, but not in its safetensors file");
     if (elements(stored->shape) != piece.region.range.size()) {
-      throw damaged(" has ", elements(stored->shape), " values for a range of ", piece.region.range.size());
+      throw damaged(
+          fmt::format(" has {} values for a range of {}", elements(stored->shape), piece.region.range.size()));
     }
   }
   auto part = std::ranges::find(entry.parts, piece.region, &Part::region);

@@ -43,8 +43,11 @@ Finding explain(Finding finding, const Launch& ranks, int world_size, bool alone
 
 /// For a reason that the recorder has given: a finding, or too little room for the trace.
 [[noreturn]] void stop_for(const Json& reason) {
-  if (!reason.contains("needed_bytes"))
-    throw FindingError({reason.at("code").get<FindingCode>(), reason.at("message"), reason.at("ranks")});
+  if (!reason.contains("needed_bytes")) {
+    const Finding finding{reason.at("code").get<FindingCode>(), reason.at("message"), reason.at("ranks")};
+    if (reason.at("status").get<Status>() == Status::Fail) throw FindingError(finding);
+    throw NoVerdict(finding);
+  }
   std::cerr << fmt::format("its trace needs {}, but only {} are free; put --out on a larger disk, or lower --steps\n",
                            format_bytes(reason.at("needed_bytes")), format_bytes(reason.at("free_bytes")));
   raise_disk_full();

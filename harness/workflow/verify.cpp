@@ -47,7 +47,9 @@ ExitStatus verify_command(const Script& script, const Request& request) {
     try {
       result.conclude(reach_verdict(driver, script, result));
     } catch (const FindingError& error) {
-      result.conclude(Verdict::without_evidence(error.finding()));
+      Verdict verdict = Verdict::without_evidence(error.finding());
+      if (dynamic_cast<const NoVerdict*>(&error) != nullptr) verdict.status = Status::Error;
+      result.conclude(verdict);
     }
     review_launch(machine, script.world_size, result.transports, result);
     result.seconds = seconds_now() - started;

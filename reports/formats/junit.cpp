@@ -6,7 +6,7 @@ namespace isograd {
 namespace {
 
 /// For an attribute or an element. XML has no way to write most control characters, or U+FFFE and U+FFFF.
-std::string escaped(std::string_view text) {
+std::string xml_escaped(std::string_view text) {
   static const std::map<std::string_view, std::string_view> entities = {{"&", "&amp;"},
                                                                         {"<", "&lt;"},
                                                                         {">", "&gt;"},
@@ -50,25 +50,25 @@ std::string document(const std::string& name, const std::string& started, const 
   double seconds = 0;
   for (const TestCase& c : cases) {
     seconds += c.seconds;
-    body += fmt::format(R"(    <testcase classname="{}" name="{}" time="{}">)", escaped(c.group), escaped(c.name),
-                        fixed(c.seconds, 3));
+    body += fmt::format(R"(    <testcase classname="{}" name="{}" time="{}">)", xml_escaped(c.group),
+                        xml_escaped(c.name), fixed(c.seconds, 3));
     if (!c.element.empty()) {
       body += fmt::format(R"(<{}{} message="{}">{}</{}>)", c.element,
-                          c.element == "skipped" ? "" : fmt::format(R"( type="{}")", escaped(c.type)),
-                          escaped(c.message), escaped(c.text), c.element);
+                          c.element == "skipped" ? "" : fmt::format(R"( type="{}")", xml_escaped(c.type)),
+                          xml_escaped(c.message), xml_escaped(c.text), c.element);
     } else if (!c.text.empty()) {
-      body += fmt::format("<system-out>{}</system-out>", escaped(c.text));
+      body += fmt::format("<system-out>{}</system-out>", xml_escaped(c.text));
     }
     body += "</testcase>\n";
   }
   const auto count = [&](const char* element) { return std::ranges::count(cases, element, &TestCase::element); };
   const std::string head =
-      fmt::format(R"( name="{}" tests="{}" failures="{}" errors="{}" skipped="{}" time="{}")", escaped(name),
+      fmt::format(R"( name="{}" tests="{}" failures="{}" errors="{}" skipped="{}" time="{}")", xml_escaped(name),
                   cases.size(), count("failure"), count("error"), count("skipped"), fixed(seconds, 3));
   return fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites{}>\n  <testsuite{} timestamp=\"{}\">\n{}  "
       "</testsuite>\n</testsuites>\n",
-      head, head, escaped(started.substr(0, 19)), body);
+      head, head, xml_escaped(started.substr(0, 19)), body);
 }
 
 TestCase test_case(const CaseResult& result) {

@@ -121,3 +121,17 @@ def test_an_interrupted_bench_keeps_the_rounds_that_it_has(tmp_path):
     assert (process.returncode, case["status"], case["findings"][0]["code"]) == (3, "error", "interrupted")
     assert (case["bench"]["rounds"] >= 2, case["bench"]["settled"]) == (True, False)
     assert case["metrics"]["tokens_per_second"] > 0
+
+
+def test_a_bench_that_is_stopped_in_its_gate_keeps_the_case_that_failed_there(tmp_path):
+    cases = [{"inject": "sum-not-mean"}, {"timed_steps": 100000, "model": "llama-tiny"}]
+    suite = write_suite(tmp_path, cases, defaults={"model": "mlp-tiny", "layout": "ddp=2", "steps": 1})
+    with subprocess.Popen([BIN / "isograd", "bench", suite, "--out", tmp_path / "out"], stderr=subprocess.PIPE) as process:
+        assert any(line.endswith(b"FAIL\n") for line in process.stderr)
+        process.terminate()
+        process.communicate(timeout=60)
+    report = read_report(tmp_path / "out")
+    assert (process.returncode, report["summary"]["stopped"]) == (1, "interrupted by SIGTERM")
+    (case,) = report["cases"]
+    assert case["findings"][0]["code"] == "gradient-scale"
+    assert (tmp_path / "out" / case["folder"] / "trace.json").exists()

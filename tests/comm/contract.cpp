@@ -61,7 +61,7 @@ void expect_calls(Communicator& group, at::Device device) {
   for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kBFloat16}) {
     const at::TensorOptions options = at::dtype(dtype).device(device);
     for (const int64_t count : {0, 1, 37, 40000}) {
-      SCOPED_TRACE(fmt::format("{} of {} on rank {} of {}", count, dtype, group.rank(), group.size()));
+      SCOPED_TRACE(fmt::format("{} of {} on rank {} of {}", count, at::toString(dtype), group.rank(), group.size()));
       expect_all_reduce(group, count, options);
       for (const bool in_place : {false, true}) expect_gather_and_scatter(group, count, options, in_place);
       if (group.size() > 1) expect_ring(group, count, options);

@@ -26,15 +26,19 @@ def until(condition):
 
 
 class Job:
-    """A run whose second case does not end by itself. All its processes carry a mark in their environment."""
+    """A command whose processes all carry a mark in their environment."""
 
-    def __init__(self, folder, **keys):
+    def __init__(self, folder, arguments):
         self.out = folder / "out"
         self.mark = f"ISOGRAD_TEST={folder}".encode()
-        command = [BIN / "isograd", "run", write_suite(folder, [BEFORE, ENDLESS | keys, AFTER]), "--out", self.out]
-        self.process = subprocess.Popen(
-            command, env=os.environ | {"ISOGRAD_TEST": str(folder)}, stdout=subprocess.DEVNULL
-        )
+        environment = os.environ | {"ISOGRAD_TEST": str(folder)}
+        self.process = subprocess.Popen([BIN / "isograd", *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+
+    def scratch_folders(self):
+        """MPI's, which a killed isograd cannot remove."""
+        values = {value for _, variables in self.processes().values() for value in variables}
+        folders = [Path(value.decode().removeprefix("TMPDIR=")) for value in values if value.startswith(b"TMPDIR=")]
+        return [folder for folder in folders if folder.name.startswith(".isograd-")]
 
     def processes(self):
         found = {}
@@ -67,16 +71,23 @@ class Job:
 
 
 @contextmanager
-def in_second_case(folder, **keys):
-    job = Job(folder, **keys)
+def ended(job):
     try:
-        until(job.in_second_case)
-        yield job
+        yield
     finally:
         for pid in job.processes():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         job.process.wait()
+
+
+@contextmanager
+def in_second_case(folder, **keys):
+    """A run whose second case does not end by itself."""
+    job = Job(folder, ["run", write_suite(folder, [BEFORE, ENDLESS | keys, AFTER]), "--out", "out"])
+    with ended(job):
+        until(job.in_second_case)
+        yield job
 
 
 @pytest.fixture
@@ -135,16 +146,13 @@ def test_an_interrupted_run_keeps_what_had_finished(job, number):
 
 
 def test_no_rank_outlives_a_killed_isograd_not_even_a_stopped_one(job):
-    variables = job.processes()[job.rank(0)][1]
+    [scratch] = job.scratch_folders()
     os.kill(job.rank(0), signal.SIGSTOP)
     job.process.kill()
     until(lambda: not job.processes())
     report = read_report(job.out)
     assert [case["status"] for case in report["cases"]] == ["pass"]
     assert report["summary"]["exit_status"] == 3
-    # A killed isograd cannot remove MPI's scratch folder.
-    [scratch] = [Path(v.decode().removeprefix("TMPDIR=")) for v in variables if v.startswith(b"TMPDIR=")]
-    assert scratch.name.startswith(".isograd-")
     shutil.rmtree(scratch)
 
 
@@ -161,13 +169,13 @@ def test_a_broken_or_foreign_launcher_is_an_error(tmp_path, script, words):
     assert [words in case["findings"][0]["details"] for case in result.cases] == [True, True]
 
 
-def on_small_disk(folder, mounted, size, *arguments):
+def on_small_disk(folder, mounted, size, *arguments, script='"$@"'):
     """Runs isograd with `out` as its output folder, and a disk of that size at `mounted`. Gives the report."""
     private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "mount", "-t", "tmpfs", "none", folder], capture_output=True).returncode != 0:
         pytest.skip("a small disk needs a mount namespace, which this machine does not allow")
     (folder / mounted).mkdir(parents=True)
-    script = f'mount -t tmpfs -o size={size} none {mounted} && "$@"; s=$?; cp out/report.json .; exit $s'
+    script = f'mount -t tmpfs -o size={size} none {mounted} && {script}; s=$?; cp out/report.json .; exit $s'
     command = [BIN / "isograd", arguments[0], "--out", "out", *arguments[1:]]
     done = subprocess.run([*private, "sh", "-c", script, "sh", *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 3, done.stderr
@@ -181,6 +189,16 @@ def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine):
     report = on_small_disk(tmp_path, "out/cases", "20m", "run", suite)
     assert [case["status"] for case in report["cases"]] == ["pass"]
     assert report["summary"]["stopped"] == "the disk is full"
+
+
+def test_a_bench_whose_disk_fills_keeps_its_rounds_and_blames_no_rank(tmp_path):
+    fill = """{ "$@" 2>log & } && while kill -0 $! && ! grep -q 'round 3' log; do sleep 0.01; done
+              while kill -0 $! && ! grep -q finished.:.1 out/report.json; do cat /dev/zero >>out/filler; sleep 0.01; done; wait $!"""
+    options = ["--model", "mlp-tiny", "--layout", "ddp=2", "--steps", "1", "--seconds", "2", "--margin", "0.000001"]
+    [case] = on_small_disk(tmp_path, "out", "40m", "bench", *options, script=fill)["cases"]
+    assert case["findings"][0]["code"] == "interrupted"
+    assert "the disk is full" in case["findings"][0]["message"]
+    assert case["bench"]["rounds"] >= 2
 
 
 def test_a_trace_that_is_known_not_to_fit_costs_no_other_case(tmp_path):
@@ -208,3 +226,31 @@ def test_a_script_that_fills_another_disk_keeps_its_traceback(tmp_path):
     assert finding["code"] == "crash"
     assert "a disk is full" in finding["message"]
     assert "train.py" in finding["details"]
+
+
+@pytest.mark.parametrize("ending", ["crash", "killed"])
+@pytest.mark.parametrize("launcher", [[], ["--launcher", "mpiexec --oversubscribe -n {n}"]], ids=["local", "launcher"])
+def test_nothing_that_a_script_starts_outlives_verify(tmp_path, ending, launcher):
+    """A child, and a daemon that has left both the script's session and its parent."""
+    (tmp_path / "train.py").write_text(
+        "import os, subprocess, time\n"
+        "subprocess.Popen(['sleep', '300'])\n"
+        "subprocess.run('setsid sleep 300 &', shell=True)\n"
+        "open(f'{os.getpid()}.ready', 'w').close()\n"
+        "while not os.path.exists('end'):\n    time.sleep(0.02)\n"
+        "raise ValueError('no data')\n"
+    )
+    job = Job(tmp_path, ["verify", "-n", "2", *launcher, "--out", "out", "train.py"])
+    with ended(job):
+        until(lambda: len(list(tmp_path.glob("*.ready"))) == 2)
+        until(lambda: [name for name, _ in job.processes().values()].count("sleep") == 4)
+        if ending == "killed":
+            scratch = job.scratch_folders()
+            job.process.kill()
+            until(lambda: not job.processes())
+            for folder in scratch:
+                shutil.rmtree(folder)
+            return
+        (tmp_path / "end").touch()
+        [finding] = job.finish()[1]["cases"][0]["findings"]
+    assert finding["details"].index("ValueError: no data") < finding["details"].index("train.py")

@@ -74,11 +74,11 @@ TEST(Transports, AreReadFromWholeLinesOfNcclsLog) {
   EXPECT_FALSE(find_sockets(reader.found()));
   std::ofstream(log, std::ios::app) << "ket/0\n";
   reader.read(log);
-  EXPECT_EQ(find_sockets(reader.found()).value_or(Finding{}).code, "socket-transport");
+  EXPECT_EQ(find_sockets(reader.found()).value_or(Finding{}).code, Code::SocketTransport);
 }
 
 Machine two_hosts(int gpus_each) {
-  Machine machine{{}, {}, Launcher("mpiexec", "Open MPI")};
+  Machine machine{{}, {}, {}, Launcher("mpiexec", "Open MPI")};
   machine.launcher.follow({"a,b", ""});
   for (const char* name : {"a", "b"}) {
     Host& host = machine.hosts.emplace_back();

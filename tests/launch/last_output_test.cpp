@@ -37,8 +37,7 @@ TEST(LastOutput, APythonErrorComesBeforeItsTraceback) {
 }
 
 TEST(LastOutput, TheFramesOfAnErrorLongPastAreLeftOut) {
-  EXPECT_EQ(shown_of("frame #0: caught\n" + join(std::vector(100, "step"), "\n")),
-            std::vector<std::string>(12, "step"));
+  EXPECT_EQ(shown_of("frame #0: caught\n" + join(Strings(100, "step"), "\n")), Strings(12, "step"));
 }
 
 }  // namespace

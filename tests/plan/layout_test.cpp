@@ -1,4 +1,5 @@
 #include "harness/plan/mesh.hpp"
+#include "harness/spec/layout_string.hpp"
 #include "tests/support/refusal.hpp"
 
 namespace isograd {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "harness/support/text.hpp"
+#include "harness/spec/layout_string.hpp"
 
 namespace isograd {
 namespace {

@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
-from driver import BIN, findings, isograd, read_report, run
+from driver import BIN, ROOT, findings, isograd, read_report, run
 from standin import Gpus
 
 MODEL = ["--model", "mlp-tiny", "--steps", 1]
@@ -196,3 +196,16 @@ def test_a_sweep_that_cannot_be_done_starts_nothing(gpus, tmp_path, settable, as
     assert (done.returncode, said in done.stderr) == (status, True), done.stderr
     assert limits(gpus) == [650_000, 600_000, 550_000]
     assert not (tmp_path / "out").exists()
+
+
+def test_verify_gives_each_ranks_gpu_readings(tmp_path):
+    gpus = Gpus(tmp_path, 2)
+    gpus.set(1, memory=123_000)
+    (tmp_path / "train.py").write_text(
+        f"import sys, time, torch\nsys.path.append({str(ROOT / 'examples')!r})\nimport ddp\n"
+        "from torch.optim.optimizer import register_optimizer_step_pre_hook as before_step\n"
+        "before_step(lambda *_: time.sleep(0.1))\nddp.main()\n"
+    )
+    done = run(tmp_path / "out", "-n", 2, tmp_path / "train.py", command="verify", env=gpus.under_ranks(0, 1))
+    assert done.status == 0, done.output
+    assert done.cases[0]["ranks"][1]["device_memory_bytes"] == 123_000

@@ -25,6 +25,10 @@ class Activity(enum.IntEnum):
     STARTING, COMPUTING, CONNECTING, WAITING, AT_BARRIER, WAITING_FOR_JUDGE = range(6)
 
 
+class Failure(enum.IntEnum):
+    UNKNOWN, DISK_FULL, MISSING_MODULE = range(3)
+
+
 class _Call(ctypes.Structure):
     _fields_ = (
         ("group", ctypes.c_uint64),
@@ -50,7 +54,7 @@ class _Record(ctypes.Structure):
         ("timed", ctypes.c_bool),
         ("connecting_to", ctypes.c_char * 32),
         ("place", ctypes.c_char * 200),
-        ("disk_full", ctypes.c_bool),
+        ("failure", ctypes.c_int8),
         ("call_count", ctypes.c_int64),
         ("awaited", ctypes.c_int64),
         ("groups", _GroupCount * 32),
@@ -102,7 +106,10 @@ class FlightRecord:
         """Call this before printing the error, which fails too on a full disk."""
         # Only the text tells a full disk: PyTorch's C++ and its checkpoints turn the OSError into errors of their own.
         text = "".join(traceback.format_exception(error))
-        self._record.disk_full = any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT))
+        if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
+            self._record.failure = Failure.DISK_FULL
+        elif any(isinstance(cause, ModuleNotFoundError) for cause in (error, error.__cause__, error.__context__)):
+            self._record.failure = Failure.MISSING_MODULE
 
     def watch(self) -> None:
         """PyTorch waits inside C++, where no hook runs. So a thread notes where the main thread stands still."""

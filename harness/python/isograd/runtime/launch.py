@@ -18,7 +18,7 @@ class Launch:
         self.world_size: int = self.job["world_size"]
         self.flight = FlightRecord(Path(os.environ["ISOGRAD_RECORD"]))
         # Each rank's host. A launch on this host alone has no such file.
-        hosts = self.folder / "roll.json"
+        hosts = self.folder / "locations.json"
         self.hosts = [rank["host"] for rank in read_json(hosts)] if hosts.exists() else ["localhost"] * self.world_size
         self.on_one_host = len(set(self.hosts)) == 1
 

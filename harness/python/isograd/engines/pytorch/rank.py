@@ -68,7 +68,7 @@ class Rank:
         self.flight.watch()
         for index, case in enumerate(self.launch.job["cases"]):
             self.flight.begin()
-            ending = self.run_case(Path(case["trace"]), case["config"], case["duty"])
+            ending = self.run_case(Path(case["trace"]), case["config"], case["mode"])
             self.barrier()
             if self.rank == 0:
                 shutil.rmtree(Path(case["trace"]) / "inputs")
@@ -81,7 +81,7 @@ class Rank:
         self.control.barrier().wait()
         self.flight.progress()
 
-    def run_case(self, trace: Path, config: Json, duty: str) -> Json:
+    def run_case(self, trace: Path, config: Json, mode: str) -> Json:
         seconds = -time.monotonic()
         if self.rank == 0:
             self.exporter.write_inputs(config, trace / "inputs")
@@ -98,7 +98,7 @@ class Rank:
                 scope.callback(torch._dynamo.reset)
             if inputs.case["compiled_autograd"]:
                 scope.enter_context(torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"))
-            if duty == "run":
+            if mode == "trace-and-time":
                 self.traced_pass(inputs, trace)
             self.barrier()
             seconds += time.monotonic()
@@ -109,7 +109,7 @@ class Rank:
             self.barrier()
             seconds -= time.monotonic()
             if inputs.case["timed_steps"] > 0:
-                self.timed_pass(inputs, trace, duty == "timeline")
+                self.timed_pass(inputs, trace, mode == "timeline")
             self.free_memory()
             self.barrier()
         return {"seconds": seconds + time.monotonic()}
