@@ -49,7 +49,7 @@ function(isograd_target name)
   isograd_common(${name})
   # Each folder is compiled as one unit, since most of a file's time goes to templates that its neighbours use too. So
   # no two files of a folder may give a local name to different things.
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
   foreach(source ${ARG_SOURCES})
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)

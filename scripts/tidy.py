@@ -41,7 +41,7 @@ def with_project_headers(path: Path, seen: dict[Path, str]) -> dict[Path, str]:
 def sources_of(entry: Entry) -> list[Path]:
     """The build compiles a folder's sources as one unit, which includes them."""
     path = Path(entry["file"])
-    included = re.findall(r'^#include "(/.+\.cpp)"', path.read_text(), re.MULTILINE)
+    included = re.findall(r'^#include "(.+\.cpp)"', path.read_text(), re.MULTILINE)
     return [Path(source).resolve() for source in included or [path]]
 
 

@@ -39,7 +39,11 @@ ALLOWED = {
     "harness/workflow": {"reports/model", "reports/formats"}
     | harness("spec", "cluster", "launch", "judge", "bench", "telemetry"),
     "harness/python": set(),
-    "harness/cli": {"reports/model", "reports/formats", *harness("plan", "spec", "cluster", "launch", "judge", "workflow")},
+    "harness/cli": {
+        "reports/model",
+        "reports/formats",
+        *harness("plan", "spec", "cluster", "launch", "judge", "workflow"),
+    },
 }
 WATCHED = {*ALLOWED, *TORCH, "mpi.h", "nccl.h", "cuda_runtime_api.h", "tests"}
 

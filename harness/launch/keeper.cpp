@@ -172,6 +172,7 @@ class Keeper {
     record.wait_status = worker.wait();
     record.ended_at = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
     if (relay) relay->publish(record, log, /*is_last=*/true);
+    end_orphans();
     // Once this keeper ends, the launcher kills the others, whose records may hold the cause and are not yet copied.
     for (int tick = 0; relay && record.wait_status != 0 && tick < 40 && !interruption(); ++tick) sleep_for(0.05);
     return record.wait_status == 0 ? 0 : 1;

@@ -97,8 +97,8 @@ Launch::Launch(const Machine& machine, const RankProgram& program, const fs::pat
 Launch::~Launch() {
   launcher_.stop(remote_ ? 5 : 0);
   // The keepers, the ranks and their children fall to this process. Waiting for them frees their GPUs. What a remote
-  // launcher leaves may be meant to stay, as a shared ssh connection is.
-  if (!remote_) end_orphans();
+  // launcher itself leaves may be meant to stay, as a shared ssh connection is.
+  end_orphans(/*only_of_ranks=*/remote_);
 }
 
 std::optional<Finding> Launch::follow(const Supervision& supervision) {

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <set>
 
+#include "harness/protocol/job.hpp"
 #include "harness/support/process.hpp"
 #include "harness/telemetry/processes.hpp"
 
@@ -37,10 +38,11 @@ void adopt_orphans() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-void end_orphans() {
+void end_orphans(bool only_of_ranks) {
   for (bool found = true; std::exchange(found, false);) {
     for (const pid_t pid : unowned_children()) {
-      if (!inherited().contains(pid) && kill(pid, SIGKILL) == 0) found = waitpid(pid, nullptr, 0) == pid || found;
+      if (inherited().contains(pid) || (only_of_ranks && !variables_of(pid).contains(rank_variable))) continue;
+      if (kill(pid, SIGKILL) == 0 && waitpid(pid, nullptr, 0) == pid) found = true;
     }
   }
 }

@@ -195,7 +195,7 @@ std::string situation(const RankStates& ranks, int rank, Standstill& all) {
                      place);
 }
 
-Standstill survey(const RankStates& ranks) {
+Standstill standstill_of(const RankStates& ranks) {
   Standstill all;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) all.states.add(situation(ranks, rank, all), rank);
   return all;
@@ -243,7 +243,7 @@ std::optional<Finding> find_mismatch(const RankStates& ranks) {
         odd,
         {},
         step_of(ranks, odd.front()),
-        survey(ranks).states.text(": ", "\n")};
+        standstill_of(ranks).states.text(": ", "\n")};
   }
   return std::nullopt;
 }
@@ -276,7 +276,7 @@ std::optional<Finding> find_crash(const RankStates& ranks) {
 }
 
 Finding explain_hang(const RankStates& ranks, double seconds, bool is_script) {
-  const Standstill all = survey(ranks);
+  const Standstill all = standstill_of(ranks);
   // Those who are missing only because they wait for another are not the cause.
   std::set<int> culprits = all.silent.empty() ? all.stopped : all.silent;
   if (culprits.empty()) std::ranges::set_difference(all.missing, all.waiting, std::inserter(culprits, culprits.end()));

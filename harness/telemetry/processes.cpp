@@ -48,12 +48,16 @@ std::vector<ProcessState> descendants_of(pid_t ancestor, bool with_zombies) {
   return found;
 }
 
-std::optional<int> launched_rank(pid_t pid) {
+std::map<std::string, std::string> variables_of(pid_t pid) {
   std::map<std::string, std::string> variables;
   std::ifstream file(fmt::format("/proc/{}/environ", pid));
   for (std::string entry; std::getline(file, entry, '\0');)
     variables[entry.substr(0, entry.find('='))] = entry.substr(entry.find('=') + 1);
-  const std::optional<Launched> launched = launched_as(variables, /*torchrun_first=*/true);
+  return variables;
+}
+
+std::optional<int> launched_rank(pid_t pid) {
+  const std::optional<Launched> launched = launched_as(variables_of(pid), /*torchrun_first=*/true);
   return launched ? std::optional(launched->rank) : std::nullopt;
 }
 

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,9 @@ struct ProcessState {
 std::optional<ProcessState> process_state(pid_t pid, bool with_zombies = false);
 /// Each parent comes before its children.
 std::vector<ProcessState> descendants_of(pid_t ancestor, bool with_zombies = false);
+/// The environment that a process started with.
+std::map<std::string, std::string> variables_of(pid_t pid);
+
 /// The rank that the innermost launcher gave a process, if any did.
 std::optional<int> launched_rank(pid_t pid);
 /// The CPUs that a process may run on; of this one for 0.

@@ -81,7 +81,10 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
       passes.push_back(encode(Range{0, workload.batch}.part(replica, layout.dp()).part(pass, layout.passes())));
   }
   Json described;
-  for (const AxisSpec& spec : axis_table()) described[spec.name] = layout.degree(spec.axis);
+  for (const AxisSpec& spec : axis_table()) {
+    described[spec.name] = layout.degree(spec.axis);
+    described["axes"].push_back(spec.name);
+  }
   described.update({{"zero", layout.zero},
                     {"sp", layout.sp},
                     {"recompute", layout.recompute},

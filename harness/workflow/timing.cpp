@@ -1,11 +1,10 @@
 #include "harness/workflow/timing.hpp"
 
 #include <cmath>
-#include <numeric>
-#include <set>
-
 #include <iostream>
+#include <numeric>
 #include <ranges>
+#include <set>
 
 #include "harness/bench/comparisons.hpp"
 #include "harness/bench/perfetto.hpp"

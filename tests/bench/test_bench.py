@@ -126,7 +126,9 @@ def test_an_interrupted_bench_keeps_the_rounds_that_it_has(tmp_path):
 def test_a_bench_that_is_stopped_in_its_gate_keeps_the_case_that_failed_there(tmp_path):
     cases = [{"inject": "sum-not-mean"}, {"timed_steps": 100000, "model": "llama-tiny"}]
     suite = write_suite(tmp_path, cases, defaults={"model": "mlp-tiny", "layout": "ddp=2", "steps": 1})
-    with subprocess.Popen([BIN / "isograd", "bench", suite, "--out", tmp_path / "out"], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [BIN / "isograd", "bench", suite, "--out", tmp_path / "out"], stderr=subprocess.PIPE
+    ) as process:
         assert any(line.endswith(b"FAIL\n") for line in process.stderr)
         process.terminate()
         process.communicate(timeout=60)

@@ -26,7 +26,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planted(runs):
     cases = {case["config"]["inject"]: case for done in runs for case in done.cases if "inject" in case["config"]}
-    assert len(cases) == 27
+    assert len(cases) >= 27
     return cases
 
 

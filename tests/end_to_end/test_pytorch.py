@@ -60,6 +60,7 @@ def test_every_rank_has_the_native_engines_measurements(sound):
 
 
 def test_ddp_moves_each_gradient_once_whatever_the_accumulation(sound):
+    assert len(sound.cases[0]["ranks"]) == 2
     for rank in sound.cases[0]["ranks"]:
         assert rank["groups"] == {"world": [0, 1]}
         assert rank["bytes_sent"] == pytest.approx(rank["parameter_bytes"], rel=0.001)
@@ -67,6 +68,7 @@ def test_ddp_moves_each_gradient_once_whatever_the_accumulation(sound):
 
 def test_fsdp_scatters_the_gradients_of_each_pass_so_that_no_rank_holds_them_whole(sound):
     # A pass gathers twice in bf16, or in fp32 for the embedding, and scatters once in fp32. Half of each is sent.
+    assert len(sound.cases[3]["ranks"]) == 2
     for rank in sound.cases[3]["ranks"]:
         embedding = 260 * 64 * 4 / 2
         assert rank["bytes_sent"] == pytest.approx(2 * (2 * rank["parameter_bytes"] + embedding), rel=0.01)

@@ -32,7 +32,9 @@ class Job:
         self.out = folder / "out"
         self.mark = f"ISOGRAD_TEST={folder}".encode()
         environment = os.environ | {"ISOGRAD_TEST": str(folder)}
-        self.process = subprocess.Popen([BIN / "isograd", *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            [BIN / "isograd", *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL
+        )
 
     def scratch_folders(self):
         """MPI's, which a killed isograd cannot remove."""
@@ -175,7 +177,7 @@ def on_small_disk(folder, mounted, size, *arguments, script='"$@"'):
     if subprocess.run([*private, "mount", "-t", "tmpfs", "none", folder], capture_output=True).returncode != 0:
         pytest.skip("a small disk needs a mount namespace, which this machine does not allow")
     (folder / mounted).mkdir(parents=True)
-    script = f'mount -t tmpfs -o size={size} none {mounted} && {script}; s=$?; cp out/report.json .; exit $s'
+    script = f"mount -t tmpfs -o size={size} none {mounted} && {script}; s=$?; cp out/report.json .; exit $s"
     command = [BIN / "isograd", arguments[0], "--out", "out", *arguments[1:]]
     done = subprocess.run([*private, "sh", "-c", script, "sh", *command], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 3, done.stderr
@@ -192,8 +194,10 @@ def test_a_full_disk_loses_no_finished_result_and_is_no_crash(tmp_path, engine):
 
 
 def test_a_bench_whose_disk_fills_keeps_its_rounds_and_blames_no_rank(tmp_path):
-    fill = """{ "$@" 2>log & } && while kill -0 $! && ! grep -q 'round 3' log; do sleep 0.01; done
-              while kill -0 $! && ! grep -q finished.:.1 out/report.json; do cat /dev/zero >>out/filler; sleep 0.01; done; wait $!"""
+    fill = """{ "$@" 2>log & }
+        while kill -0 $! && ! grep -q 'round 3' log; do sleep 0.01; done
+        while kill -0 $! && ! grep -q finished.:.1 out/report.json; do cat /dev/zero >>out/filler; sleep 0.01; done
+        wait $!"""
     options = ["--model", "mlp-tiny", "--layout", "ddp=2", "--steps", "1", "--seconds", "2", "--margin", "0.000001"]
     [case] = on_small_disk(tmp_path, "out", "40m", "bench", *options, script=fill)["cases"]
     assert case["findings"][0]["code"] == "interrupted"

@@ -59,6 +59,8 @@ def test_a_setting_that_the_device_ignores_widens_no_tolerance(settings, monkeyp
     a, b = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))
     rounds = bool(((a @ b) - a.double() @ b.double()).abs().max() > 1e-2)
     assert facts.hidden_precisions("cpu", []) == ({"bf16"} if rounds else set())
+    monkeypatch.setattr(facts, "_cpu_rounds", lambda *_: not rounds)
+    assert facts.hidden_precisions("cpu", []) == (set() if rounds else {"bf16"})
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     assert facts.hidden_precisions("cuda", []) == set()
 

@@ -7,20 +7,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from isograd.engines.pytorch.inputs import AXES, Layout
+from isograd.engines.pytorch.inputs import Layout
 
 
 class Groups:
     """Every rank of the launch builds them, even one that the layout leaves out."""
 
-    def __init__(self, device_type: str, ranks: torch.Tensor, number: int) -> None:
+    def __init__(self, device_type: str, ranks: torch.Tensor, axes: list[str], number: int) -> None:
         self.member = dist.get_rank() < ranks.numel()
         # DTensor's caches take meshes with equal ranks and names for the same, and would use destroyed groups.
-        self._names = {axis: f"{axis}#{number}" for axis in AXES}
+        self._names = {axis: f"{axis}#{number}" for axis in axes}
         self._mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(self._names.values()))
         self._owned = self._mesh.get_all_groups() if self.member else []
-        self.all = self._new_group(ranks, AXES, "world")
-        replicas = [axis for axis in ("dp_replicate", "dp_shard") if ranks.shape[AXES.index(axis)] > 1]
+        self.all = self._new_group(ranks, axes, "world")
+        replicas = [axis for axis in ("dp_replicate", "dp_shard") if ranks.shape[axes.index(axis)] > 1]
         self.data_parallel = self._new_group(ranks, replicas, "+".join(replicas)) if len(replicas) > 1 else None
         if len(replicas) == 1 and self.member:
             self.data_parallel = self.along(replicas[0])
@@ -29,7 +29,7 @@ class Groups:
 
     def _new_group(self, ranks: torch.Tensor, axes: Sequence[str], name: str) -> dist.ProcessGroup | None:
         """The ranks that differ from this one only along `axes`."""
-        inner = ranks.movedim([AXES.index(axis) for axis in axes], list(range(-len(axes), 0)))
+        inner = ranks.movedim([list(self._names).index(axis) for axis in axes], list(range(-len(axes), 0)))
         members = inner.reshape(-1, inner.shape[-len(axes) :].numel())
         group = dist.new_subgroups_by_enumeration(members.tolist(), group_desc=name)[0]
         if not isinstance(group, dist.ProcessGroup):
@@ -63,7 +63,9 @@ class GroupCache:
     def of(self, layout: Layout) -> Groups:
         shape, ranks = key = layout.mesh
         if key not in self._groups:
-            self._groups[key] = Groups(self._device_type, torch.tensor(ranks).view(shape), next(self._numbers))
+            self._groups[key] = Groups(
+                self._device_type, torch.tensor(ranks).view(shape), layout.axes, next(self._numbers)
+            )
         return self._groups[key]
 
     def keep_only(self, layouts: list[Layout]) -> None:

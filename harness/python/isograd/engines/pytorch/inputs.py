@@ -13,8 +13,6 @@ from isograd.trace.files import Json, read_json
 from isograd.trace.safetensors import load
 
 IGNORED = -100
-# The device mesh's axes, in the order of a layout's `ranks`. Each is a key of the layout, which gives its degree.
-AXES = ("pp", "dp_replicate", "dp_shard", "tp")
 
 
 @dataclass
@@ -23,6 +21,7 @@ class Layout:
     dp_replicate: int
     dp_shard: int
     tp: int
+    axes: list[str]  # The mesh's, in the order of `ranks`. Each is also a field, which gives its degree.
     zero: int
     sp: bool
     recompute: bool
@@ -37,7 +36,7 @@ class Layout:
     @property
     def mesh(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Its shape and its ranks."""
-        return tuple(getattr(self, axis) for axis in AXES), tuple(self.ranks)
+        return tuple(getattr(self, axis) for axis in self.axes), tuple(self.ranks)
 
     @property
     def dp(self) -> int:
