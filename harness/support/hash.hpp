@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/format.h>
-
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -16,7 +14,11 @@ constexpr uint64_t scramble(uint64_t x) {
 }
 
 /// Sixteen hex digits.
-inline std::string hash_name(uint64_t hash) { return fmt::format("{:016x}", hash); }
+inline std::string hash_name(uint64_t hash) {
+  std::string name(16, '0');
+  for (size_t i = name.size(); i-- > 0; hash >>= 4U) name[i] = std::string_view("0123456789abcdef")[hash & 15U];
+  return name;
+}
 
 /// FNV-1a. Unlike std::hash, it is the same on every machine.
 constexpr uint64_t hash_text(std::string_view text) {
