@@ -61,3 +61,5 @@ foreach(file ${python_tests})
   add_test(NAME ${name} COMMAND ${Python3_EXECUTABLE} -B -m pytest -q -p no:cacheprovider ${file})
   set_property(TEST ${name} PROPERTY ENVIRONMENT ISOGRAD_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ISOGRAD_CMAKE=${CMAKE_COMMAND})
 endforeach()
+# Two tests run at once. The first of these keeps two cores busy by itself, and the second judges who has a core.
+set_property(TEST scripts watch PROPERTY RUN_SERIAL ON)
