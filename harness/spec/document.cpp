@@ -32,7 +32,8 @@ void blank_extras(std::string& text) {
       if (trails && (rest[0] == '}' || rest[0] == ']')) text[previous] = ' ';
       trails = rest[0] == ',' && std::string_view("[{,:").find(text[previous]) == std::string_view::npos;
       previous = at;
-      while (rest[0] == '"' && ++at < text.size() && text[at] != '"') at += static_cast<size_t>(text[at] == '\\');
+      if (rest[0] != '"') continue;
+      for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
     }
   }
 }
