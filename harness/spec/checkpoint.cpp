@@ -89,7 +89,7 @@ std::vector<fs::path> Checkpoint::files_in(const fs::path& folder) {
   if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
     std::set<fs::path> shards;
     try {
-      const Json map = Json::parse(read_file(index)).at("weight_map");
+      const Json map = parse_json(read_file(index)).at("weight_map");
       for (const Json& file : map) shards.insert(folder / file.get<std::string>());
     } catch (const Json::exception& error) {
       refuse("model.safetensors.index.json is malformed: {}", printable(error.what()));

@@ -72,6 +72,8 @@ std::string read_file(const fs::path& path, size_t enough) {
   const File file(path, O_RDONLY);
   std::string text;
   std::array<char, 65536> buffer{};
+  std::error_code unsized;
+  if (const uintmax_t size = fs::file_size(path, unsized); !unsized) text.reserve(std::min<size_t>(size, enough));
   // Read to the end, not to the size: pipes and /proc have none.
   while (text.size() < enough) {
     const ssize_t count = read(file.descriptor(), buffer.data(), buffer.size());

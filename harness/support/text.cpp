@@ -58,9 +58,9 @@ std::string scaled(double value, double base, const std::array<std::string_view,
 
 std::string plain_text(std::string bytes) {
   const auto line_at = [](std::string_view before) { return std::ranges::count(before, '\n') + 1; };
-  std::string text = bytes;
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
-    text.resize(2 * bytes.size());
+  std::string text = std::move(bytes);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    bytes = std::exchange(text, std::string(2 * text.size(), '\0'));
     std::pair from(bytes.data(), bytes.size());
     std::pair to(text.data(), text.size());
     const std::unique_ptr<void, int (*)(iconv_t)> utf16(iconv_open("UTF-8", "UTF-16"), iconv_close);
@@ -75,9 +75,8 @@ std::string plain_text(std::string bytes) {
         "save it as UTF-8",
         line_at(text.substr(0, zero)));
   }
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\r') text[i] = text[i + 1] == '\n' ? ' ' : '\n';
-  }
+  for (size_t i = text.find('\r'); i != std::string::npos; i = text.find('\r', i))
+    text[i] = text[i + 1] == '\n' ? ' ' : '\n';
   return text;
 }
 

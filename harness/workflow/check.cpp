@@ -37,7 +37,7 @@ CaseResult describe_trace(const std::string& given, const OutputArguments& outpu
   if (!fs::is_regular_file(trace / "trace.json", error))
     refuse("{} has no trace.json; give the folder of a trace, which docs/trace.md describes", quote(given));
   try {
-    CaseResult result = describe_header(trace, Json::parse(read_file(trace / "trace.json")));
+    CaseResult result = describe_header(trace, parse_json(read_file(trace / "trace.json")));
     result.id = given;
     result.folder = trace;
     result.reproduce = command_line(output, {"check", trace});
