@@ -52,7 +52,13 @@ Suite Selection::load() const {
       suite.empty() && (overrides.contains("model") || overrides.contains("layout") || overrides.contains("inject"));
   Suite result = one_case ? suite_of(overrides) : load_suite(suite.empty() ? "smoke" : suite, overrides);
   const size_t all = result.cases.size();
-  filter_cases(result.cases, filters);
+  for (const std::string& glob : filter_cases(result.cases, filters)) {
+    const std::string idle = fmt::format("--filter {} names no case of {}", quote(glob), quote(result.name));
+    // Too many cases pass nothing by mistake, but too few do.
+    if (is_exclusion(glob)) std::cerr << "isograd: " << idle << ", so it leaves none out\n";
+    if (!is_exclusion(glob) && !result.cases.empty())
+      refuse("{}. A filter is a glob over whole ids; --list shows the ids", idle);
+  }
   if (!shard.empty()) result.shard = shard_cases(result.cases, shard);
   if (result.cases.empty()) {
     fail(

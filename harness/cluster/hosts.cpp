@@ -1,6 +1,7 @@
 #include "harness/cluster/hosts.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "harness/spec/document.hpp"
@@ -12,16 +13,21 @@ namespace {
 
 constexpr size_t most_hosts = 16384;
 
-/// At commas and spaces, but not inside brackets.
-Strings items_of(const std::string& text) {
+/// At commas and spaces, but not inside brackets, nor at the spaces around "=" and ":".
+Strings items_of(std::string_view text) {
   Strings items(1);
   bool inside = false;
-  for (const char c : text) {
+  while (!text.empty()) {
+    const char c = text.front();
+    const size_t blank = blank_length(text);
+    text.remove_prefix(std::max<size_t>(blank, 1));
     inside = c == '[' || (inside && c != ']');
-    if (!inside && (c == ',' || blank_length({&c, 1}) > 0)) {
-      items.emplace_back();
-    } else {
+    if (blank > 0 && (inside || items.back().ends_with('=') || items.back().ends_with(':'))) continue;
+    if ((c == '=' || c == ':') && items.size() > 1 && items.back().empty()) items.pop_back();
+    if (inside || (c != ',' && blank == 0)) {
       items.back() += c;
+    } else if (!items.back().empty()) {
+      items.emplace_back();
     }
   }
   std::erase(items, "");
@@ -64,26 +70,62 @@ int slots_of(const std::string& text) {
   return static_cast<int>(slots);
 }
 
-void add_items(const std::string& text, std::vector<HostEntry>& hosts) {
-  const size_t before = hosts.size();
-  for (const std::string& item : items_of(text)) {
-    if (hosts.size() > before && item.find('=') != std::string::npos) {
-      if (lower(item).starts_with("slots=")) hosts.back().slots = slots_of(item.substr(6));
-      continue;
-    }
-    const size_t colon = item.find(':');
-    const int slots = colon == std::string::npos ? 0 : slots_of(item.substr(colon + 1));
-    for (const std::string& name : expand_brackets(item.substr(0, colon))) {
-      // A name goes on to ssh, which would take a leading dash for an option.
-      const auto allowed = [](unsigned char c) {
-        return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_' || c == '@';
-      };
-      if (name.empty() || name.starts_with('-') || name.size() > 255 || !std::ranges::all_of(name, allowed))
-        refuse("{} is neither a host's name nor a file; write node1,node2 or node[1-4]:8", quote(name));
-      hosts.push_back({name, slots});
-    }
-    if (hosts.size() > most_hosts) refuse("there are over {} hosts, the limit", most_hosts);
+/// Open MPI's words for a host's ranks.
+bool is_slots_key(const std::string& word) {
+  return contains(std::array{"slots", "slot", "cpu", "count"}, lower(word));
+}
+
+void add_hosts(const std::string& item, std::vector<HostEntry>& hosts) {
+  const size_t colon = item.find(':');
+  const int slots = colon == std::string::npos ? 0 : slots_of(item.substr(colon + 1));
+  for (const std::string& name : expand_brackets(item.substr(0, colon))) {
+    // A name goes on to ssh, which would take a leading dash for an option, and a number for an address.
+    const auto allowed = [](unsigned char c) {
+      return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_' || c == '@';
+    };
+    if (name.empty() || name.starts_with('-') || name.size() > 255 || !std::ranges::all_of(name, allowed) ||
+        parse_integer(name))
+      refuse("{} is neither a host's name nor a file; write node1,node2 or node[1-4]:8", quote(name));
+    hosts.push_back({name, slots});
   }
+  if (hosts.size() > most_hosts) refuse("there are over {} hosts, the limit", most_hosts);
+}
+
+/// A host's ranks may follow it as ":8", "slots=8" or "8".
+void add_items(const std::string& text, std::vector<HostEntry>& hosts) {
+  std::optional<size_t> last;  // Where the hosts of the last name or range begin.
+  bool after_number = false;
+  for (const std::string& item : items_of(text)) {
+    const size_t sign = item.find_first_of("=:");
+    const bool is_number = parse_integer(item).has_value();
+    if (lower(item) == "slots") refuse("{} has no number after an equals sign; write node1 slots=8", quote(item));
+    if (last && (is_number || (sign != std::string::npos && is_slots_key(item.substr(0, sign)) &&
+                               (item[sign] == '=' || lower(item).starts_with("slot"))))) {
+      const int slots = slots_of(is_number ? item : item.substr(sign + 1));
+      if (hosts.back().slots > 0 && hosts.back().slots != slots)
+        refuse("{} has two numbers of ranks; keep one", quote(hosts.back().address));
+      for (size_t host = *last; host < hosts.size(); ++host) hosts[host].slots = slots;
+      after_number = is_number;
+    } else if (!last || item.find('=') == std::string::npos) {
+      // Grid Engine's lines go on with a queue.
+      if (after_number)
+        refuse("{} follows a host and a number, and may be no host; write node1:8,node2:8", quote(item));
+      last = hosts.size();
+      add_hosts(item, hosts);
+    }
+  }
+}
+
+bool looks_like_a_file(const std::string& given) {
+  const fs::path path = lower(trim(given));
+  const std::string stem = path.stem();
+  return given.find_first_of(":,") == std::string::npos &&
+         (contains(std::array{".txt", ".list", ".lst", ".cfg", ".conf", ".csv", ".hosts", ".hostfile", ".mpi"},
+                   path.extension()) ||
+          contains(std::array{"hosts", "nodes", "machines", "hostlist", "nodelist"}, stem) ||
+          stem.ends_with("_hosts") ||
+          std::ranges::any_of(std::array{"hostfile", "host_file", "machinefile", "nodefile"},
+                              [&](const char* word) { return stem.find(word) != std::string::npos; }));
 }
 
 std::vector<HostEntry> read_host_file(const fs::path& path) {
@@ -108,6 +150,8 @@ std::vector<HostEntry> parse_hosts(const std::string& given) {
     std::error_code error;
     if (fs::is_regular_file(given, error) || fs::is_fifo(given, error)) {
       listed = read_host_file(given);
+    } else if (looks_like_a_file(given)) {
+      refuse("there is no such file. If it is a host, write its ranks after it, as in node1:8");
     } else {
       add_items(given, listed);
     }

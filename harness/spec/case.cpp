@@ -94,7 +94,8 @@ Expectation read_expectation(const Json& given) {
   KeyReader keys(given);
   const Strings statuses = {"pass", "fail", "error", "unsupported"};
   if (!keys.has("status")) refuse(R"("expect" has no status; add "status" with {})", join(statuses, ", ", " or "));
-  Expectation expect{statuses[keys.choice("status", statuses)], keys.texts("finding"), keys.text("reason", "")};
+  Expectation expect{statuses[keys.choice("status", statuses)], keys.texts("finding"),
+                     join(split(keys.prose("reason"), '\n'), " ")};
   for (std::string& code : expect.findings) code = lower(trim(code));
   if (expect.status != "pass" && trim(expect.reason).empty()) {
     refuse(R"("expect" says {} with no reason; add "reason", so that readers of the report know why)",

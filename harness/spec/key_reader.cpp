@@ -97,6 +97,16 @@ std::string KeyReader::text(const std::string& key, const std::string& fallback)
   return value;
 }
 
+std::string KeyReader::prose(const std::string& key) {
+  if (has(key) && !raw(key).is_string()) reject(key, "use text in double quotes");
+  Strings lines = split(has(key) ? trim(raw(key).get<std::string>()) : "", '\n');
+  for (std::string& line : lines) {
+    line = join(split(trim(line), '\t'), " ");
+    if (printable(line) != line) reject(key, "remove the control characters and invalid UTF-8");
+  }
+  return join(lines, "\n");
+}
+
 Strings KeyReader::texts(const std::string& key) {
   Strings values;
   if (has(key)) {

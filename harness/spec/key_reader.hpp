@@ -50,6 +50,8 @@ class KeyReader {
   bool boolean(const std::string& key, bool fallback);
   std::string text(const std::string& key, const std::string& fallback);
   /// One string, or a list of them.
+  /// Text for people, which may have several lines.
+  std::string prose(const std::string& key);
   Strings texts(const std::string& key);
   /// Returns the index of the choice.
   size_t choice(const std::string& key, const Strings& choices, size_t fallback = 0);

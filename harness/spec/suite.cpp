@@ -43,7 +43,7 @@ class SuiteReader {
 
  private:
   void read_head(KeyReader keys) {
-    suite_.description = keys.text("description", "");
+    suite_.description = keys.prose("description");
     const Strings views = {"ranks", "groups", "memory", "speed", "curves"};
     for (const std::string& view : keys.texts("show")) {
       if (!contains(views, suite_.show.emplace_back(lower(trim(view)))))
@@ -137,12 +137,28 @@ Suite load_suite(const std::string& name, const Json& overrides) {
   refuse("suite {} is neither a file nor a built-in suite; {}", quote(name), suggest(name, names));
 }
 
-void filter_cases(std::vector<Case>& cases, const Strings& globs) {
-  if (globs.empty()) return;
+Strings filter_cases(std::vector<Case>& cases, const Strings& globs) {
+  const auto matches = [](const std::string& glob, const Case& c) { return glob == c.id || glob_matches(glob, c.id); };
+  Strings wanted;
+  Strings exclusions;
+  Strings idle;
+  for (const std::string& given : globs) {
+    const std::string glob = std::ranges::count(cases, given, &Case::id) > 0 ? given : trim(given);
+    const bool excludes = is_exclusion(glob);
+    (excludes ? exclusions : wanted).push_back(glob);
+    if (std::ranges::none_of(cases, [&](const Case& c) { return matches(glob, c) != excludes; })) idle.push_back(glob);
+  }
   std::erase_if(cases, [&](const Case& c) {
-    return std::ranges::none_of(globs,
-                                [&](const std::string& glob) { return glob == c.id || glob_matches(glob, c.id); });
+    const auto takes = [&](const std::string& glob) { return matches(glob, c); };
+    return (!wanted.empty() && std::ranges::none_of(wanted, takes)) || !std::ranges::all_of(exclusions, takes);
   });
+  return idle;
+}
+
+bool is_exclusion(const std::string& glob) {
+  int depth = 0;
+  const auto closes = [&](char c) { return (depth += static_cast<int>(c == '(') - static_cast<int>(c == ')')) == 0; };
+  return glob.starts_with("!(") && std::find_if(glob.begin() + 1, glob.end(), closes) == glob.end() - 1;
 }
 
 std::string shard_cases(std::vector<Case>& cases, const std::string& shard) {

@@ -22,8 +22,11 @@ Suite parse_suite(const std::string& name, const std::string& text, const Json& 
 /// A file's path, or else a built-in name. Throws UsageError.
 Suite load_suite(const std::string& name, const Json& overrides);
 
-/// Keeps the cases whose id matches one of the globs, or all if there is none.
-void filter_cases(std::vector<Case>& cases, const Strings& globs);
+/// Keeps the cases whose id matches one of the globs, or all if there is none, but for those that an exclusion names.
+/// Returns the globs that name no case.
+Strings filter_cases(std::vector<Case>& cases, const Strings& globs);
+/// Whether it is !(GLOB) as a whole.
+bool is_exclusion(const std::string& glob);
 
 /// Keeps shard I of N, given as "I/N" and counted from 1. Each shard gets a like share of every world size.
 /// Returns "I/N" in its plain form.

@@ -28,6 +28,22 @@ TEST(Hosts, WhatIsNoHostIsRefused) {
     EXPECT_THAT(refusal([&] { parse_hosts(given); }), HasSubstr(fmt::format(R"(hosts "{}": )", given)));
 }
 
+TEST(Hosts, AFileMayBeAsPeopleTypeIt) {
+  const ScratchFolder folder(fs::temp_directory_path());
+  const auto read = [&](const std::string& text) {
+    write_atomically(folder.path() / "hosts", text);
+    return parse_hosts(folder.path() / "hosts");
+  };
+  for (const char* text : {"a1 slots = 4\na2 Slots =4", "a1 4\na2\t4", "a1: 4\na2 : 4", "a[1-2] slots=4", "a1,4\na2,4",
+                           "a1 slots=4 max_slots = 8\na2 cpu=4", "a1 slots: 4\na2:4 ifhn=eth0"})
+    EXPECT_THAT(read(text), ElementsAre(HostEntry{"a1", 4}, HostEntry{"a2", 4})) << text;
+  for (const char* text : {"a slots 4", "a 4 all.q@a UNDEFINED", "a:2 slots=4", "a\n4", "host slots\na 4"})
+    EXPECT_THAT(refusal([&] { read(text); }), HasSubstr("line ")) << text;
+  for (const char* given : {"missing.txt", "hostfile", "my_hosts", "nodes.list"})
+    EXPECT_THAT(refusal([&] { parse_hosts(given); }), HasSubstr("no such file")) << given;
+  EXPECT_THAT(parse_hosts("node1.example.org"), ElementsAre(HostEntry{"node1.example.org"}));
+}
+
 TEST(Hosts, SlotsAreFilledInOrderAndTheRestIsSpread) {
   EXPECT_THAT(spread_ranks({8, 8}, 4), ElementsAre(4, 0));
   EXPECT_THAT(spread_ranks({8, 8}, 12), ElementsAre(8, 4));
