@@ -11,6 +11,7 @@ Round::Round(const fs::path& trace) {
 }
 
 Round::Round(const fs::path& trace, const Case& c) : Round(trace) {
+  trace::require_no_more(telemetry_path(trace).parent_path(), "rank", c.layout.world_size());
   warmup.resize(c.warmup_steps);
   steps.resize(c.timed_steps);
   for (int rank = 0; rank < c.layout.world_size(); ++rank) {

@@ -25,6 +25,13 @@ int Layout::parts(Splits what) const {
   return product_of(*this, [&](const AxisSpec& spec) { return spec.splits == what; });
 }
 
+int Layout::copies() const {
+  int count = 1;
+  for (const AxisSpec& spec : axis_table())
+    count *= spec.splits == Splits::Rows && !spec.shards_state ? degree(spec.axis) : 1;
+  return count;
+}
+
 int Layout::world_size() const {
   return product_of(*this, [](const AxisSpec&) { return true; });
 }

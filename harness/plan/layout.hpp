@@ -40,6 +40,8 @@ struct Layout {
   int parts(Splits what) const;
   int dp() const { return parts(Splits::Rows); }
   int world_size() const;
+  /// How many of those keep the same state.
+  int copies() const;
   /// Among how many ranks the axes divide one matrix.
   int pieces_of_a_matrix() const;
   /// The layout of the ranks that read the same rows.

@@ -12,9 +12,10 @@ std::string short_name(const fs::path& path) {
 template <class T>
 T read(const fs::path& path) {
   if (!fs::exists(path)) throw Damaged("{} is missing", short_name(path));
+  const std::string text = read_file(path);
   try {
-    return decode<T>(Json::parse(read_file(path)));
-  } catch (const Json::exception& error) {
+    return decode<T>(parse_json(text));
+  } catch (const std::exception& error) {
     throw Damaged("{} is malformed: {}", short_name(path), printable(error.what()));
   }
 }
@@ -38,6 +39,15 @@ fs::path step_folder(const fs::path& trace, int step) { return trace / fmt::form
 
 fs::path rank_file(const fs::path& folder, int rank, const char* extension) {
   return folder / fmt::format("rank-{}{}", rank, extension);
+}
+
+void require_no_more(const fs::path& folder, const std::string& noun, int count) {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().stem();
+    if (name.starts_with(noun + '-') && parse_integer(name.substr(noun.size() + 1)) >= count)
+      throw Damaged("there is {}, but by trace.json the last {} is {}", short_name(entry), noun, count - 1);
+  }
 }
 
 Header read_header(const fs::path& trace) {

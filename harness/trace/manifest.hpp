@@ -173,6 +173,8 @@ fs::path rank_file(const fs::path& folder, int rank, const char* extension);
 inline fs::path timed_path(const fs::path& trace, int rank) { return rank_file(trace / "timed", rank, ".json"); }
 
 // These throw Damaged.
+/// That no rank or step in a folder has a number from `count` on. It would never be judged.
+void require_no_more(const fs::path& folder, const std::string& noun, int count);
 Header read_header(const fs::path& trace);
 Manifest read_manifest(const fs::path& folder, int rank);
 TimedPass read_timed_pass(const fs::path& trace, int rank);

@@ -124,6 +124,7 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
 }
 
 PieceReader::PieceReader(const fs::path& folder, int ranks) {
+  require_no_more(folder, "rank", ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Manifest& manifest = manifests_.emplace_back(read_manifest(folder, rank));
     for (const Piece& piece : manifest.pieces) {

@@ -119,6 +119,10 @@ def wrong_digest(manifest):
     next(piece for piece in manifest["pieces"] if piece["kind"] == "gradient" and piece["crc32"])["crc32"] ^= 1
 
 
+def no_gradient(manifest):
+    manifest["pieces"] = [piece for piece in manifest["pieces"] if (piece["kind"], piece["name"]) != ("gradient", NORM)]
+
+
 def outside(manifest):
     manifest["pieces"][0]["offset"][0] = 10**6
 
@@ -127,6 +131,31 @@ ALTERATIONS = {
     "a missing shard": ("coverage", "incomplete-trace", lambda t: t.drop(1, [1, 3], "embed.weight")),
     "a missing tensor": ("coverage", "incomplete-trace", lambda t: t.drop(0, RANKS, NORM)),
     "a missing copy": ("coverage", "incomplete-trace", lambda t: t.drop(2, [3], "embed.weight")),
+    "a copy that is never there": (
+        "coverage",
+        "incomplete-trace",
+        lambda t: [t.drop(s, [2, 3], NORM) for s in range(4)],
+    ),
+    "a rank that never gives one gradient": (
+        "coverage",
+        "incomplete-trace",
+        lambda t: t.manifests(range(3), [2, 3], no_gradient),
+    ),
+    "a rank too many": (
+        "coverage",
+        "incomplete-trace",
+        lambda t: shutil.copy(t.folder / "step-1/rank-3.json", t.folder / "step-1/rank-4.json"),
+    ),
+    "a step too many": (
+        "coverage",
+        "incomplete-trace",
+        lambda t: shutil.copytree(t.folder / "step-3", t.folder / "step-4"),
+    ),
+    "a manifest nested too deeply": (
+        "coverage",
+        "incomplete-trace",
+        lambda t: (t.folder / "step-0/rank-0.json").write_text('{"script":' + "[" * 10**5 + "]" * 10**5 + "}"),
+    ),
     "a missing step": ("coverage", "incomplete-trace", lambda t: shutil.rmtree(t.folder / "step-1")),
     "missing last parameters": ("coverage", "incomplete-trace", lambda t: shutil.rmtree(t.folder / "step-3")),
     "a missing rank": ("coverage", "incomplete-trace", lambda t: (t.folder / "step-2/rank-3.json").unlink()),

@@ -7,6 +7,10 @@
 
 namespace isograd::judge {
 
+// These throw trace::Damaged.
+void require_copies(const trace::PieceReader& pieces, int copies);
+void require_gradients(const trace::PieceReader& pieces, const char* kind, bool may_be_partitioned);
+
 bool reject_damaged(const trace::Damaged& error, std::optional<int> step, Ledger& ledger);
 
 bool check_gradients(StepReference& reference, const Gaps& gaps, GradientTolerances tolerances, Ledger& ledger);

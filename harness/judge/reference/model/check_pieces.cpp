@@ -78,8 +78,12 @@ bool check_coverage(const Subject& subject, Ledger& ledger) {
       require_tensors(subject, first, pieces, i);
       if (i == subject.c.resume_step) holdings = {};
       holdings.compare(pieces);
+      const Layout& layout = subject.c.layout_at(i);
+      require_gradients(pieces, trace::gradient_kind, layout.copies() < layout.dp());
+      require_copies(pieces, layout.copies());
     }
     step.reset();
+    trace::require_no_more(subject.folder, "step", subject.c.steps + 1);
     subject.timed_steps();
   } catch (const trace::Damaged& error) {
     return reject_damaged(error, step, ledger);

@@ -104,6 +104,8 @@ class ScriptStep : public StepReference {
 
   bool check_ranks(Ledger& ledger) override {
     script::check_ranks(step_, samples_, ledger);
+    // Last, since a rank that really has no gradient has shown a better cause by now.
+    if (!ledger.failed()) require_gradients(evidence_.pieces, evidence_.kind, /*may_be_partitioned=*/true);
     return !ledger.failed();
   }
 
