@@ -1,5 +1,5 @@
 # The page's parts are compiled in, so that a page is one file wherever isograd is.
-set(scripts dom.js format.js charts.js case.js run.js comparison.js main.js)
+set(scripts dom.js format.js charts.js case.js run.js history.js comparison.js main.js)
 list(TRANSFORM scripts PREPEND formats/page/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/page/page.css ${scripts})
 file(READ formats/page/page.css style)
@@ -16,4 +16,5 @@ const std::string_view isograd::page_script = R"page(@script@)page";
 ]])
 
 isograd_target(reports SOURCES model/*.cpp USES support)
-isograd_target(report_formats SOURCES compare/*.cpp formats/*.cpp ${PROJECT_BINARY_DIR}/generated/page.cpp USES reports spec)
+isograd_target(compare SOURCES compare/*.cpp USES reports)
+isograd_target(report_formats SOURCES formats/*.cpp ${PROJECT_BINARY_DIR}/generated/page.cpp USES compare spec)

@@ -1,9 +1,17 @@
 # Save as .github/workflows/isograd.yml. The runner needs isograd on PATH.
+# To accept a run as the level, as the first night needs, start the workflow by hand and give the reason.
 name: isograd nightly
 on:
   schedule:
     - cron: "17 2 * * *"
   workflow_dispatch:
+    inputs:
+      accept:
+        description: To accept this run as the level, as the first night needs, say why
+        type: string
+
+# Two runs at once would each save a history without the other's night.
+concurrency: isograd-nightly
 
 permissions:
   contents: read
@@ -19,7 +27,7 @@ jobs:
       matrix:
         shard: [1, 2]
     steps:
-      - run: isograd run nightly --shard ${{ matrix.shard }}/2 --out "$RUNNER_TEMP/shard"
+      - run: isograd run nightly --shard ${{ matrix.shard }}/2 --out "$RUNNER_TEMP/shard" --overwrite
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:
@@ -44,15 +52,15 @@ jobs:
           restore-keys: isograd-nights-
       - name: Merge the shards
         run: isograd report shards --out tonight --format markdown >>"$GITHUB_STEP_SUMMARY"
-      - name: Gate against the nights before
-        if: ${{ hashFiles('nights/*.json') != '' }}
-        run: isograd compare nights tonight --gate --out tonight --format markdown >>"$GITHUB_STEP_SUMMARY"
-      - name: Keep the last 14 nights
-        if: ${{ !cancelled() }}
-        run: |
-          mkdir -p nights
-          cp tonight/report.json "nights/$(date +%Y%m%d-%H%M%S).json"
-          find nights -name '*.json' | sort | head -n -14 | xargs -r rm
+      - name: Accept the run
+        if: ${{ inputs.accept }}
+        env:
+          REASON: ${{ inputs.accept }}
+        run: isograd accept nights tonight --reason="$REASON"
+      - name: Gate against the accepted level, and keep the last 90 nights
+        run: >-
+          isograd compare nights tonight --gate --run-id "$GITHUB_RUN_ID" --keep 90
+          --out tonight --format markdown >>"$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
         uses: actions/cache/save@v4
         with:

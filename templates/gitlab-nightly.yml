@@ -1,8 +1,9 @@
 # Include it from .gitlab-ci.yml, and add a pipeline schedule. The runner needs isograd on PATH.
+# To accept a run as the level, as the first night needs, run a pipeline with the reason in the variable ISOGRAD_ACCEPT.
 .isograd:
   tags: [gpu]
   rules:
-    - if: $CI_PIPELINE_SOURCE == "schedule"
+    - if: $CI_PIPELINE_SOURCE == "schedule" || $ISOGRAD_ACCEPT
       when: always
 
 isograd-run:
@@ -12,7 +13,7 @@ isograd-run:
   resource_group: isograd
   timeout: 2h
   script:
-    - isograd run nightly --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" --out "shards/$CI_NODE_INDEX"
+    - isograd run nightly --shard "$CI_NODE_INDEX/$CI_NODE_TOTAL" --out "shards/$CI_NODE_INDEX" --overwrite
   artifacts:
     when: always
     paths: [shards]
@@ -22,17 +23,17 @@ isograd-run:
 isograd-compare:
   extends: .isograd
   needs: [isograd-run]
+  # Two at once would each save a history without the other's night.
+  resource_group: isograd
   cache:
     key: isograd-nights
     paths: [nights]
     when: always
   script:
+    - rm -rf tonight
     - isograd report shards --out tonight
-    - if [ -d nights ]; then isograd compare nights tonight --gate --out tonight; fi
-  after_script:
-    - mkdir -p nights
-    - cp tonight/report.json "nights/$(date +%Y%m%d-%H%M%S).json"
-    - find nights -name '*.json' | sort | head -n -14 | xargs -r rm
+    - if [ -n "${ISOGRAD_ACCEPT:-}" ]; then isograd accept nights tonight --reason="$ISOGRAD_ACCEPT"; fi
+    - isograd compare nights tonight --gate --run-id "$CI_PIPELINE_ID" --keep 90 --out tonight
   artifacts:
     when: always
     paths: [tonight]

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs a suite on the allocation, and gates it against the nights before. Submit it from a folder that all nodes
+# Runs a suite on the allocation, and gates it against the history in nights/. Submit it from a folder that all nodes
 # share, with isograd on PATH:  sbatch nightly.sbatch [SUITE]
+# To accept the run as the level, as the first night needs:  ISOGRAD_ACCEPT='the reason' sbatch nightly.sbatch
 #SBATCH --job-name=isograd
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
@@ -10,15 +11,21 @@
 #SBATCH --signal=B:TERM@60
 set -u
 
-tonight=nights/$(date +%Y%m%d-%H%M%S)
+# A job that is requeued gets a folder of its own.
+mkdir -p runs
+tonight=$(mktemp -d "runs/$(date +%Y%m%d-%H%M%S)-XXXX") || exit 3
+chmod --reference=runs "$tonight"
 
 # Not under srun: isograd starts the ranks on the nodes itself.
 isograd run "${1:-nightly}" --out "$tonight" &
 trap 'kill $!; wait $!; exit' TERM
 wait $!
 status=$?
+[[ -e $tonight/report.json ]] || exit $((status ? status : 3))
 
-if ((status != 2)) && (($(find nights -maxdepth 2 -name report.json | wc -l) > 1)); then
-  isograd compare nights "$tonight" --gate --out "$tonight" || status=$?
+if [[ -n ${ISOGRAD_ACCEPT:-} ]]; then
+  isograd accept nights "$tonight" --reason="$ISOGRAD_ACCEPT" || exit
 fi
-exit "$status"
+isograd compare nights "$tonight" --gate --keep 365 --out "$tonight"
+gate=$?
+exit $((status == 1 || gate == 0 ? status : gate))

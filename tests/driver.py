@@ -15,6 +15,11 @@ SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "reports/report.sche
 NO_ROOM = {"ISOGRAD_MEMORY_BYTES": "1"}
 
 
+# isograd takes a CI's own id for that of the run that it is to judge.
+for name in ("GITHUB_RUN_ID", "CI_PIPELINE_ID", "SLURM_ARRAY_JOB_ID"):
+    os.environ.pop(name, None)
+
+
 def isograd(*arguments, env=None, **options):
     command = [BIN / "isograd", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=os.environ | (env or {}), **options)

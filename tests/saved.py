@@ -2,8 +2,9 @@
 
 import copy
 import json
+from datetime import datetime, timedelta
 
-from driver import ROOT
+from driver import ROOT, isograd
 
 # Written before reports named their shard, launcher or transports.
 RELEASED = ROOT / "tests/reports/released-1.json"
@@ -39,6 +40,32 @@ def save(folder, content, selected=None, stopped=None):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps(content))
     return folder
+
+
+def on_day(day, content):
+    return content | {"started": f"{datetime(2026, 1, 1, 2) + timedelta(days=day):%FT%TZ}"}
+
+
+def night(day, speed=1000, cases=3, **head):
+    content = on_day(day, report(cases, **head))
+    for case in content["cases"]:
+        set_speed(case, speed)
+    return content
+
+
+def compare(*arguments, **options):
+    done = isograd("compare", "--gate", "--format", "json", *arguments, **options)
+    assert done.returncode != 2, done.stderr
+    comparison = json.loads(done.stdout)
+    assert comparison["gate_status"] == done.returncode
+    return done.returncode, comparison
+
+
+def codes(comparison):
+    """By case, and under "" those of the run as a whole that are no warning."""
+    found = {case["id"]: [item["code"] for item in case["findings"]] for case in comparison["cases"]}
+    found[""] = [item["code"] for item in comparison["findings"] if not item["warning"]]
+    return {name: some for name, some in found.items() if some}
 
 
 def holds(new, old):

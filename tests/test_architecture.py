@@ -41,6 +41,7 @@ ALLOWED = {
     "harness/python": set(),
     "harness/cli": {
         "reports/model",
+        "reports/compare",
         "reports/formats",
         *harness("plan", "spec", "cluster", "launch", "judge", "workflow"),
     },

@@ -26,7 +26,10 @@ struct CompareArguments {
   FormatArguments formats;
   bool gate = false;
   std::string threshold = "10%";
-  size_t nights = 14;
+  size_t nights = 0;  ///< 0 for all.
+  size_t keep = 0;
+  std::string run_id;
+  std::string reason;  ///< For `accept`.
 };
 
 struct SelftestArguments {
@@ -41,6 +44,7 @@ ExitStatus plan_command(const Suite& suite, bool json);
 ExitStatus list_command(const Suite& suite);
 ExitStatus report_command(const FormatArguments& arguments);
 ExitStatus compare_command(const CompareArguments& arguments);
+ExitStatus accept_command(const CompareArguments& arguments);
 ExitStatus doctor_command(const LaunchRequest& launch);
 ExitStatus selftest_command(const SelftestArguments& arguments);
 

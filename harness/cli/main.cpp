@@ -54,6 +54,8 @@ int dispatch(const Strings& arguments) {
   CompareArguments compare;
   CLI::App* compare_app = app.add_subcommand("compare", "Set runs side by side, and gate on regressions");
   add_compare_options(*compare_app, compare);
+  CLI::App* accept_app = app.add_subcommand("accept", "Make a run the level that the gate holds later ones to");
+  add_accept_options(*accept_app, compare);
   CLI::App* report_app = app.add_subcommand("report", "Make a page, Markdown, JUnit XML or CSV from a report's JSON");
   add_format_options(*report_app, compare.formats,
                      "A report or its folder, the shards of one run, or a comparison.json");
@@ -82,6 +84,7 @@ int dispatch(const Strings& arguments) {
   if (doctor_app->parsed()) return static_cast<int>(doctor_command(run.devices.launch));
   if (selftest_app->parsed()) return static_cast<int>(selftest_command(selftest));
   if (compare_app->parsed()) return static_cast<int>(compare_command(compare));
+  if (accept_app->parsed()) return static_cast<int>(accept_command(compare));
   if (report_app->parsed()) return static_cast<int>(report_command(compare.formats));
   if (watch_app->parsed()) return watch_command(watch);
   if (verify_app->parsed()) return static_cast<int>(verify_command(verify, run));

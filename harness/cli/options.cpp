@@ -10,6 +10,12 @@ CLI::Option* option(CLI::App& command, const char* name, const char* type, auto&
   return added;
 }
 
+void add_history_options(CLI::App& command, CompareArguments& compare) {
+  option(command, "--threshold", "SHARE", compare.threshold, "The least change that counts. Default: 10%");
+  option(command, "--run-id", "ID", compare.run_id,
+         "The last run must have this id, so that an old one cannot pass for it");
+}
+
 }  // namespace
 
 void add_selection(CLI::App& command, Selection& selection, bool& list) {
@@ -36,7 +42,8 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   option(command, "--set", "KEY=VALUE", selection.settings, "Any other suite key")
       ->allow_extra_args(false)
       ->group("One case, or overrides for a suite");
-  option(command, "--filter", "GLOB", selection.filters, "Only cases whose id matches; may be repeated")
+  option(command, "--filter", "GLOB", selection.filters,
+         "Only cases whose id matches, or with !(GLOB) does not; may be repeated")
       ->allow_extra_args(false);
   option(command, "--shard", "I/N", selection.shard, "Only part I of N, counted from 1");
   command.add_flag("--list", list, "Print the selected cases' ids, and stop");
@@ -66,10 +73,19 @@ void add_format_options(CLI::App& command, FormatArguments& formats, const char*
 void add_compare_options(CLI::App& command, CompareArguments& compare) {
   add_format_options(command, compare.formats,
                      "Reports, or folders of them. The last run is judged against the others");
-  command.add_flag("--gate", compare.gate, "Exit 1 on a regression, a new failure, or a case that vanished");
-  option(command, "--threshold", "SHARE", compare.threshold, "The least change that counts. Default: 10%");
-  option(command, "--nights", "N", compare.nights, "Only so many runs before the last. Default: 14",
+  command.add_flag("--gate", compare.gate, "Exit 1 on a regression, and 3 if something could not be compared");
+  add_history_options(command, compare);
+  option(command, "--nights", "N", compare.nights, "Only so many runs before the last. Default: all",
          CLI::Range(1, 1000));
+  option(command, "--keep", "N", compare.keep, "Add the run to the first folder, and keep the last N that were added",
+         CLI::Range(1, 100000));
+}
+
+void add_accept_options(CLI::App& command, CompareArguments& accept) {
+  command.add_option("history", accept.formats.paths, "The history's folder, and then the run. Default: its newest")
+      ->required();
+  option(command, "--reason", "TEXT", accept.reason, "Why this is as it should be")->required();
+  add_history_options(command, accept);
 }
 
 void add_selftest_options(CLI::App& command, SelftestArguments& selftest) {

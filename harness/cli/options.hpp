@@ -13,6 +13,7 @@ void add_output(CLI::App& command, OutputArguments& output);
 void add_launch_options(CLI::App& command, LaunchRequest& launch);
 void add_format_options(CLI::App& command, FormatArguments& formats, const char* what);
 void add_compare_options(CLI::App& command, CompareArguments& compare);
+void add_accept_options(CLI::App& command, CompareArguments& accept);
 void add_selftest_options(CLI::App& command, SelftestArguments& selftest);
 void add_verify_options(CLI::App& command, Script& verify, Request& request);
 void add_run_options(CLI::App& command, Request& run);

@@ -1,9 +1,12 @@
-// The commands that read reports: `report` and `compare`.
+// The commands that read reports: `report`, `compare` and `accept`.
 
 #include <iostream>
 
 #include "harness/cli/commands.hpp"
 #include "harness/spec/key_reader.hpp"
+#include "harness/support/secrets.hpp"
+#include "harness/support/system.hpp"
+#include "reports/compare/gate.hpp"
 #include "reports/formats/writers.hpp"
 
 namespace isograd {
@@ -64,6 +67,10 @@ std::optional<std::pair<Comparison, fs::path>> saved_comparison(fs::path path) {
   return std::pair(decode_comparison(json, path), path);
 }
 
+void require_folder(const History& history, const std::string& path) {
+  if (!history.folder) refuse("{} is one run, and not a history; name a folder of runs first", quote(path));
+}
+
 }  // namespace
 
 ExitStatus report_command(const FormatArguments& arguments) {
@@ -77,32 +84,67 @@ ExitStatus report_command(const FormatArguments& arguments) {
     refuse("these are {} runs, such as {} and {}, and not the shards of one; name one run, or use `isograd compare`",
            runs.size(), quote(runs[0].source), quote(runs[1].source));
   }
-  const fs::path source = runs.front().source;
-  publish(runs.front(), "report", arguments, fs::is_directory(source) ? source / "report.json" : source);
+  publish(runs.front(), "report", arguments, runs.front().files.front());
   return ExitStatus::AsExpected;
 }
 
 ExitStatus compare_command(const CompareArguments& arguments) {
   const double threshold = parse_threshold(arguments.threshold);
-  std::vector<Report> runs = read_runs(arguments.formats.paths);
-  if (runs.size() < 2) {
+  const FormatArguments& formats = arguments.formats;
+  const History history =
+      History::read({formats.paths, arguments.nights, arguments.run_id, formats.output.out, arguments.keep > 0});
+  if (arguments.keep > 0) require_folder(history, formats.paths.front());
+  if (history.nights.empty() && history.record.from.empty() && arguments.keep == 0) {
     refuse(
         "there is only one run, {}, but a comparison takes two or more; name the baseline first, and the run to judge "
         "last",
-        quote(runs.front().source));
+        quote(history.judged.source));
   }
-  // `compare runs/ runs/tonight` names tonight twice, and a run in its own baseline would hide what it changed.
-  const auto is_last = [source = runs.back().source](const Report& run) {
-    std::error_code ignored;
-    return run.source == source || fs::equivalent(run.source, source, ignored);
-  };
-  if (!std::ranges::all_of(runs, is_last))
-    runs.erase(std::remove_if(runs.begin(), runs.end() - 1, is_last), runs.end() - 1);
-  if (runs.size() > arguments.nights + 1)
-    runs.erase(runs.begin(), runs.end() - static_cast<std::ptrdiff_t>(arguments.nights + 1));
-  const Comparison comparison = compare_runs(runs, threshold);
-  publish(comparison, "comparison", arguments.formats, {});
+  const Level level = history.level(threshold);
+  GateOptions options{threshold};
+  if (arguments.nights > 0) options.shown = arguments.nights;
+  Comparison comparison = compare_runs(history, level, options);
+  add_tracks(history, comparison);
+  try {
+    if (arguments.gate || arguments.keep > 0) history.save(level, threshold);
+  } catch (const std::system_error& error) {
+    // Pruning would then lose the level.
+    if (arguments.keep > 0) throw;
+    std::cerr << "isograd: " << error.what() << ", so the level lasts only as long as the oldest runs do\n";
+  }
+  if (arguments.keep > 0) history.keep(arguments.keep);
+  publish(comparison, "comparison", formats, {});
   return arguments.gate ? comparison.gate_status : ExitStatus::AsExpected;
+}
+
+ExitStatus accept_command(const CompareArguments& arguments) {
+  const double threshold = parse_threshold(arguments.threshold);
+  if (trim(arguments.reason).empty()) refuse("--reason is empty; say why this run is as it should be");
+  const Strings& paths = arguments.formats.paths;
+  const History history = History::read({.paths = paths, .run_id = arguments.run_id, .may_be_new = true});
+  require_folder(history, paths.front());
+  const Night& run = history.judged;
+  Level level = history.level(threshold);
+  const auto require = [&](bool holds, const std::string& otherwise) {
+    if (!holds) refuse("{} cannot be accepted, since {}", quote(run.source), otherwise);
+  };
+  require(!history.wrong_run, history.wrong_run.value_or("") + "; name the run after the history");
+  require(run.is_whole(), "it is not whole; accept a run that has all its cases");
+  require(!run.summary.is_loaded(), "its machine was loaded; accept a run from a quiet one");
+  require(run.time >= level.accepted_time(), "a later run is accepted already");
+
+  const Comparison comparison = compare_runs(history, level, {threshold});
+  const std::string by =
+      environment_variable("GITHUB_ACTOR")
+          .value_or(environment_variable("GITLAB_USER_LOGIN").value_or(environment_variable("USER").value_or("")));
+  level.accept(run, comparison,
+               {run.started, time_now("%FT%TZ", /*local=*/false), by, Secrets::own().hide(trim(arguments.reason))});
+  history.save(level, threshold);
+  print(fmt::format(
+      "{}\nAccepted the run of {}. The level is in {}.\n",
+      comparison.gate_status == ExitStatus::AsExpected ? "Nothing in it stops the gate.\n" : findings_text(comparison),
+      run.started, printable((fs::path(paths.front()) / level_file).string())));
+  return ExitStatus::AsExpected;
 }
 
 }  // namespace isograd

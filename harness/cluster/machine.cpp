@@ -148,8 +148,6 @@ std::optional<std::string> Machine::python_problem() const {
 }
 
 std::optional<std::string> Machine::obstacle(const Case& c, const Placement& placement) const {
-  if (const std::optional<std::string> problem = c.engine->needs_python() ? python_problem() : std::nullopt)
-    return fmt::format("the {} engine needs Python with PyTorch, but {}", c.engine->name, *problem);
   const Demand ranks = tensor_demand(c.workload, c.layout);
   const bool on_gpus = placement.device != "cpu";
   const std::vector<int> counts = spread(c.world_size());

@@ -43,7 +43,7 @@ struct Machine {
   void require_local_gpu() const;
   /// Why Python cannot serve on some host, if it was asked for.
   std::optional<std::string> python_problem() const;
-  /// Why the case's ranks cannot run here, if they cannot.
+  /// Why the case's ranks do not fit here, if they do not.
   std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
   /// The UUIDs of the GPUs that so many ranks use on this host.
   Strings gpus_of(const Placement& placement, int world_size) const;

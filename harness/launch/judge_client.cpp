@@ -34,6 +34,10 @@ std::optional<std::string> JudgeClient::trouble(Server& server, bool awaited) co
   return std::nullopt;
 }
 
+double JudgeClient::cpu_seconds() const {
+  return server_ ? process_state(server_->process.pid()).value_or(ProcessState{}).cpu_seconds : 0;
+}
+
 bool JudgeClient::poll(bool awaited) {
   if (idle()) return false;
   // A judge that died between cases has cost no case its verdict.

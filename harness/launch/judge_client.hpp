@@ -24,6 +24,8 @@ class JudgeClient {
 
   void submit(Order order) { queue_.push_back(std::move(order)); }
   bool idle() const { return queue_.empty(); }
+  /// Of the judge that lives now.
+  double cpu_seconds() const;
 
   /// Does not wait, and says whether an order got its verdict. `awaited` says that all else is waiting for the judge,
   /// so that it has no excuse to stand still.

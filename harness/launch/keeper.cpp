@@ -14,6 +14,7 @@
 
 #include "harness/cluster/transport.hpp"
 #include "harness/cluster/variables.hpp"
+#include "harness/launch/load.hpp"
 #include "harness/launch/orphans.hpp"
 #include "harness/protocol/flight_record.hpp"
 #include "harness/protocol/rendezvous.hpp"
@@ -161,10 +162,14 @@ class Keeper {
                     .errors = log.descriptor(),
                     .own_group = false});
     record.worker_pid = worker.pid();
+    CoreMeter cores(worker.pid());
     std::optional<DeviceLog> devices;
     if (local_rank_ == 0 && !devices.emplace(launch_.telemetry(rank)).has_source()) devices.reset();
     for (int tick = 0; !worker.poll(); ++tick, sleep_until_signal(devices || relay ? 0.05 : 0.25)) {
       if (devices && (record.timed || (setup_.samples_all_steps && record.step >= 0))) devices->write();
+      // Ever more seldom, so that it costs the rank's core nothing.
+      if (const CoreUse& use = record.core_use; seconds_now() - use.at > std::max(0.2, use.seconds / 8))
+        record.core_use = cores.read(record.timed);
       // This throws once isograd has removed the folder, which ends a rank that its launcher can no longer reach.
       if (relay && (tick % 5 == 0 || interruption())) relay->publish(record, log, interruption().has_value());
       if (interruption()) return 1;

@@ -10,7 +10,9 @@
 #include "harness/cluster/variables.hpp"
 #include "harness/launch/keeper.hpp"
 #include "harness/launch/last_output.hpp"
+#include "harness/launch/load.hpp"
 #include "harness/launch/orphans.hpp"
+#include "harness/support/secrets.hpp"
 #include "harness/support/system.hpp"
 #include "harness/telemetry/launchers.hpp"
 #include "harness/telemetry/processes.hpp"
@@ -245,8 +247,28 @@ Finding Launch::explain(const std::optional<int>& launcher_status, double patien
 void Launch::keep_logs(const fs::path& folder) const {
   fs::create_directories(folder);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_.path)) {
-    if (entry.path().extension() == ".log") fs::copy(entry.path(), folder, fs::copy_options::overwrite_existing);
+    if (entry.path().extension() != ".log") continue;
+    std::ifstream log(entry.path());
+    File kept(folder / entry.path().filename(), O_WRONLY | O_CREAT | O_TRUNC);
+    for (std::string line; std::getline(log, line);) {
+      line = Secrets::own().hide(line) + '\n';
+      kept.write(line.data(), line.size());
+    }
   }
+}
+
+std::optional<double> Launch::load(double own_cores) const {
+  std::map<uint64_t, std::vector<CoreUse>> by_cores;
+  std::set<uint64_t> here;
+  for (const RankState& rank : look(false)) {
+    if (!rank.record || rank.record->core_use.seconds <= 0) continue;
+    by_cores[rank.record->core_use.cores].push_back(rank.record->core_use);
+    if (!remote_ || rank.host == host_name()) here.insert(rank.record->core_use.cores);
+  }
+  std::optional<double> worst;
+  for (const auto& [cores, ranks] : by_cores)
+    worst = std::max(worst.value_or(0), share_taken(ranks, threads_of_a_rank(), here.contains(cores) ? own_cores : 0));
+  return worst;
 }
 
 void Launch::finish() { launcher_.ends_within(5); }

@@ -53,7 +53,10 @@ class Launch {
   bool started() const { return started_; }
   bool waits_for_judge() const { return waits_for_judge_; }
 
-  /// Copies the ranks' and the launcher's output into a folder.
+  /// The share of the ranks' cores that other work has taken, on the worst host. isograd itself used `own_cores`.
+  std::optional<double> load(double own_cores) const;
+
+  /// Copies the ranks' and the launcher's output into a folder, without secrets.
   void keep_logs(const fs::path& folder) const;
   /// Lets the ranks leave by themselves, after the last case.
   void finish();

@@ -35,6 +35,17 @@ struct RecordedCall {
   std::array<int32_t, 2> receives_from = {-1, -1};
 };
 
+/// What has run on a rank's cores since its keeper started.
+struct CoreUse {
+  uint64_t cores = 0;  ///< Equal for ranks that have the same cores of one host.
+  int32_t count = 0;
+  int32_t usable = 0;  ///< Fewer under a container's quota.
+  double at = 0;       ///< On the host's monotonic clock.
+  double seconds = 0;
+  double busy_seconds = 0;  ///< Of all processes, and of the hypervisor.
+  double own_seconds = 0;   ///< Of the keeper, the rank and its children.
+};
+
 /// What a rank is doing, and its latest calls. It lives in a mapped file: an update is a store, and outlives the rank.
 /// harness/python/isograd/runtime/flight.py has the same layout.
 struct FlightRecord {
@@ -57,6 +68,7 @@ struct FlightRecord {
   bool stopped = false;
   bool moving = false;   ///< The calls are then out of date.
   int64_t ended_at = 0;  ///< Nanoseconds since 1970; 0 while the worker runs.
+  CoreUse core_use;
 
   // The worker's part.
   uint64_t progress = 0;  ///< Changes whenever the rank gets anywhere.

@@ -29,7 +29,8 @@ std::optional<ProcessState> process_state(pid_t pid, bool with_zombies) {
                       line.substr(name_begin, name_end - name_begin),
                       lower(fields[0]) == "t",
                       (number(11) + number(12)) / static_cast<double>(sysconf(_SC_CLK_TCK)),
-                      number(21) * static_cast<double>(sysconf(_SC_PAGE_SIZE))};
+                      number(21) * static_cast<double>(sysconf(_SC_PAGE_SIZE)),
+                      (number(13) + number(14)) / static_cast<double>(sysconf(_SC_CLK_TCK))};
 }
 
 std::vector<ProcessState> descendants_of(pid_t ancestor, bool with_zombies) {

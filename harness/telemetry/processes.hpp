@@ -15,7 +15,8 @@ struct ProcessState {
   std::string name;
   bool stopped = false;
   double cpu_seconds = 0;
-  double memory_bytes = 0;  ///< Resident.
+  double memory_bytes = 0;    ///< Resident.
+  double reaped_seconds = 0;  ///< The CPU time of its children that have ended.
 };
 
 /// Empty if there is no such process, or it has ended and zombies are not wanted.

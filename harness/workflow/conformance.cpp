@@ -56,6 +56,14 @@ class Conformance {
   /// A case that cannot run here gets its result instead.
   bool admit(size_t index) {
     stop_if_interrupted();
+    const EngineSpec& engine = *entries_[index].c.engine;
+    if (const std::optional<std::string> problem =
+            engine.needs_python() ? placed_.machine.python_problem() : std::nullopt) {
+      conclude(index,
+               Verdict::without_evidence(finding_of(
+                   {Code::NoPython}, "the {} engine needs Python with PyTorch, but {}.", engine.name, *problem)));
+      return false;
+    }
     const std::optional<std::string> lack = obstacle(entries_[index].c, placed_.placements[index]);
     if (lack) conclude(index, Verdict::without_evidence({Code::Unsupported, *lack + "."}));
     return !lack;

@@ -10,21 +10,13 @@
 namespace isograd {
 namespace {
 
-/// What the shards of one run have in common.
-std::optional<std::string> run_id() {
-  for (const char* name : {"ISOGRAD_RUN_ID", "GITHUB_RUN_ID", "CI_PIPELINE_ID", "SLURM_ARRAY_JOB_ID"}) {
-    if (std::optional<std::string> id = environment_variable(name)) return id;
-  }
-  return std::nullopt;
-}
-
 Json report_head(const Suite& suite, const Machine& machine, const std::string& backend) {
   Json environment = machine.describe();
   environment["backend"] = backend;
   return {{"started", time_now("%FT%TZ", /*local=*/false)},
           {"suite", suite.name},
           {"shard", suite.shard.empty() ? Json() : Json(suite.shard)},
-          {"run_id", encode(run_id())},
+          {"run_id", encode(current_run_id())},
           {"environment", environment}};
 }
 
@@ -74,12 +66,21 @@ std::optional<Finding> Driver::supervise(Launch& ranks, const Supervision& super
     if (report_.stopped()) raise_disk_full();
     return false;
   };
+  const double started = seconds_now();
+  const double worked = cpu_seconds();
   std::optional<Finding> trouble = ranks.follow({is_done, supervision.timeout, supervision.poll_seconds});
+  report_.note_load(ranks.load(std::max(0.0, cpu_seconds() - worked) / (seconds_now() - started)));
   // Free space alone would not tell: a quota does not show in it, and a trace that passed may have gone since the write
   // failed. But a script's write may have failed on another disk, and then its traceback is what the user needs.
   const bool says_so = trouble && !ranks.is_script() && ranks.failed_of(FlightRecord::Failure::DiskFull);
   if (says_so || (trouble && (has_no_room(out()) || has_no_room(out() / "cases")))) raise_disk_full();
   return trouble;
+}
+
+double Driver::cpu_seconds() const {
+  double seconds = cpu_seconds_now();
+  for (const auto& [coarse, judge] : judges_) seconds += judge.cpu_seconds();
+  return seconds;
 }
 
 JudgeClient& Driver::judge(bool coarse_matmul) {

@@ -60,6 +60,8 @@ class Driver {
 
  private:
   void collect_verdicts(bool awaited);
+  /// Of this process and its judges.
+  double cpu_seconds() const;
 
   RunFolder folder_;
   ReportFile report_;

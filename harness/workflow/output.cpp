@@ -6,6 +6,7 @@
 
 #include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
+#include "harness/support/secrets.hpp"
 #include "harness/support/system.hpp"
 
 namespace isograd {
@@ -59,8 +60,7 @@ std::string command_line(const OutputArguments& output, Strings words) {
   const bool is_on_path = self.find('/') == std::string::npos;
   words.insert(words.begin(), environment_variable("ISOGRAD_COMMAND")
                                   .value_or(is_on_path ? self : fs::absolute(self).lexically_normal().string()));
-  std::ranges::transform(words, words.begin(), shell_word);
-  return join(words, " ");
+  return Secrets::own().shell_command(words);
 }
 
 }  // namespace isograd

@@ -6,6 +6,7 @@
 
 #include "harness/launch/orphans.hpp"
 #include "harness/support/error.hpp"
+#include "harness/support/secrets.hpp"
 #include "harness/support/system.hpp"
 #include "harness/support/table.hpp"
 #include "harness/telemetry/idleness.hpp"
@@ -103,10 +104,12 @@ int watch_command(const WatchArguments& arguments) {
   if (status == 0 && result.no_verdict) status = static_cast<int>(ExitStatus::NoVerdict);
   if (ending == 0 && !result.findings.empty()) status = static_cast<int>(ExitStatus::Failed);
   if (out.empty()) return status;
+  Json command = arguments.command;
+  Secrets::own().hide_in(command);
   write_atomically(out / "watch.json", dump({{"format", "isograd-watch"},
                                              {"version", 1},
                                              {"host", host_name()},
-                                             {"command", arguments.command},
+                                             {"command", command},
                                              {"exit_status", status},
                                              {"watched", result.noun},
                                              {"workers", encode(result.workers)},

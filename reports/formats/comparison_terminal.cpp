@@ -1,3 +1,4 @@
+#include <cmath>
 #include <set>
 
 #include "harness/support/text.hpp"
@@ -49,6 +50,11 @@ const char* verdict_word(ExitStatus status) {
   return status == ExitStatus::Failed ? "Failed" : "No verdict";
 }
 
+const char* verdict_word(const Comparison& comparison) {
+  const bool is_noisy = comparison.gate_status == ExitStatus::AsExpected && comparison.has(Code::TooNoisy);
+  return is_noisy ? "Too noisy to say" : verdict_word(comparison.gate_status);
+}
+
 Table runs_table(const Comparison& comparison) {
   Table table({"run", "role", "started", "report", "outcome"});
   for (const ComparedRun& run : comparison.runs) {
@@ -69,6 +75,40 @@ Table environment_table(const Comparison& comparison) {
         if (row.values[run] == value) labels.push_back(comparison.runs[run].label);
       }
       table.add({shown.size() == 1 ? row.key : "", join(labels, " "), value.value_or("(none)")});
+    }
+  }
+  return table;
+}
+
+Table configurations_table(const Comparison& comparison) {
+  Table table({"run", "configuration", ">tokens/s", ">ratio", ">memory", ">ratio"});
+  for (const ComparedCase& c : comparison.cases) {
+    if (std::ranges::none_of(c.runs, [](const std::optional<Figures>& run) { return run && run->id; })) continue;
+    std::optional<Figures> first;
+    for (size_t index = 0; index < c.runs.size(); ++index) {
+      const std::optional<Figures>& run = c.runs[index];
+      if (!run) continue;
+      const Figures base = first.value_or(*run);
+      first = base;
+      const auto ratio = [&](std::optional<double> Figures::* figure) {
+        const double value = ((*run).*figure).value_or(NAN) / (base.*figure).value_or(NAN);
+        return std::isnan(value) ? "-" : fixed(value, 2);
+      };
+      table.add({comparison.runs[index].label, run->id.value_or(c.id),
+                 cell(run->tokens_per_second, format_count) + (run->oversubscribed ? "*" : " "),
+                 ratio(&Figures::tokens_per_second), cell(run->peak_memory_bytes, format_bytes),
+                 ratio(&Figures::peak_memory_bytes)});
+    }
+  }
+  return table;
+}
+
+Table bandwidths_table(const Comparison& comparison) {
+  Table table({"case", "collective", ">bus bandwidth base", ">" + comparison.runs.back().label, ""});
+  for (const ComparedCase& c : comparison.cases) {
+    for (const ComparedBandwidth& row : c.bandwidths) {
+      table.add({&row == &c.bandwidths.front() ? c.id : "", row.collective, format_bytes(row.baseline) + "/s",
+                 format_bytes(row.bus_bytes_per_second) + "/s", change_text(row.change, "faster", "SLOWER")});
     }
   }
   return table;
@@ -95,11 +135,35 @@ Table cases_table(const Comparison& comparison, const std::vector<const Compared
   Table table(headings);
   for (const ComparedCase* c : cases) {
     const std::optional<Figures>& last = c->runs.back();
-    Strings cells = {c->id, last ? last->result : (c->regressed() ? "VANISHED" : "-")};
+    Strings cells = {c->id, last ? last->result : (c->is_stopped() ? "VANISHED" : "-")};
     for (const Column& column : columns) add_cells(*c, column, cells);
     table.add(cells);
   }
   return table;
+}
+
+std::string findings_text(const Comparison& comparison) {
+  const auto line = [](const Finding& finding) {
+    return fmt::format("{}{}: {}", finding.warning ? "note: " : "", finding.code.text(), finding.message);
+  };
+  // What matters most comes last, where a terminal shows it. Cases with the same to say share a paragraph.
+  std::map<std::pair<bool, std::string>, std::vector<const ComparedCase*>> groups;
+  for (const ComparedCase& c : comparison.cases) {
+    std::string said;
+    for (const Finding& finding : c.findings) said += wrap(line(finding), "  ");
+    if (!said.empty()) groups[{c.is_stopped(), said}].push_back(&c);
+  }
+  std::string text;
+  for (const auto& [key, group] : groups) {
+    Strings ids;
+    for (const ComparedCase* c : group) ids.push_back(c->id);
+    text += fmt::format("\n{}{}", wrap(some_of(ids, 6)), key.second);
+    if (key.first && !group.front()->reproduce.empty())
+      text += fmt::format("{}{}\n", group.size() == 1 ? "  reproduce: " : "  reproduce the first: ",
+                          printable(group.front()->reproduce));
+  }
+  for (const Finding& finding : comparison.findings) text += '\n' + wrap(line(finding));
+  return text;
 }
 
 std::string terminal_text(const Comparison& comparison) {
@@ -112,26 +176,11 @@ std::string terminal_text(const Comparison& comparison) {
   if (std::ranges::any_of(cases,
                           [](const ComparedCase* c) { return c->runs.back().value_or(Figures{}).oversubscribed; }))
     text += "* Ranks shared cores or GPUs, so this is not the layout's speed.\n";
-  const auto line = [](const Finding& finding) {
-    return fmt::format("{}{}: {}", finding.warning ? "note: " : "", finding.code.text(), finding.message);
-  };
-  // What matters most comes last, where a terminal shows it. Cases with the same to say share a paragraph.
-  std::map<std::pair<bool, std::string>, std::vector<const ComparedCase*>> groups;
-  for (const ComparedCase* c : cases) {
-    std::string said;
-    for (const Finding& finding : c->findings) said += wrap(line(finding), "  ");
-    if (!said.empty()) groups[{c->regressed(), said}].push_back(c);
+  for (const Table& table : {configurations_table(comparison), bandwidths_table(comparison)}) {
+    if (table.rows().size() > 1) text += '\n' + table.render();
   }
-  for (const auto& [key, group] : groups) {
-    Strings ids;
-    for (const ComparedCase* c : group) ids.push_back(c->id);
-    text += fmt::format("\n{}{}", wrap(some_of(ids, 6)), key.second);
-    if (key.first)
-      text += fmt::format("{}{}\n", group.size() == 1 ? "  reproduce: " : "  reproduce the first: ",
-                          printable(group.front()->reproduce));
-  }
-  for (const Finding& finding : comparison.findings) text += '\n' + wrap(line(finding));
-  return text + '\n' + wrap(comparison.verdict);
+  // In one line, which is the one that a CI's summary or `tail -1` shows.
+  return fmt::format("{}{}\n{}\n", text, findings_text(comparison), printable(comparison.verdict));
 }
 
 }  // namespace isograd

@@ -59,7 +59,8 @@ std::string csv_text(const Comparison& comparison) {
                               "energy_margin",
                               "energy_trend",
                               "findings",
-                              "regressed"});
+                              "regressed",
+                              "configuration"});
   for (const ComparedCase& c : comparison.cases) {
     for (size_t index = 0; index < c.runs.size(); ++index) {
       const bool is_last = index + 1 == c.runs.size();
@@ -69,12 +70,18 @@ std::string csv_text(const Comparison& comparison) {
       const auto add = [&](const Json& all, bool known) {
         for (const Json& value : all) values.push_back(known ? value : Json());
       };
-      add(encode(c.runs[index].value_or(Figures{})), c.runs[index].has_value());
-      for (const auto& change : {c.speed, c.memory, c.energy})
-        add(encode(change.value_or(Change{})), is_last && change);
+      Json figures = encode(c.runs[index].value_or(Figures{}));
+      const Json configuration = figures["id"];
+      figures.erase("id");
+      add(figures, c.runs[index].has_value());
+      for (const auto& change : {c.speed, c.memory, c.energy}) {
+        const Change known = change.value_or(Change{});
+        add(Json::array({known.ratio, known.margin, known.trend}), is_last && change);
+      }
       Strings codes;
       for (const Finding& finding : c.findings) codes.push_back(finding.code.text());
       add(Json::array({join(codes, " "), c.regressed()}), is_last);
+      values.push_back(configuration);
       text += line_of(values);
     }
   }

@@ -77,7 +77,9 @@ std::string html_text(const Report& report) {
 
 std::string html_text(const Comparison& comparison) {
   Json data = encode(comparison);
-  data["word"] = verdict_word(comparison.gate_status);
+  data["word"] = verdict_word(comparison);
+  data["is_noisy"] = comparison.has(Code::TooNoisy);
+  data["configurations"] = configurations_table(comparison).rows();
   for (size_t run = 0; run < comparison.runs.size(); ++run)
     data["runs"][run]["summary"] = summary_line(comparison.runs[run].summary);
   for (size_t index = 0; index < comparison.cases.size(); ++index) {

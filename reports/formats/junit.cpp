@@ -96,7 +96,7 @@ TestCase test_case(const std::string& group, const std::string& name, const std:
   TestCase c{.group = group, .name = name, .text = lines_of(findings)};
   const auto cause = std::ranges::find(findings, false, &Finding::warning);
   if (cause == findings.end()) return c;
-  c.element = "failure";
+  c.element = has_regression(findings) ? "failure" : "error";
   c.type = cause->code.text();
   c.message = fmt::format("{}: {}", cause->code.text(), cause->message);
   return c;
@@ -123,11 +123,11 @@ std::string junit_text(const Comparison& comparison) {
     cases.front().message = comparison.verdict;
   }
   for (const ComparedCase& compared : comparison.cases) {
-    if (!compared.runs.back() && !compared.regressed()) continue;
+    if (!compared.runs.back() && !compared.is_stopped()) continue;
     TestCase& c = cases.emplace_back(test_case("isograd.compare.cases", compared.id, compared.findings));
     if (compared.speed) c.text += fmt::format("speed: {}\n", change_text(*compared.speed, "faster", "slower"));
-    if (compared.regressed()) c.text += fmt::format("reproduce: {}\n", compared.reproduce);
-    if (compared.regressed() || (compared.speed && compared.speed->trend != Change::Trend::Noisy)) continue;
+    if (compared.is_stopped()) c.text += fmt::format("reproduce: {}\n", compared.reproduce);
+    if (compared.is_stopped() || (compared.speed && compared.speed->trend != Change::Trend::Noisy)) continue;
     c.element = "skipped";
     c.message = compared.speed ? "its speed is too noisy to say" : "its speed was not compared";
   }

@@ -103,14 +103,19 @@ std::string markdown_text(const Report& report) {
 std::string markdown_text(const Comparison& comparison) {
   std::vector<const ComparedCase*> cases;
   for (const ComparedCase& c : comparison.cases) cases.push_back(&c);
-  std::ranges::stable_partition(cases, &ComparedCase::regressed);
+  std::ranges::stable_partition(cases, &ComparedCase::is_stopped);
   const auto section = [](const ComparedCase& c) {
-    return paragraphs(c.findings) + (c.regressed() ? code_block(c.reproduce) : "");
+    return paragraphs(c.findings) + (c.is_stopped() && !c.reproduce.empty() ? code_block(c.reproduce) : "");
   };
   const auto tabulate = [&](const std::vector<const ComparedCase*>& shown) { return cases_table(comparison, shown); };
+  std::string more;
+  for (const Table& table : {configurations_table(comparison), bandwidths_table(comparison)}) {
+    if (table.rows().size() > 1 && table.rows().size() <= most_rows) more += rendered(table);
+  }
   return fmt::format(
-      "## {}: isograd compare\n\n{}\n\n{}{}{}{}", verdict_word(comparison.gate_status), escaped(comparison.verdict),
-      paragraphs(comparison.findings), findings_and_table(cases, section, tabulate), rendered(runs_table(comparison)),
+      "## {}: isograd compare\n\n{}\n\n{}{}{}{}{}", verdict_word(comparison), escaped(comparison.verdict),
+      paragraphs(comparison.findings), findings_and_table(cases, section, tabulate), more,
+      rendered(runs_table(comparison)),
       comparison.environment.empty() ? "The environments are the same.\n" : rendered(environment_table(comparison)));
 }
 

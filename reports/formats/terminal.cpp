@@ -128,6 +128,9 @@ std::string summary_line(const Summary& summary) {
   if (summary.unexpected > 0) line += fmt::format(" {} not as expected.", summary.unexpected);
   if (summary.unexpected == 0 && summary.pass < summary.finished) line += " All as expected.";
   if (summary.stopped) line += fmt::format(" Stopped early: {}.", *summary.stopped);
+  if (summary.is_loaded())
+    line += fmt::format(" The machine was loaded: other work took {} of the cores.",
+                        format_percent(summary.load.value_or(0)));
   return line;
 }
 

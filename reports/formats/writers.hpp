@@ -21,10 +21,17 @@ std::string html_text(const Comparison& comparison);
 // The tables that the terminal and Markdown share.
 Table runs_table(const Comparison& comparison);
 Table environment_table(const Comparison& comparison);
+/// With no row unless some run has a case in another layout, engine or size.
+Table configurations_table(const Comparison& comparison);
+Table bandwidths_table(const Comparison& comparison);
 Table cases_table(const Comparison& comparison, const std::vector<const ComparedCase*>& cases);
 
 /// "Passed", "Failed" or "No verdict".
 const char* verdict_word(ExitStatus status);
+/// The same, or "Too noisy to say".
+const char* verdict_word(const Comparison& comparison);
+/// For a terminal.
+std::string findings_text(const Comparison& comparison);
 
 // The files under page/, which the build compiles in.
 extern const std::string_view page_style;

@@ -4,8 +4,8 @@
 
 namespace isograd {
 
-/// A report as it is read back. It may be several shards' in one.
-struct Report {
+/// What a report says of its run as a whole.
+struct RunHead {
   int schema_version = report_schema_version;
   std::string started;
   std::string suite;
@@ -13,25 +13,35 @@ struct Report {
   std::optional<std::string> run_id;
   Json environment;
   Summary summary;
-  std::vector<CaseResult> cases;
-  std::string source;  ///< Where it was read, as the user named it.
+  std::string source;           ///< Where it was read, as the user named it.
+  std::vector<fs::path> files;  ///< One for each shard.
 
-  std::vector<const CaseResult*> results() const;
   /// Whether every selected case of every shard is there.
   bool is_whole() const { return !summary.stopped && summary.finished == summary.selected; }
+};
+
+/// A report as it is read back. It may be several shards' in one.
+struct Report : RunHead {
+  std::vector<CaseResult> cases;
+
+  std::vector<const CaseResult*> results() const;
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_FIELDS(schema_version, started, suite, shard, run_id, environment, summary, cases);
   }
 };
 
-/// JSON that isograd wrote, and that a user names. Throws UsageError.
-Json read_saved(const fs::path& path);
-/// Throws UsageError.
-Report read_report(const fs::path& path);
+/// What the shards of the run that this process belongs to have in common.
+std::optional<std::string> current_run_id();
+/// Of a time such as `started`, since 1970.
+int64_t seconds_of(const std::string& time);
 
-/// Each path is a report, or a folder with reports anywhere below it, which are taken in the order in which they
-/// started. The shards of one run become one report. Throws UsageError.
+// These throw UsageError.
+Report decode_report(const Json& json, const fs::path& path);
+Report read_report(const fs::path& path);
+/// From the reports of its shards.
+Report read_run(const std::vector<fs::path>& files);
+/// Each path is a report, or a folder with reports below it. The shards of one run become one report.
 std::vector<Report> read_runs(const Strings& paths);
 
 }  // namespace isograd

@@ -4,7 +4,7 @@
 
 #include <system_error>
 
-#include "harness/support/text.hpp"
+#include "harness/support/secrets.hpp"
 
 namespace isograd {
 namespace {
@@ -26,6 +26,18 @@ void lay_out(const Json& json, size_t depth, std::string& out) {
   out += '\n' + std::string(depth, ' ') + (json.is_object() ? '}' : ']');
 }
 
+/// Wherever a user's words or a rank's output can be.
+void hide_secrets(CaseResult& result) {
+  const Secrets& secrets = Secrets::own();
+  if (secrets.empty()) return;
+  secrets.hide_in(result.config);
+  for (Check& check : result.verdict.checks) check.note = secrets.hide(check.note);
+  for (Finding& finding : result.verdict.findings) {
+    finding.message = secrets.hide(finding.message);
+    finding.details = secrets.hide(finding.details);
+  }
+}
+
 }  // namespace
 
 ReportFile::ReportFile(fs::path path, Json head, int selected)
@@ -34,6 +46,8 @@ ReportFile::ReportFile(fs::path path, Json head, int selected)
       head_(std::move(head)),
       selected_(selected) {
   head_["environment"]["transports"] = Json::array();
+  Secrets::own().hide_in(head_["environment"]["variables"]);
+  Secrets::own().hide_in(head_["suite"]);
 }
 
 ReportFile::~ReportFile() { drop_reserve(); }
@@ -49,6 +63,7 @@ const CaseResult& ReportFile::add(size_t position, CaseResult result) {
     if (!contains(used, Json(transport))) used.push_back(transport);
   }
   std::sort(used.begin(), used.end());
+  hide_secrets(result);
   std::string json;
   lay_out(encode(result), 2, json);
   return cases_.insert_or_assign(position, std::pair(std::move(result), std::move(json))).first->second.first;
@@ -65,6 +80,7 @@ Summary ReportFile::summary() const {
   Summary summary = Summary::of(cases(), selected_);
   if (summary.finished < selected_) summary.stopped = stopped_;
   summary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started_).count();
+  summary.load = load_;
   return summary;
 }
 
@@ -82,7 +98,7 @@ std::string ReportFile::text() const {
 }
 
 std::string ReportFile::reason_for(const std::exception& error) {
-  return is_disk_full(error) ? "the disk is full" : printable(error.what());
+  return is_disk_full(error) ? "the disk is full" : printable(Secrets::own().hide(error.what()));
 }
 
 void ReportFile::save() {

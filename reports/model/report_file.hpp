@@ -23,6 +23,8 @@ class ReportFile {
   void stop(const std::exception& error) { stopped_ = stopped_.value_or(reason_for(error)); }
   static std::string reason_for(const std::exception& error);
   void set_backend(const std::string& backend) { head_["environment"]["backend"] = backend; }
+  /// Keeps the worst.
+  void note_load(std::optional<double> share) { load_ = std::max(load_, share); }
   const std::optional<std::string>& stopped() const { return stopped_; }
 
   /// On a full disk this writes into space that it has set aside, and stops the run. Throws if even that fails.
@@ -42,6 +44,7 @@ class ReportFile {
   int selected_;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::optional<std::string> stopped_;
+  std::optional<double> load_;
   std::map<size_t, std::pair<CaseResult, std::string>> cases_;  ///< Each with its JSON, which is made once.
 };
 

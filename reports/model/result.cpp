@@ -50,7 +50,9 @@ void CaseResult::conclude(Verdict reached) {
   const Finding* cause = verdict.cause();
   const bool right_cause =
       expected_findings.empty() || (cause != nullptr && contains(expected_findings, cause->code.text()));
-  as_expected = verdict.status == expected && right_cause;
+  // A case that is declared unsupported has its own reason in mind, and not that Python is broken.
+  const bool is_accident = expected_findings.empty() && verdict.is_caused_by(Code::NoPython);
+  as_expected = verdict.status == expected && right_cause && !is_accident;
 }
 
 std::string outcome_text(const CaseResult& result) {
@@ -81,6 +83,11 @@ Summary Summary::of(const std::vector<const CaseResult*>& cases, int selected) {
     summary.exit_status = ExitStatus::AsExpected;
   }
   return summary;
+}
+
+void Summary::stop(std::string why) {
+  stopped = std::move(why);
+  if (exit_status == ExitStatus::AsExpected) exit_status = ExitStatus::NoVerdict;
 }
 
 }  // namespace isograd

@@ -225,11 +225,16 @@ struct Summary {
   std::optional<std::string> stopped;  ///< Why the run ended early.
   double seconds = 0;
   ExitStatus exit_status = ExitStatus::NoVerdict;
+  std::optional<double> load;  ///< The share of the ranks' cores that other work took, in the worst launch.
 
   static Summary of(const std::vector<const CaseResult*>& cases, int selected);
+  /// Says why the run is not whole, which is never as expected.
+  void stop(std::string why);
+  /// Whether so much other work ran that its times say nothing.
+  bool is_loaded() const { return load > 0.1; }
 
   static void fields(auto& self, auto& field) {
-    ISOGRAD_FIELDS(selected, finished, pass, fail, error, unsupported, unexpected, stopped, seconds, exit_status);
+    ISOGRAD_FIELDS(selected, finished, pass, fail, error, unsupported, unexpected, stopped, seconds, exit_status, load);
   }
 };
 

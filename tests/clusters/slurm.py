@@ -66,28 +66,23 @@ def test_the_sbatch_template_runs_the_smoke_suite_and_gates_the_nights_after(slu
         job = slurm.spawn("node1", "sbatch", "--wait", "--output=night.log", "nightly.sbatch", suite, cwd=tmp_path)
         said = job.communicate(timeout=1800)[0]
         assert job.returncode == status, said + (tmp_path / "night.log").read_text()
-        return max((tmp_path / "nights").iterdir())
+        return max((tmp_path / "runs").iterdir())
 
     def gate(folder):
         assert (folder / "comparison.html").exists()
         return json.loads((folder / "comparison.json").read_text())["cases"]
 
-    first = night("smoke", 0)
+    # It has nothing to be compared with.
+    first = night("smoke", 3)
     report = read_report(first)
     assert report["summary"]["pass"] == 18
     assert report["environment"]["launcher"] == "mpiexec in a Slurm allocation"
     assert {tuple(dict.fromkeys(hosts_by_rank(case))) for case in report["cases"] if case["world_size"] > 1} == {NAMES}
 
-    # The gate rightly fails a night that other work has slowed, so this baseline is slower than any night can be.
-    for case in report["cases"]:
-        case["metrics"]["tokens_per_second"] /= 1e6
-    (first / "report.json").write_text(json.dumps(report))
-    assert [case["speed"]["ratio"] > 1 for case in gate(night("smoke", 0))] == [True] * 18
-
     # Its one case passes, so only the gate can fail the job.
-    third = night(write_suite(tmp_path, [{"model": "mlp-tiny"}]), 1)
-    assert read_report(third)["summary"]["exit_status"] == 0
-    assert [finding["code"] for case in gate(third) for finding in case["findings"]] == ["new"] + ["vanished"] * 18
+    second = night(write_suite(tmp_path, [{"model": "mlp-tiny"}]), 1)
+    assert read_report(second)["summary"]["exit_status"] == 0
+    assert [finding["code"] for case in gate(second) for finding in case["findings"]] == ["new"] + ["vanished"] * 18
 
 
 @pytest.mark.parametrize("engine", ["native", "pytorch"])

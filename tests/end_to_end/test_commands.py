@@ -1,10 +1,11 @@
 """The command line: bad input, plan, doctor, and what a run does to its folder."""
 
 import json
+import os
 import subprocess
 
 import pytest
-from driver import isograd, read_report, run, run_cases
+from driver import NO_ROOM, isograd, read_report, run, run_cases, write_suite
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -44,6 +45,49 @@ def test_selecting_nothing_is_no_pass(tmp_path):
     done = isograd("run", "smoke", "--filter", "nothing", cwd=tmp_path)
     assert done.returncode == 3
     assert "no case is selected" in done.stderr
+
+
+def test_every_filter_must_match_and_exclusions_add_up():
+    def listed(*globs):
+        return isograd("run", "smoke", "--list", *(f"--filter={glob}" for glob in globs))
+
+    done = listed("*.ddp2", "*.fdsp4")
+    assert (done.returncode, '"*.fdsp4" names no case' in done.stderr) == (2, True)
+    assert listed("!(*fp64*)", "!(*bf16*)").stdout == listed("*.fp32.*").stdout != ""
+    assert listed("*.ddp2", "!(*fp64*)").stdout == listed("*.@(fp32|bf16).ddp2").stdout != ""
+    done = listed("!(*fp46*)")
+    assert (done.stdout, "leaves none out" in done.stderr) == (listed().stdout, True)
+
+
+def test_a_description_and_a_reason_may_have_several_lines(tmp_path):
+    expect = {"status": "unsupported", "reason": "Too\nlarge."}
+    suite = write_suite(tmp_path, [{"expect": expect}], description="One.\r\n\tTwo.\n")
+    result = run(tmp_path / "out", suite, env=NO_ROOM)
+    assert ("\nOne.\nTwo.\n" in result.output, result.cases[0]["expected_reason"]) == (True, "Too large.")
+
+
+def test_a_broken_python_is_not_the_unsupported_that_was_declared(tmp_path):
+    expect = {"status": "unsupported", "reason": "The engine has no such schedule."}
+    cases = [
+        {"engine": "pytorch", "seed": seed, "expect": expect | keys}
+        for seed, keys in enumerate([{}, {"finding": "no-python"}])
+    ]
+    result = run_cases(tmp_path, cases, "--python", "/bin/false")
+    assert (result.status, [case["as_expected"] for case in result.cases]) == (3, [False, True])
+
+
+def test_a_run_beside_other_work_is_marked(tmp_path):
+    core = {min(os.sched_getaffinity(0))}
+
+    def pin():
+        os.sched_setaffinity(0, core)
+
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=pin) as other:
+        try:
+            result = run(tmp_path, "--layout", "single", "--set", "timed_steps=100", "--device", "cpu", preexec_fn=pin)
+        finally:
+            other.kill()
+    assert (result.status, "The machine was loaded" in result.output) == (0, True)
 
 
 def test_list_shows_the_filtered_ids():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from driver import isograd, run_cases
-from saved import MARKUP, report, save, set_outcome, set_speed
+from saved import MARKUP, night, report, save, set_outcome, set_speed
 from selenium import webdriver
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
@@ -134,7 +134,7 @@ def test_scaling_and_a_run_with_no_case(page, tmp_path):
 
 @pytest.mark.parametrize("nights", [1, 5])
 def test_a_comparison(page, tmp_path, nights):
-    runs = [report(3) for _ in range(nights)] + [report(2)]
+    runs = [night(day) for day in range(nights)] + [night(nights, cases=2)]
     runs[-2]["cases"][2]["id"] = MARKUP
     set_speed(runs[-1]["cases"][1], 600)
     runs[-1]["environment"]["variables"]["NCCL_ALGO"] = MARKUP
@@ -150,3 +150,20 @@ def test_a_comparison(page, tmp_path, nights):
         link.click()
         assert page.one("#case h3").text == link.text
         assert page.is_sound()
+
+
+def test_a_year_of_history_with_its_changes(page, tmp_path):
+    nights = tmp_path / "nights"
+    for day in range(365):
+        content = night(day, (1000 if day < 100 else 800 if day < 350 else 600) + day % 7)
+        content["environment"]["variables"]["NCCL_ALGO"] = MARKUP if day >= 350 else "Ring"
+        save(nights / str(day), content)
+    assert isograd("accept", nights, nights / "102", "--reason", MARKUP).returncode == 0
+    page.open(page_of(tmp_path, "compare", nights))
+    rows = [row.text for row in page.all("#history tbody tr")]
+    assert [row[:10] for row in rows] == ["2026-12-17", "2026-04-13", "2026-04-11"]
+    assert ["speed worse" in row for row in rows] == [True, False, True]
+    assert [MARKUP in row for row in rows] == [True, True, False]
+    assert [mark.get_attribute("d").count("M") for mark in page.all("#track-speed .step")] == [2, 1]
+    assert (len(page.all("#overall svg")), len(page.all("#track-memory svg")), page.all("img")) == (1, 1, [])
+    assert page.is_sound()

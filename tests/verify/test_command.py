@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,16 @@ def test_bad_usage_starts_nothing(tmp_path, arguments, message):
     assert done.returncode == 2
     assert message in done.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_no_secret_reaches_what_is_written(tmp_path):
+    (tmp_path / "train.py").write_text("import os, sys\nsys.exit(f'{sys.argv} {os.environ[\"MY_SECRET\"]}')")
+    launcher = "env HUB_TOKEN=DUMMY-1 mpiexec --oversubscribe --bind-to none"
+    arguments = ["-n", 2, "--launcher", launcher, "train.py", "--api-key", "DUMMY-2", "--password=DUMMY"]
+    result = run(tmp_path / "out", *arguments, command="verify", cwd=tmp_path, env={"MY_SECRET": "DUMMY-3"})
+    assert "'$API_KEY', '--password=$PASSWORD'] $MY_SECRET" in result.cases[0]["findings"][0]["details"]
+    assert [path.name for path in result.folder.rglob("*") if path.is_file() and b"DUMMY" in path.read_bytes()] == []
+    assert "DUMMY" not in result.output
 
 
 @pytest.fixture(scope="module")
@@ -73,18 +84,26 @@ def test_the_script_gets_its_arguments_and_the_baseline_its_own(kept):
 
 def scale(kind, step, factor):
     def change(trace):
+        digests = {}
         for path in trace.glob(f"step-{step}/*.safetensors"):
-            tensors = load_file(path)
-            save_file(
-                {key: values * factor if key.startswith(kind) else values for key, values in tensors.items()}, path
-            )
-        # With one holder for each tensor, no digest is left to differ.
+            tensors = {key: v * factor if key.startswith(kind) else v for key, v in load_file(path).items()}
+            digests |= {key: zlib.crc32(values.tobytes()) for key, values in tensors.items()}
+            save_file(tensors, path)
         for path in trace.glob(f"step-{step}/rank-*.json"):
             manifest = json.loads(path.read_text())
-            manifest["pieces"] = [p for p in manifest["pieces"] if not (p.get("crc32") and p["kind"] == kind)]
+            for piece in (piece for piece in manifest["pieces"] if piece.get("crc32")):
+                piece["crc32"] = digests[f"{piece['kind']}/{piece['name']}"]
             path.write_text(json.dumps(manifest))
 
     return change
+
+
+def drop_a_copy(trace):
+    manifests = {path: json.loads(path.read_text()) for path in trace.glob("step-1/rank-*.json")}
+    pieces = ((path, piece) for path, manifest in manifests.items() for piece in manifest["pieces"])
+    path, piece = next((path, piece) for path, piece in pieces if piece["kind"] == "gradient" and piece.get("crc32"))
+    manifests[path]["pieces"].remove(piece)
+    path.write_text(json.dumps(manifests[path]))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +114,7 @@ def scale(kind, step, factor):
         (scale("gradient", 2, float("nan")), ["non-finite"]),
         (scale("applied", 1, 1.0001), ["clip-norm"]),
         (scale("parameter", 3, 1.00001), ["update-mismatch"]),
+        (drop_a_copy, ["incomplete-trace"]),
         (lambda trace: shutil.rmtree(trace / "one-process/nudged-up/step-2"), ["incomplete-trace"]),
     ],
 )

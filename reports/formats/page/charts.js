@@ -18,12 +18,12 @@ function ticksOf(low, high, least = 0) {
 }
 
 // `slots` places along x, named by `name`; `draw` gets the two scales; `readout` says what is in a slot.
-function chart({ slots, name, across, range, format, series, draw, readout }) {
+function chart({ slots, name, across, range, format, series, draw, readout, most = 12 }) {
   const { width, height, left, right, top, bottom } = frame;
   const ticks = ticksOf(...range);
   const x = (slot) => left + ((slot + 0.5) / slots) * (width - left - right);
   const y = (value) => height - bottom - ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (height - top - bottom);
-  const named = slots <= 12 ? [...Array(slots).keys()] : ticksOf(0, slots - 1, 1).filter((slot) => slot < slots);
+  const named = slots <= most ? [...Array(slots).keys()] : ticksOf(0, slots - 1, 1).filter((slot) => slot < slots);
   const line = el("p", { class: "readout faint" }, readout(slots - 1));
   const point = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
@@ -46,22 +46,25 @@ function chart({ slots, name, across, range, format, series, draw, readout }) {
 
 const valuesAt = (series, slot, format) => series.map((one) => `${one.name} ${format(one.values[slot])}`).join(", ");
 
-// `joined` draws across slots in which a series has no value.
-function lineChart({ series, names, across, format, from, joined, readout }) {
+// `joined` draws across slots in which a series has no value. Each of `marks` is a line down some slots.
+function lineChart({ series, names, across, format, from, joined, readout, marks = [], most }) {
   const [least, high] = extent(series.flatMap((one) => one.values));
   // A flat line's axis would otherwise blow rounding up to the whole height.
   const low = Math.min(least, high - 0.01 * Math.abs(high));
-  const draw = (x, y) => series.map(({ values, colour, dashed }) => {
+  const drawMarks = (x) => marks.map(({ slots, colour }) =>
+    shape("path", { class: "step", d: slots.map((slot) => `M${x(slot)} ${frame.top}V${frame.height - frame.bottom}`).join(""), stroke: colour, "stroke-width": 1.5 }));
+  const drawLines = (x, y) => series.map(({ values, colour, dashed }) => {
     const points = values.flatMap((value, slot) => (known(value) ? [{ slot, at: `${x(slot)} ${y(value)}` }] : []));
     const path = points.map(({ slot, at }, i) => (i > 0 && (joined || points[i - 1].slot === slot - 1) ? "L" : "M") + at);
     const pen = { fill: "none", stroke: colour, "stroke-linecap": "round" };
     return [
-      shape("path", { ...pen, d: path.join(""), "stroke-width": 2, "stroke-dasharray": dashed ? "5 6" : undefined }),
+      shape("path", { ...pen, d: path.join(""), "stroke-width": points.length > 100 && !dashed ? 1 : 2, "stroke-dasharray": dashed ? "5 6" : undefined }),
       points.length <= 40 && shape("path", { ...pen, d: points.map(({ at }) => `M${at}h0`).join(""), "stroke-width": dashed ? 4 : 8 }),
     ];
   });
   return chart({
-    slots: names.length, name: (slot) => names[slot], across, range: [from ?? low, high], format, series, draw,
+    slots: names.length, name: (slot) => names[slot], across, range: [from ?? low, high], format, most,
+    series: [...series, ...marks], draw: (x, y) => [...drawMarks(x), ...drawLines(x, y)],
     readout: readout ?? ((slot) => `${across} ${names[slot]}: ${valuesAt(series, slot, format)}`),
   });
 }

@@ -19,19 +19,26 @@ function changeCell(change, { better, worse }) {
 // A run that trained something else has no figure to set beside the others.
 const figureIn = (c, side, key) => (side && side.workload === (c.runs.at(-1) ?? c.baseline ?? side).workload ? side[key] : null);
 
-function historyView(c, runs, figures) {
+function comparedCaseView(c, comparison, figures) {
+  const { runs } = comparison;
   const panels = figures.map(({ name, key, format, change, ...words }) => {
+    const title = [name, " ", changeCell(c[change], words)];
+    const level = figureIn(c, c.baseline, key);
+    const track = c.history.find(({ figure }) => figure === change);
+    if (track) return panel(`track-${change}`, title, trackChart(comparison, track, { name, format, level, change: c[change] }));
     const values = c.runs.map((side) => figureIn(c, side, key));
     const series = [{ name, colour: colours[0], values }];
-    const base = figureIn(c, c.baseline, key);
-    if (known(base)) series.push({ name: "baseline", colour: colours[1], dashed: true, values: values.map(() => base) });
-    return values.some(known) && panel(undefined, [name, " ", changeCell(c[change], words)],
-      lineChart({ series, names: runs.map((run) => run.label), across: "run", format, from: 0 }));
+    if (known(level)) series.push({ name: "baseline", colour: colours[1], dashed: true, values: values.map(() => level) });
+    return values.some(known) && panel(undefined, title, lineChart({ series, names: runs.map((run) => run.label), across: "run", format, from: 0 }));
   });
+  const rate = (value) => `${bytes(value)}/s`;
+  const bandwidths = c.bandwidths.map((row) => [row.collective, rate(row.baseline), rate(row.bus_bytes_per_second), changeCell(row.change, comparedFigures[0])]);
   return [
     el("h2", {}, "Case"), el("h3", {}, c.id),
     faint(c.runs.map((side, i) => `${runs[i].label}: ${side?.result ?? "absent"}`).join(", ")),
-    el("div", { class: "panels" }, panels), commandLine(c.reproduce),
+    el("div", { class: "panels" }, panels,
+      bandwidths.length > 0 && panel("bandwidths", "Bus bandwidth", table(["collective", ">base", `>${runs.at(-1).label}`, ""], bandwidths))),
+    c.reproduce && commandLine(c.reproduce),
   ];
 }
 
@@ -41,7 +48,7 @@ function comparisonPage(main, comparison) {
   const view = el("section", { id: "case" });
   const show = (c) => {
     view.replaceChildren();
-    fill(view, {}, historyView(c, runs, figures));
+    fill(view, {}, comparedCaseView(c, comparison, figures));
   };
   const link = (c) => el("button", { class: "link", onclick: () => { show(c); view.scrollIntoView(); } }, c.id);
   const urgency = (c) => (regressed(c) ? 0 : c.findings.length ? 1 : 2);
@@ -62,13 +69,17 @@ function comparisonPage(main, comparison) {
   const orders = { "Findings first": urgency, "Most slowed first": (c) => c.speed?.ratio ?? Infinity, "Most memory growth first": (c) => -(c.memory?.ratio ?? 0) };
   const differences = comparison.environment.flatMap(({ key, values }) =>
     [...groupBy(runs.keys(), (i) => values[i])].map(([value, which], i) => [i ? "" : key, which.map((run) => runs[run].label).join(" "), value ?? "(none)"]));
+  const [configurationHeadings, ...configurations] = comparison.configurations;
   const role = (run) => (run.in_baseline ? "baseline" : run === runs.at(-1) ? "judged" : "shown");
 
   fill(main, {}, [
-    banner(comparison.gate_status, `${comparison.word}: comparison of ${runs.length} runs`, el("p", {}, comparison.verdict)),
+    banner(comparison.is_noisy && comparison.gate_status === 0 ? 3 : comparison.gate_status,
+      `${comparison.word}: comparison of ${Math.max(runs.length, comparison.nights.length)} runs`, el("p", {}, comparison.verdict)),
     section("findings", "Findings",
       comparison.findings.map((finding) => el("article", { class: finding.warning ? "known" : "bad" }, findingLines([finding]))),
       noted.length ? gradually(noted, 5, (some) => some.map(card)) : comparison.findings.length === 0 && el("p", {}, "None.")),
+    configurations.length > 0 && section("configurations", "Configurations", table(configurationHeadings.map((text, i) => (i > 1 ? ">" : "") + text), configurations)),
+    historySection(comparison, link),
     section("runs", "Runs", table(["run", "role", "started", "report", "outcome"], runs.map((run) => [run.label, role(run), run.started, run.source, run.summary]))),
     section("environment", "What differs in the environments", differences.length ? table(["key", "runs", "value"], differences, "prose") : el("p", {}, "Nothing.")),
     section("cases", "All cases", caseList(cases, (c) => [c.id, ...c.findings.map((finding) => finding.code)].join(" "), orders, ["case", "result", ...headings], cells),

@@ -47,7 +47,7 @@ class _GroupCount(ctypes.Structure):
 
 class _Record(ctypes.Structure):
     _fields_ = (
-        ("keeper", ctypes.c_int64 * 3),
+        ("keeper", ctypes.c_int64 * 9),
         ("progress", ctypes.c_uint64),
         ("activity", ctypes.c_int32),
         ("step", ctypes.c_int32),
