@@ -114,7 +114,7 @@ void add_verify_options(CLI::App& command, Script& verify, Request& request) {
       ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}));
   command.add_option("--accept", verify.accept, "A finding that is no mistake here; may be repeated")
       ->check(CLI::IsMember({FindingCode(Code::BatchNorm).text(), FindingCode(Code::ExcessTraffic).text(),
-                             FindingCode(Code::RepeatedSamples).text()}))
+                             FindingCode(Code::RepeatedSamples).text(), FindingCode(Code::LossWeighting).text(), FindingCode(Code::LrScaled).text(), FindingCode(Code::SharedNoise).text()}))
       ->allow_extra_args(false);
   command.add_flag("--share-devices", request.devices.share_devices, "Allow several ranks on a GPU");
   command.add_flag("--keep-traces", request.keep_traces, "Keep the trace after a pass too");

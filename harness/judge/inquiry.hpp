@@ -16,12 +16,15 @@ struct Reruns {
   Strings names;
   std::string nudge_as;           ///< The precision that sets the size of the nudges.
   std::optional<int> steps = {};  ///< If fewer than all will do.
+  Strings as_split = {};  ///< Differences of the parallel run's that they imitate, by their findings.
+  bool without_dropout = false;  ///< The parallel run is made again first.
 };
 
 /// Asks for a script's reruns, and for more as long as they can improve the verdict.
 class Inquiry {
  public:
-  explicit Inquiry(const std::string& precision);
+  /// `has_masks` says that the model drew random numbers in the parallel run.
+  explicit Inquiry(std::string precision, bool has_masks = false, Strings accepted = {});
 
   /// Empty once the verdict is final.
   const std::optional<Reruns>& wanted() const { return wanted_; }
@@ -30,12 +33,19 @@ class Inquiry {
   /// Those runs could not be made. Returns whether there is a verdict without them.
   bool do_without(const std::string& why);
 
-  const Verdict& verdict() const { return verdict_; }
+  Verdict verdict() const;
 
  private:
   enum class Stage { First, SmallerNudges, Diagnosis };
 
+  void start(const std::string& purpose);
+
   Stage stage_ = Stage::First;
+  bool has_masks_;
+  bool has_verdict_ = false;
+  Strings accepted_;
+  Strings as_split_;
+  std::vector<Verdict> meant_;  ///< Each with a difference that is often meant, and that later runs imitate.
   std::optional<Reruns> wanted_;
   std::string nudge_as_;
   Verdict verdict_;

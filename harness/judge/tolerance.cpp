@@ -102,6 +102,10 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
     // late in training, it lies along it, and the rerun's own scale is nearly a whole yardstick off.
     raise_to(scale, (share(rerun.l2(), norm) + share(std::abs(rerun.along), norm * norm)) * rounding.to_yardstick);
   }
+  // Each element's rounding moves the scale by its share of the squared norm, and these errors add as squares.
+  double fourths = 0;
+  for (const auto& [name, tensor] : gaps) fourths += std::pow(tensor.oracle_largest * tensor.norm(), 2);
+  if (rounding.rounds_unseen) raise_to(scale, rounding.floor / 4 * share(std::sqrt(fourths), norm * norm));
   const double usual = rounding.trained_width > 0 ? k * rounding.to_yardstick * median_error(tensors) : 0;
   for (auto& [name, entry] : tensors) {
     const TensorGaps& tensor = gaps.at(name);

@@ -111,6 +111,8 @@ struct GradientTolerances {
     /// The width of a trained model, or 0. One token can make most of a tensor's error there, and one feature all of a
     /// vector's, so a rerun's error is often small by luck.
     int64_t trained_width = 0;
+    /// The subject rounds each rank's gradient on its own, or compresses it, which no rerun does.
+    bool rounds_unseen = false;
   };
 
   /// The farthest of the reruns gives the yardstick.

@@ -88,7 +88,7 @@ std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
   const int world_size = alone ? 1 : script_.world_size;
   const Json job = {{"world_size", world_size},       {"script", command.script}, {"is_module", command.is_module},
                     {"arguments", command.arguments}, {"trace", trace_.string()}, {"steps", steps},
-                    {"accept", script_.accept},       {"reruns", reruns}};
+                    {"accept", script_.accept},       {"reruns", reruns}, {"keeps_dropout", keeps_dropout_}};
   const Machine& machine = driver_.machine;
   Launch ranks = driver_.launch({machine.programs.python.command("isograd.record"), job, world_size,
                                  machine.shares_cores(world_size), /*pinned=*/false, /*is_script=*/true});
@@ -113,11 +113,12 @@ std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
   return endings;
 }
 
-void ScriptJob::write_header(const std::string& nudge_as) const {
+void ScriptJob::write_header(const judge::Reruns& reruns) const {
   const Json script = {{"world_size", script_.world_size},
                        {"steps", steps_},
                        {"precision", result_.precision},
-                       {"nudge_as", nudge_as},
+                       {"nudge_as", reruns.nudge_as},
+                       {"as_split", reruns.as_split},
                        {"accept", script_.accept}};
   write_json(trace::header_path(trace_), encode(trace::Header{.config = {},
                                                               .script = std::make_optional(script),
@@ -139,14 +140,24 @@ void ScriptJob::run_parallel() {
     if (result_.precision.empty() && std::ranges::any_of(endings, uses)) result_.precision = coarsest;
   }
   for (const Json& ending : endings) skipped_ = std::max(skipped_, ending.at("skipped").get<int>());
+  has_masks_ = std::ranges::any_of(endings, [](const Json& ending) { return ending.at("masks").get<bool>(); });
 }
 
 void ScriptJob::rerun(const judge::Reruns& reruns) {
-  write_header(reruns.nudge_as);
+  if (reruns.without_dropout) {
+    keeps_dropout_ = has_rerun_ = false;
+    fs::remove_all(trace_);
+    fs::create_directories(trace_);
+    run_parallel();
+  }
+  // The ranks' weights are taken against those of the last run that had its own.
+  if (!reruns.as_split.empty() && reruns.as_split.back() == FindingCode(Code::LossWeighting).text() && !fs::exists(trace_ / "one-process/joined") && fs::exists(trace_ / "one-process/plain"))
+    fs::rename(trace_ / "one-process/plain", trace_ / "one-process/joined");
+  write_header(reruns);
   const std::vector<Json> endings = launch(reruns.names, reruns.steps.value_or(steps_));
   if (std::exchange(has_rerun_, true)) return;
   steps_ = common_steps(endings, "the one-process run");
-  write_header(reruns.nudge_as);
+  write_header(reruns);
 }
 
 std::vector<Finding> ScriptJob::remarks() const {

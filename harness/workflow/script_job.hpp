@@ -25,10 +25,13 @@ class ScriptJob {
   /// Warnings of the steps that were not recorded.
   std::vector<Finding> remarks() const;
 
+  /// Whether the model drew random numbers in the parallel run.
+  bool has_masks() const { return has_masks_; }
+
  private:
   /// With no reruns, the parallel run. Returns what each rank said at its end.
   std::vector<Json> launch(const Strings& reruns, int steps);
-  void write_header(const std::string& nudge_as) const;
+  void write_header(const judge::Reruns& reruns) const;
 
   Driver& driver_;
   const Script& script_;
@@ -37,6 +40,8 @@ class ScriptJob {
   int steps_;  ///< That all runs have made.
   int skipped_ = 0;
   bool has_rerun_ = false;
+  bool keeps_dropout_ = true;
+  bool has_masks_ = false;
 };
 
 }  // namespace isograd

@@ -19,7 +19,7 @@ Verdict reach_verdict(Driver& driver, const Script& script, CaseResult& result) 
   say(fmt::format("running it on {} processes", script.world_size));
   job.run_parallel();
 
-  judge::Inquiry inquiry(result.precision);
+  judge::Inquiry inquiry(result.precision, job.has_masks(), script.accept);
   while (const std::optional<judge::Reruns> reruns = inquiry.wanted()) {
     say(reruns->purpose);
     try {
@@ -31,6 +31,8 @@ Verdict reach_verdict(Driver& driver, const Script& script, CaseResult& result) 
   }
   Verdict verdict = inquiry.verdict();
   append(verdict.findings, job.remarks());
+  // It holds the user's training data.
+  if (verdict.status == Status::Pass) fs::remove_all(job.trace() / "replay");
   return verdict;
 }
 

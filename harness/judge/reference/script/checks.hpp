@@ -6,6 +6,9 @@
 // The parts of a script's verdict that a reference model's has no need of.
 namespace isograd::judge::script {
 
+bool check_alone(const RunStep& run, int step, Ledger& ledger);
+std::optional<Finding> find_non_finite(const Evidence& evidence);
+
 /// What the one-process runs on a part of the batch gave, if there are any.
 std::vector<Hypothesis> hypotheses_of(const Step& step, const Names& names);
 /// A better finding than `general` for gradients that differ, from what only a script's trace holds.
@@ -18,7 +21,10 @@ std::map<int, double> misclipped(const Step& step, double norm, double tolerance
 UpdateError update_error(const Step& step, const RunStep& next, const std::string& name);
 std::string cause_of_update(const Step& step, const RunStep& next, const std::string& name);
 
-/// Participation and traffic.
+/// Gradients that agree only since both runs clipped them by hand, by factors that differ by a degree.
+std::optional<Finding> find_hidden_scale(const Step& step);
+
+/// Participation, noise and traffic.
 void check_ranks(const Step& step, const Samples& samples, Ledger& ledger);
 void describe_ranks(const RunStep& parallel, Verdict& verdict);
 /// What the ranks' GPUs showed while the steps were recorded.

@@ -108,7 +108,7 @@ std::optional<Finding> explain_weights(const Step& step) {
       factors.emplace(median(ratios), rank);
     }
   }
-  if (factors.empty()) return std::nullopt;
+  if (factors.empty() || step.script.imitates(Code::LossWeighting)) return std::nullopt;
   const auto [least, light] = *factors.begin();
   const auto [most, heavy] = *factors.rbegin();
   if (most <= least * (1 + std::max(1e-4, step.script.working_eps()))) return std::nullopt;
@@ -120,6 +120,71 @@ std::optional<Finding> explain_weights(const Step& step) {
       "the summed loss by the global batch's count instead.",
       step.index, light == heavy ? fmt::format("one micro-batch on rank {}", heavy) : fmt::format("rank {}", heavy),
       fixed(most / least, 4), light == heavy ? "another" : fmt::format("rank {}", light));
+}
+
+std::optional<Finding> explain_fading(const Step& step) {
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    const std::optional<double> faded = step.parallel.records[rank].faded;
+    if (!faded || step.plain.records.front().faded || std::abs(*faded - std::round(*faded)) > 1e-2) continue;
+    return finding_of({Code::AccumulationRescaled, step.index, {rank}},
+                      "between two backward passes of step {}, the gradients that are stored so far are divided by {}, so "
+                      "the earlier micro-batches fade. Each call of a pipeline schedule probably divides all of them by "
+                      "its micro-batch count. Pass scale_grads=False, and divide the loss instead.",
+                      step.index, fixed(*faded, 0));
+  }
+  return std::nullopt;
+}
+
+double factor_of(const Step& step, const Names& names) {
+  double along = 0;
+  double squares = 0;
+  for (const std::string& name : names) {
+    const at::Tensor right = step.plain.tensor(trace::gradient_kind, name);
+    along += inner_product(step.parallel.tensor(trace::gradient_kind, name), right);
+    squares += inner_product(right, right);
+  }
+  return along / squares;
+}
+
+/// A scale that is all in the factors by which the runs clipped by hand.
+std::optional<Finding> explain_hand_clipping(const Step& step, const Finding& general) {
+  const std::optional<double> theirs = step.parallel.records.front().factor_by_hand;
+  const std::optional<double> own = step.plain.records.front().factor_by_hand;
+  if (!theirs && !own) return std::nullopt;
+  const double ratio = theirs.value_or(1) / own.value_or(1);
+  const double factor = factor_of(step, general.tensors);
+  if (!(std::abs(ratio - factor) < std::abs(factor - 1) / 10)) return std::nullopt;
+  return finding_of({Code::ClipNorm, step.index},
+                    "the gradients are right until the script clips them by hand at step {}: the ranks multiply them by "
+                    "{}, and one process by {}. So the ranks' norm is not the whole gradient's. Sum the squares over the "
+                    "ranks that hold different parameters, count each copy once, and then take the root.",
+                    step.index, significant(theirs.value_or(1), 6), significant(own.value_or(1), 6));
+}
+
+/// Ranks that all read data, and share some parameters but not others, are no pipeline.
+std::optional<Finding> explain_experts(const Step& step, const Finding& general) {
+  const auto holders = [&](const std::string& name) {
+    std::set<int> ranks;
+    add_holders(ranks, step.parallel.pieces, parameter_key(name));
+    return ranks.size();
+  };
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    if (feeding_passes(step.parallel, rank).empty()) return std::nullopt;
+  }
+  const Names all = step.parallel.names(trace::parameter_kind);
+  const size_t most = holders(std::ranges::max(all, {}, holders));
+  if (step.parallel.records.front().degrees.contains("fsdp") ||
+      !std::ranges::all_of(general.tensors, [&](const std::string& name) { return holders(name) < most; }))
+    return std::nullopt;
+  const double factor = factor_of(step, general.tensors);
+  const std::optional<std::string> degree = step.partitioning().degree_named(factor);
+  if (!degree) return std::nullopt;
+  return finding_of({Code::GradientScale, step.index, {}, general.tensors},
+                    "the {} that only some ranks hold, as experts are ({}), have {} times the reference's gradients at "
+                    "step {}, and the others are right. {} is {}: they get every rank's tokens, but miss the average that "
+                    "the others get in their all-reduce. Divide them by it too.",
+                    count_of(std::ssize(general.tensors), "parameter"), printable(some_of(general.tensors)),
+                    fixed(factor, 3), step.index, fixed(factor, 0), *degree);
 }
 
 }  // namespace
@@ -151,6 +216,16 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
   if (general.code != Code::GradientMismatch && general.code != Code::GradientScale) return general;
   if (general.code == Code::GradientScale && step.plain.records.front().clips != step.parallel.records.front().clips)
     general.message += " Only one of the two runs was seen to clip its gradients.";
+  if (const Replay& replay = step.plain.records.front().replay; replay.fed && !replay.has_labels) {
+    return not_comparable(
+        "one process was given the ranks' inputs, but its loss has labels or counts of its own. Read the data with a "
+        "DataLoader, or make each step's global batch independent of the number of processes.");
+  }
+  if (general.code == Code::GradientScale) {
+    for (const auto explain : {explain_hand_clipping, explain_experts}) {
+      if (std::optional<Finding> finding = explain(step, general)) return *finding;
+    }
+  }
   if (general.code == Code::GradientScale && general.tensors.size() > 1) return explain_weights(step).value_or(general);
   if (samples.relation == Samples::Relation::Unseeded)
     return not_comparable(
@@ -166,15 +241,18 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
                     printable(*samples.differing_input)));
   }
   const Names& norms = step.parallel.records.front().batchnorms;
-  if (!norms.empty() && !samples.same_passes && !step.script.accepts(Code::BatchNorm)) {
+  if (!norms.empty() && !samples.same_passes && !step.script.accepts(Code::BatchNorm) && !step.script.imitates(Code::BatchNorm)) {
     return finding_of({Code::BatchNorm, step.index},
                       "the gradients differ from one process's at step {}, and BatchNorm ({}) takes its "
                       "statistics from each rank's own samples, so the model depends on the number of "
-                      "processes. Use SyncBatchNorm, or add --accept batchnorm to judge all else.",
+                      "processes. Use SyncBatchNorm, or add --accept batchnorm.",
                       step.index, printable(some_of(norms)));
   }
-  for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_weights}) {
-    if (std::optional<Finding> finding = explain(step)) return *finding;
+  for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_fading, explain_weights}) {
+    const std::optional<Finding> finding = explain(step);
+    if (const Replay& replay = step.plain.records.front().replay; finding && explain == explain_forward && replay.fed && !replay.in_turns)
+      return not_comparable("the ranks' inputs were joined along their first dim, and the outputs differ, so that may not be the samples'. Read the data with a DataLoader.");
+    if (finding) return *finding;
   }
   return general;
 }

@@ -61,6 +61,20 @@ std::map<int, double> misclipped(const Step& step, double norm, double tolerance
   return wrong;
 }
 
+std::optional<Finding> find_hidden_scale(const Step& step) {
+  const std::optional<double> theirs = step.parallel.records.front().factor_by_hand;
+  const std::optional<double> own = step.plain.records.front().factor_by_hand;
+  if (!theirs || !own) return std::nullopt;
+  const double ratio = *own / *theirs;
+  const std::optional<std::string> degree = step.partitioning().degree_named(std::max(ratio, 1 / ratio));
+  if (!degree) return std::nullopt;
+  return finding_of({Code::GradientScale, step.index},
+                    "before the script clips them by hand, the gradients are {} times one process's at step {}, which "
+                    "clipping hides. {} is {}, so they were probably {}.",
+                    fixed(ratio, 3), step.index, fixed(std::max(ratio, 1 / ratio), 0), *degree,
+                    ratio > 1 ? "summed over it, not averaged" : "divided by it once too often");
+}
+
 UpdateError update_error(const Step& step, const RunStep& next, const std::string& name) {
   const at::Tensor before = step.parallel.tensor(trace::parameter_kind, name);
   const at::Tensor right = step.plain.tensor(update_kind, name);

@@ -15,10 +15,11 @@ struct Run {
   int steps = 0;
   std::string precision;
   Strings accept;
+  Strings as_split;  ///< The differences that the one-process runs imitate, by their findings.
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_FIELDS(world_size, steps, precision);
-    ISOGRAD_OPTIONAL_FIELDS(accept);
+    ISOGRAD_OPTIONAL_FIELDS(accept, as_split);
   }
 };
 
@@ -55,6 +56,21 @@ struct Sums {
   static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(name, elements, squares); }
 };
 
+/// What came of recording the ranks' data and noise, or of replaying them.
+struct Replay {
+  std::optional<std::string> redrawn;       ///< A module whose recomputation drew other masks.
+  std::optional<std::string> shared_noise;  ///< Where all ranks drew the same for different samples.
+  std::optional<std::string> shared_masks;  ///< The same, of a module.
+  bool loaded = false;                      ///< One process got the batches of the ranks' loaders.
+  bool fed = false;                         ///< Its model's inputs were overwritten.
+  bool has_labels = false;                  ///< So was all else that its loss depends on, as far as can be seen.
+  bool in_turns = false;
+
+  static void fields(auto& self, auto& field) {
+    ISOGRAD_OPTIONAL_FIELDS(redrawn, shared_noise, shared_masks, loaded, fed, has_labels, in_turns);
+  }
+};
+
 /// One rank's step.
 struct Record {
   std::vector<Pass> passes;
@@ -68,12 +84,21 @@ struct Record {
   int backward_calls = 0;
   bool clips = false;
   bool dropout = false;
-  bool random = false;    ///< The forward pass drew random numbers.
+  bool random = false;    ///< The forward pass drew random numbers that were not replayed.
   bool rescaled = false;  ///< The script changed its gradients by hand after backward.
+  Replay replay;
+  std::optional<double> factor_by_hand;       ///< By which it multiplied them, where that is no count.
+  std::optional<double> faded;                ///< Stored gradients were divided by this between two backward passes.
+  std::optional<double> clipped_at_scale;     ///< They were clipped while they carried this loss scale.
+  std::optional<std::string> unused_by_model;  ///< A trained parameter, where an optimizer has only others.
+  std::optional<double> lr_factor;            ///< The parallel run's learning rate over this one's, if it is a degree.
+  bool takes_schedule = false;                ///< The step used the parallel run's learning rate.
+  std::map<std::string, std::string> coarse_updates;  ///< The precision in which a parameter's optimizer computes.
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_OPTIONAL_FIELDS(passes, outputs, buffers, peers, degrees, tied, settings, batchnorms, backward_calls, clips,
-                            dropout, random, rescaled);
+                            dropout, random, rescaled, replay, factor_by_hand, faded, clipped_at_scale, unused_by_model,
+                            lr_factor, takes_schedule, coarse_updates);
   }
 };
 

@@ -69,7 +69,7 @@ class ScriptStep : public StepReference {
   GradientTolerances::Rounding rounding() const override {
     const double eps = step_.script.working_eps();
     const size_t passes = std::max<size_t>(1, step_.parallel.records.front().passes.size());
-    return {1, gradient_floor(eps, static_cast<double>(step_.readers.size() * passes)), std::min(eps, fp32_eps)};
+    return {1, gradient_floor(eps, static_cast<double>(step_.readers.size() * passes)), std::min(eps, fp32_eps), /*zeros_cancel=*/false, /*is_coarse=*/false, 0, /*rounds_unseen=*/true};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
@@ -82,6 +82,7 @@ class ScriptStep : public StepReference {
   /// With gradients this close, other digests are no other samples: padding or a rounding in preparing them explains
   /// it.
   bool check_agreement(const GradientTolerances& tolerances, Ledger& ledger) override {
+    if (const std::optional<Finding> hidden = find_hidden_scale(step_)) return ledger.reject("gradients", *hidden);
     if (samples_.relation == Relation::Same || samples_.relation == Relation::Repeated) return true;
     if (samples_.relation == Relation::Other && !is_sharp(tolerances)) return ledger.abstain(samples_.finding);
     ledger.note("samples", "they could not be paired one by one, but the gradients show that they are the same");
@@ -121,6 +122,8 @@ class ScriptStep : public StepReference {
     const auto abstain = [&](Code code, const std::string& message) {
       return ledger.abstain({.code = code, .message = message, .step = step_.index});
     };
+    if (const std::optional<Finding> both = std::isfinite(tolerances.norm) ? std::nullopt : find_non_finite(evidence_))
+      return ledger.reject("gradients", *both);
     if (!std::isfinite(tolerances.norm))
       return abstain(Code::NonFinite,
                      fmt::format("one process gets NaN or infinity at step {}, so there is nothing to compare with.",
@@ -192,6 +195,8 @@ class ScriptReference : public Reference {
       if (!clips_) ledger.note("grad_norm", "no clipping that both runs do was seen");
       check_balance(timings_, {stages_, {}, true, false}, ledger);
     }
+    // Last, since it is often meant, and all else was judged with the parallel run's rate.
+    if (scaled_lr_ && (!ledger.failed() || scaled_lr_->warning)) ledger.reject("update", *scaled_lr_);
     add_telemetry(script_.folder, ledger.verdict);
   }
 
@@ -202,11 +207,25 @@ class ScriptReference : public Reference {
 
   void give_notices(const Step& step, Ledger& ledger) {
     if (step.any(&Record::dropout))
-      notice(ledger, Code::DropoutOff, "dropout was switched off in both runs, so its masks are not judged.");
+      notice(ledger, Code::DropoutOff, "dropout was switched off in both runs, since its masks could not be replayed, or to find a cause.");
     if (script_.accepts(Code::BatchNorm) && !step.parallel.records.front().batchnorms.empty())
       notice(ledger, Code::BatchNormFrozen,
              "BatchNorm used its running statistics in both runs, so its batch statistics are not judged.");
-    if (step.plain.records.front().rescaled) {
+    const Record& alone = step.plain.records.front();
+    if (alone.replay.shared_masks) {
+      notice(ledger, Code::SharedMasks, fmt::format("data-parallel ranks draw the same masks for different samples, as in {}. To give each its own, seed "
+                         "each rank differently after the model is made.", quote(*alone.replay.shared_masks)));
+    }
+    if (alone.replay.loaded || alone.replay.fed) {
+      ledger.note("samples", fmt::format("one process was given the ranks' {}, {}", alone.replay.fed ? "inputs" : "batches", alone.replay.in_turns ? "in turn" : "joined"));
+    }
+    if (alone.takes_schedule) ledger.note("update", "one process was given the parallel run's learning rate");
+    if (!alone.coarse_updates.empty()) ledger.note("update", fmt::format("the optimizer computes in {}, and is judged at that", alone.coarse_updates.begin()->second));
+    if (alone.lr_factor && !scaled_lr_) {
+      scaled_lr_ = finding_of({Code::LrScaled, step.index}, "the learning rate is {} times one process's, so the script scales it by the number of processes. If that is meant, add --accept lr-scaled.", significant(*alone.lr_factor));
+      scaled_lr_->warning = script_.accepts(Code::LrScaled);
+    }
+    if (alone.rescaled && !(alone.factor_by_hand && step.parallel.records.front().factor_by_hand)) {
       notice(ledger, Code::RescaledByHand,
              "the script changes its gradients between backward and the step. If it clips them, a wrong scale "
              "is hidden; call isograd.gradients() just before it does.");
@@ -224,6 +243,7 @@ class ScriptReference : public Reference {
   std::unique_ptr<StepReference> pair_runs(Step step, Ledger& ledger) {
     if (step.index == 0) describe_ranks(step.parallel, ledger.verdict);
     give_notices(step, ledger);
+    if (!check_alone(step.parallel, step.index, ledger)) return nullptr;
     if (const std::optional<std::string> why = why_unpaired(step)) return abstain_unpaired(*why, step.index, ledger);
     ledger.score("coverage", 0);
     Samples samples(step);
@@ -240,6 +260,7 @@ class ScriptReference : public Reference {
 
   Script script_;
   bool clips_ = false;
+  std::optional<Finding> scaled_lr_;
   std::vector<int> stages_;
   std::vector<std::vector<trace::Manifest>> timings_;
 };

@@ -34,6 +34,7 @@ struct Script {
   RunStep alone(const std::string& rerun, int step) const { return {folder / "one-process" / rerun, step, 1}; }
   bool has_rerun(const std::string& rerun, int step) const;
   bool accepts(const FindingCode& code) const { return contains(run.accept, code.text()); }
+  bool imitates(const FindingCode& code) const { return contains(run.as_split, code.text()); }
   /// Of the coarsest arithmetic that the script uses.
   double working_eps() const;
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,26 +25,35 @@ from isograd.trace.files import Json
 class Hooks:
     def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None]) -> None:
         self.recorder, self._on_step_past_end = recorder, on_step_past_end
-        self.depth = 0  # Of the module calls in progress.
         self._models, self._adapters = recorder.models, recorder.models.adapters
         self._main_thread = threading.get_ident()
         self._pass: Pass | None = None
         self._in_framework_step = False
         self._attached: set[int] = set()
 
+    @property
+    def depth(self) -> int:
+        """Of the module calls in progress."""
+        return len(self.recorder.modules)
+
     def install(self) -> None:
         # A data loader's workers inherit the hooks, and must ignore them.
         os.register_at_fork(after_in_child=lambda: setattr(self, "_main_thread", 0))
         for adapter in self._adapters:
             adapter.install(self)
+        if (replay := self.recorder.run.replay) is not None:
+            replay.install(self.recorder)
 
-        def before_forward(module: nn.Module, arguments: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.before_forward(module, arguments)
+        def before_forward(module: nn.Module, arguments: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return None
+            # A global hook is not given the keywords before the call, so they come from its caller.
+            options = sys._getframe(1).f_locals.get("kwargs", {}) if self.depth == 0 else {}
+            return self.before_forward(module, arguments, options)
 
         def after_forward(module: nn.Module, arguments: Any, options: Any, result: Any = None) -> None:
             if not torch.compiler.is_compiling():
-                self.after_forward(module, options, result)
+                self.after_forward(module, result)
 
         nn.modules.module.register_module_forward_pre_hook(before_forward)
         nn.modules.module.register_module_forward_hook(after_forward, with_kwargs=True, always_call=True)
@@ -62,25 +72,28 @@ class Hooks:
         return threading.get_ident() != self._main_thread or any(a.ignores_forward(self.depth) for a in self._adapters)
 
     @not_compiled
-    def before_forward(self, module: nn.Module | None, arguments: Any) -> None:
+    def before_forward(self, module: nn.Module | None, arguments: Any, options: Any) -> Any:
+        """Returns the arguments that the module is to get. It may change `options` itself."""
         if self._ignores_forward():
-            return
+            return arguments
         if self.depth == 0:
             # A loss or a transform is a module too, but it has no parameters.
             if module is not None and module not in self._models.roots and next(module.parameters(), None) is None:
-                return
-            self._pass = self.recorder.begin_pass(module, arguments)
+                return arguments
+            self._pass = self.recorder.begin_pass(module, arguments, options)
+            arguments = arguments if self._pass is None else self._pass.arguments
             for owner in [*self._models.roots, *(reference() for reference in self._models.optimizers)]:
                 for adapter in self._adapters if id(owner) not in self._attached else ():
                     adapter.attach(self, owner)
                 self._attached.add(id(owner))
-        self.depth += 1
+        self.recorder.modules.append(module)
+        return arguments
 
     @not_compiled
-    def after_forward(self, module: nn.Module | None, options: Any, result: Any) -> None:
+    def after_forward(self, module: nn.Module | None, result: Any) -> None:
         if self.depth == 0 or self._ignores_forward():
             return
-        self.depth -= 1
+        self.recorder.modules.pop()
         if self._pass is None:
             return
         if (output := next((t for _, t in tensors_in(result) if t.is_floating_point()), None)) is not None:
@@ -89,7 +102,7 @@ class Hooks:
                 if module is not None:
                     self._pass.take_output(module, output)
         if self.depth == 0:
-            self.recorder.end_pass(self._pass, options, result)
+            self.recorder.end_pass(self._pass, result)
             self._pass = None
 
     def _backward(self, real: Function, *arguments: Any, **options: Any) -> Any:
@@ -116,10 +129,11 @@ class Hooks:
         """Calls `real`, which takes the limit first, clips these tensors' gradients and may return their norm."""
         if self._in_framework_step:
             return real(*arguments, **options)
-        self.recorder.before_clipping(tensors)
+        limit = float(arguments[0] if arguments else options.get("max_norm", options.get("clip_value", math.inf)))
+        self.recorder.before_clipping(tensors, limit)
         norm = real(*arguments, **options)
         # With no limit, the call only measures, and may be meant to measure a part.
-        if norm is not None and math.isfinite(arguments[0] if arguments else options["max_norm"]):
+        if norm is not None and math.isfinite(limit):
             self.recorder.after_clipping(norm)
         return norm
 

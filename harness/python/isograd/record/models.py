@@ -31,6 +31,7 @@ class Models:
         self.shards: dict[int, Holder] = {}  # What an optimizer updates in their place.
         self.split_peers: set[int] = set()
         self._prefix = ""
+        self._free: set[int] = set()  # What an optimizer has, and no model.
         # Each declaration keeps its object alive, so that the id stays its own.
         self._names: dict[int, tuple[Any, str]] = {}
         self._splits: dict[int, tuple[Tensor, Region]] = {}
@@ -62,6 +63,13 @@ class Models:
     def holders_of(self, tensors: Iterable[Tensor]) -> list[Holder]:
         return list(filter(None, (self.holders.get(id(tensor)) or self.shards.get(id(tensor)) for tensor in tensors)))
 
+    def unused(self, optimized: list[Tensor]) -> str | None:
+        """If none of an optimizer's tensors is a model's or has a gradient: a parameter that has one, and no optimizer."""
+        if not optimized or any(t.grad is not None or id(t) not in self._free for t in optimized):
+            return None
+        known = set(map(id, self.optimized()))
+        return next((h.names[0] for key, h in self.holders.items() if key not in known and h.tensor.grad is not None), None)
+
     def discover(self, called: nn.Module | None) -> None:
         """Adds the outermost modules around the one called and around the optimizers' parameters."""
         modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and hasattr(m, "_modules")]
@@ -92,13 +100,13 @@ class Models:
                 self._add_parameter(path, part, Holder)
         if any(map(self._holder_type, self.roots)):
             return
-        free = 0
+        self._free = set()
         for tensor in (t for t in self.optimized() if id(t) not in self.holders and id(t) not in self.shards):
             if parts := list(self._parts_of_shard(tensor)):
                 self.shards.setdefault(id(tensor), Holder(tensor)).parts = parts
             elif id(tensor) not in self._flats:
-                self._add_parameter(f"optimizer.{free}", tensor, Holder)
-                free += 1
+                self._add_parameter(f"optimizer.{len(self._free)}", tensor, Holder)
+                self._free.add(id(tensor))
 
     def adopt_prefix(self, theirs: set[str]) -> None:
         """The parallel run, whose names these are, may have a wrapper of its own around the model."""

@@ -1,4 +1,4 @@
-"""Switches off what makes a sample's gradient depend on its rank by design: dropout, and on request BatchNorm."""
+"""Switches off dropout where its masks cannot be replayed, and on request BatchNorm. Notes any other noise."""
 
 import functools
 from collections.abc import Callable
@@ -13,11 +13,14 @@ from isograd.trace.findings import Code
 
 
 class Noise:
-    def __init__(self, accepted: list[str]) -> None:
+    def __init__(self, accepted: list[str], keeps_dropout: bool = False) -> None:
         self.freezes_batchnorm = Code.BATCHNORM.value in accepted
         self._watched: tuple[torch.device, list[Tensor]] | None = None
         self.dropout = False
         self.batchnorms: dict[str, None] = {}
+        self._keeps_dropout = keeps_dropout
+        if keeps_dropout:
+            return
         for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
             setattr(F, name, self._without_dropout(getattr(F, name), "alpha" not in name))
         setattr(torch, "dropout", self._without_dropout(torch.dropout, True))  # noqa: B010
@@ -55,7 +58,11 @@ class Noise:
     def switch_off(self, paths: dict[nn.Module, str]) -> None:
         """Call it before each call of a model, since a script may call train() at any time."""
         for module, path in paths.items():
-            if isinstance(module, nn.modules.dropout._DropoutNd):
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                self._note_batchnorm(module, path)
+            elif self._keeps_dropout:
+                continue
+            elif isinstance(module, nn.modules.dropout._DropoutNd):
                 self._note(module.training and module.p > 0)
             elif isinstance(module, nn.RNNBase) and module.dropout > 0:
                 self._note(module.training)
@@ -63,8 +70,6 @@ class Noise:
             elif type(module).__name__.endswith(("DropPath", "StochasticDepth")):
                 self._note(module.training)
                 module.training = False
-            elif isinstance(module, nn.modules.batchnorm._BatchNorm):
-                self._note_batchnorm(module, path)
 
     def _note_batchnorm(self, module: nn.modules.batchnorm._BatchNorm, path: str) -> None:
         if not module.training and module.running_mean is not None:
@@ -83,6 +88,14 @@ class Noise:
     def watch_generators(self, device: torch.device | None) -> None:
         """None ends the watch."""
         self._watched = None if device is None else (device, self._states(device))
+
+    def watch_on(self) -> None:
+        """From here on, if it is watching."""
+        self.watch_generators(None if self._watched is None else self._watched[0])
+
+    @property
+    def is_watching(self) -> bool:
+        return self._watched is not None
 
     def has_drawn(self) -> bool:
         return self._watched is not None and not all(map(torch.equal, self._watched[1], self._states(self._watched[0])))

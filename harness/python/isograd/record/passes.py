@@ -39,6 +39,22 @@ def plain(tensor: Tensor) -> Tensor | None:
     return values if type(values) is Tensor else None
 
 
+def _attention_mask(given: Any) -> Tensor | None:
+    return next((plain(tensor) for name, tensor in tensors_in(given) if name.endswith("['attention_mask']")), None)
+
+
+def pads_left(batch: Any) -> bool:
+    mask = _attention_mask(batch)
+    return mask is not None and mask.dim() == 2 and not bool(mask[:, 0].all())
+
+
+def paste(target: Tensor, source: Tensor, left: bool) -> None:
+    """Where one is padded further than the other, on the left or else on the right, only what both have."""
+    sizes = [min(pair) for pair in zip(target.shape, source.shape, strict=True)]
+    common = tuple(slice(-size, None) if left else slice(size) for size in sizes)
+    target[common] = source[common].to(target)
+
+
 def sums_of(tensor: Tensor) -> tuple[int, float] | None:
     """Its number of elements, and the sum of their squares."""
     # Selective checkpointing counts the operations of forward, and must not see these.
@@ -47,7 +63,7 @@ def sums_of(tensor: Tensor) -> tuple[int, float] | None:
         return None if values is None else (values.numel(), square_sum(values))
 
 
-def _digest(data: bytes) -> int:
+def digest(data: bytes) -> int:
     # A batch is often padded with zeros to its longest sample, whose length differs between ranks.
     return int.from_bytes(hashlib.blake2b(data.rstrip(b"\0"), digest_size=6).digest(), "little")
 
@@ -55,18 +71,20 @@ def _digest(data: bytes) -> int:
 def _digests(values: Tensor) -> list[int]:
     data = bytes(memory_of(values))
     size = len(data) // len(values)
-    return [_digest(data[start : start + size]) for start in range(0, len(data), size)]
+    return [digest(data[start : start + size]) for start in range(0, len(data), size)]
 
 
 def _views(values: Tensor, mask: Tensor | None) -> list[list[int]]:
     if mask is not None and mask.shape == values.shape[:2]:
-        return [[_digest(bytes(memory_of(row[kept.bool()]))) for row, kept in zip(values, mask, strict=True)]]
+        return [[digest(bytes(memory_of(row[kept.bool()]))) for row, kept in zip(values, mask, strict=True)]]
     return [_digests(values), _digests(values.transpose(0, 1))] if values.dim() > 1 else [_digests(values)]
 
 
 class Pass:
-    def __init__(self, kept: set[int] | None) -> None:
-        self.kept = kept  # The only samples whose gradients count, for a run on a part of the batch.
+    def __init__(self, factors: dict[int, float] | None) -> None:
+        self.factors = factors  # For a run that weighs the samples otherwise. One that is not named has 0.
+        self.arguments: Any = ()  # That the model is to get.
+        self.gives_loss = False
         self.inputs: list[Json] = []
         self.derived = self.used = self.discarded = False
         self.weights: list[float] = []
@@ -79,7 +97,7 @@ class Pass:
 
     def take_inputs(self, given: Any, label: str) -> None:
         named = list(tensors_in(given, label))
-        mask = next((plain(tensor) for name, tensor in named if name.endswith("['attention_mask']")), None)
+        mask = _attention_mask(given)
         for name, tensor in named:
             values = local(tensor) if isinstance(tensor, DTensor) else plain(tensor)
             if values is None or values.dim() == 0 or values.numel() == 0:
@@ -98,6 +116,7 @@ class Pass:
     def follow(self, result: Any) -> None:
         """Has backward report to this pass, if it comes through the model's result."""
         outputs = [tensor for _, tensor in tensors_in(result) if tensor.grad_fn is not None]
+        self.gives_loss = any(output.numel() == 1 for output in outputs)
         for output in outputs:
             output.register_hook(self._mark_used)
         # If the model returns only its loss, the last inner output is used, since it still has a row for each sample.
@@ -117,10 +136,11 @@ class Pass:
             return None
         rows = values.reshape(len(self.samples), -1)
         self.weights = row_norms(rows)
-        if self.kept is None or isinstance(gradient, DTensor):
+        if self.factors is None or isinstance(gradient, DTensor):
             return None
-        keep = torch.tensor([sample in self.kept for sample in self.samples], device=rows.device)
-        return (rows * keep.unsqueeze(1)).view(gradient.shape)
+        factors = torch.tensor([self.factors.get(sample, 0) for sample in self.samples], dtype=torch.float64)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        return (rows * factors.to(rows.device, wide).unsqueeze(1)).to(rows.dtype).view(gradient.shape)
 
     def json(self) -> Json:
         return {"inputs": self.inputs, "derived": self.derived, "discarded": self.discarded, "weights": self.weights}

@@ -1,6 +1,7 @@
 """Runs a script under the recorder, and stops it after its first steps."""
 
 import ctypes
+import itertools
 import multiprocessing
 import os
 import runpy
@@ -20,15 +21,18 @@ from isograd.record.hooks import Hooks
 from isograd.record.models import Models
 from isograd.record.noise import Noise
 from isograd.record.recorder import Recorder
+from isograd.record.replay import UNAIDED, Plan, Playing, Recording
 from isograd.record.runs import OneProcessRun, ParallelRun, Run
 from isograd.record.torchrun import imitate_torchrun
 from isograd.runtime.flight import Activity
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json, read_json, write_json
-from isograd.trace.steps import drop_claims
+from isograd.trace.findings import Code
+from isograd.trace.steps import StepReader, drop_claims
 
 # A one-process run that overflows where the parallel run did not is repeated with its loss scale divided by the next.
 HEADROOMS = (1, 8, 512)
+_attempts = itertools.count()
 
 
 def _stop_children() -> None:
@@ -51,7 +55,7 @@ def _run_script(launch: Launch, run: Run, on_end: Callable[[Json], None], past_e
     launch.flight.begin()
     launch.flight.watch()
     models = Models([adapter() for adapter in ADAPTERS])
-    recorder = isograd._recorder = Recorder(run, models, Noise(job["accept"]), on_end)
+    recorder = isograd._recorder = Recorder(run, models, Noise(job["accept"], job["keeps_dropout"]), on_end)
     Hooks(recorder, past_end).install()
     sys.argv = [job["script"], *job["arguments"]]
     sys.path.append(sys.path.pop(0))
@@ -99,13 +103,14 @@ def _run_parallel(launch: Launch) -> NoReturn:
 
     imitate_torchrun(launch, "parallel")
     run = ParallelRun(Path(launch.job["trace"]), launch.rank, launch.job["steps"], launch.flight, stop)
+    run.replay, run.world_size = Recording(Path(launch.job["trace"]), launch.rank), launch.world_size
     _run_script(launch, run, on_end, wait_for_supervisor)
 
 
-def _run_one_process(launch: Launch, rerun: str, headroom: int) -> Json:
+def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> Json:
     """Forks a child, which has PyTorch imported already and none of an earlier run's state."""
-    trace, name = Path(launch.job["trace"]), f"{rerun}-{headroom}"
-    result = launch.folder / f"ending-{name}"
+    trace, name = Path(launch.job["trace"]), f"{rerun}-{next(_attempts)}"
+    result, changed = launch.folder / f"ending-{name}", launch.folder / f"changed-{name}"
     shutil.rmtree(trace / "one-process" / rerun, ignore_errors=True)
 
     def end(ending: Json) -> NoReturn:
@@ -117,10 +122,19 @@ def _run_one_process(launch: Launch, rerun: str, headroom: int) -> Json:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         imitate_torchrun(launch, name)
         run = OneProcessRun(trace, rerun, headroom, launch.job["steps"], launch.flight, lambda why: end({"stop": why}))
+        header = read_json(trace / "trace.json")["script"]
+        replay = run.replay = Playing(trace, StepReader(trace, 0, header["world_size"]).manifests, plan, changed.touch)
+        if rerun == "plain":
+            replay.on_better = lambda better: end({"plan": better})
+        if Code.BATCHNORM.value in header.get("as_split", ()):
+            replay.split_batchnorm()
         _run_script(launch, run, end, lambda: None)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
         os.kill(os.getpid(), -status)
+    if status != 0 and rerun == "plain" and changed.exists():
+        print("isograd: the script cannot take the ranks' data, so it now makes its own", file=sys.stderr)
+        return {"plan": UNAIDED}
     if status != 0 or not result.exists():
         _exit(status or 1)
     return dict(read_json(result))
@@ -130,15 +144,22 @@ def main(folder: str) -> None:
     launch = Launch(folder)
     if not launch.job["reruns"]:
         _run_parallel(launch)
-    drop_claims(Path(launch.job["trace"]))
+    trace = Path(launch.job["trace"])
+    drop_claims(trace)
+    # The first run finds the plan, and those of later launches follow it.
+    saved = trace / "replay" / "plan.json"
+    plan = Plan(**read_json(saved)) if saved.exists() else Plan()
     endings, headrooms = [], list(HEADROOMS)
     for rerun in launch.job["reruns"]:
-        while "stop" in (ending := _run_one_process(launch, rerun, headrooms[0])):
+        while "steps" not in (ending := _run_one_process(launch, rerun, headrooms[0], plan)):
+            if "plan" in ending:
+                write_json(saved, (plan := Plan(*ending["plan"]))._asdict())
+                continue
             del headrooms[0]
             if not (headrooms and ending["stop"].get("overflowed")):
                 launch.done(launch.world_size, ending["stop"])
                 _exit(0)
         endings.append(ending)
-        drop_claims(Path(launch.job["trace"]) / "one-process" / rerun)
+        drop_claims(trace / "one-process" / rerun)
     launch.done(0, min(endings, key=lambda ending: ending["steps"]))
     _exit(0)

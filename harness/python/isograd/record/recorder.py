@@ -8,20 +8,23 @@ skips the optimizer's step, the passes so far are forgotten, and the next call s
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from isograd.pytorch.collectives import CollectiveHook, not_compiled
-from isograd.pytorch.tensors import device_keys, whole
+from isograd.pytorch.tensors import device_keys, local, whole
 from isograd.record.adapter import parameters_of
+from isograd.record.by_hand import HandScaling
 from isograd.record.clock import Clock
 from isograd.record.facts import Facts
 from isograd.record.holders import Holder
 from isograd.record.models import Models
 from isograd.record.noise import Noise
-from isograd.record.passes import Pass
+from isograd.record.passes import Pass, sums_of
+from isograd.record.rounding import RoundingWatch
 from isograd.record.runs import Run
 from isograd.record.step import Step
 from isograd.trace.files import Json
@@ -34,20 +37,34 @@ class Recorder:
         self.facts, self._clock, self._collectives = Facts(models), Clock(), CollectiveHook(self._note_call)
         self.step: Step | None = None
         self.optimizer_steps = 0
-        self.finished = self._working = False
+        self.finished = self.working = False
+        self.modules: list[Any] = []  # Those whose calls are in progress.
+        self._by_hand = HandScaling(run.world_size)
+        self._after_update: list[Callable[[], None]] = []
 
     @contextmanager
-    def own_work(self) -> Iterator[None]:
+    def own_work(self, keeps_grad_mode: bool = False) -> Iterator[None]:
         """Keeps the recorder's time and collectives out of the script's."""
-        if self._working:
+        if self.working:
             yield
             return
-        self._working = True
+        self.working = True
         try:
-            with self._clock.paused(), self._collectives.muted(), torch.no_grad():
+            enabled = keeps_grad_mode and torch.is_grad_enabled()
+            with self._clock.paused(), self._collectives.muted(), torch.set_grad_enabled(enabled):
                 yield
         finally:
-            self._working = False
+            self.working = False
+
+    @contextmanager
+    def drawing(self) -> Iterator[Callable[[bool], None]]:
+        """Around a random draw. One that both runs have alike does not make the step a random one."""
+        step, replayed = self.step, [False]
+        has_drawn = self._noise.has_drawn()
+        yield replayed.append
+        if step is not None and self._noise.is_watching:
+            step.random |= has_drawn or not replayed[-1]
+            self._noise.watch_on()
 
     def _open(self, index: int, called: nn.Module | None) -> None:
         if index == 0 or (called is not None and called not in self.models.paths):
@@ -66,6 +83,8 @@ class Recorder:
         self.run.drop_gradients(step.skipped or [])
         facts, timing = self.facts, self._clock.take()
         script = {"degrees": facts.degrees, "peers": sorted(facts.peers), **self.models.json(), **self._noise.json()}
+        if self.run.replay is not None:
+            script["replay"] = self.run.replay.close_step(step.index, step.passes)
         keys = device_keys(facts.device) | {"timing": timing if facts.device.type == "cpu" else None}
         self.run.close(keys | step.manifest(self.models.paths, script))
         self._open(step.index + 1, called)
@@ -82,7 +101,9 @@ class Recorder:
                 return
             self.finished = True
             self.run.finish(called=self.step is not None)
+            self._by_hand.rest()
             ending = {"steps": self.step.index if self.step else 0, "called": self.step is not None}
+            ending["masks"] = self.run.replay is not None and self.run.replay.draws.masks
             self._on_end(ending | self.facts.json() | {"skipped": self.run.skips.count})
 
     def _step_for(self, called: nn.Module | None, training: bool) -> Step | None:
@@ -111,29 +132,40 @@ class Recorder:
             if call.operation in ("all_reduce", "reduce_scatter") and call.precision in ("bf16", "fp16"):
                 self.facts.precisions.add(call.precision)
 
-    def begin_pass(self, called: nn.Module | None, arguments: Any) -> Pass | None:
-        training = torch.is_grad_enabled()
+    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any, may_feed: bool = True) -> Pass | None:
+        """It may change `options` itself."""
+        training, replay = torch.is_grad_enabled(), self.run.replay
+        self._by_hand.rest()
         with self.own_work():
             step = None if self.finished else self._step_for(called, training)
             self._noise.switch_off(self.models.paths)
             if step is None:
                 return None
             self.facts.note_settings()
-            step.passes.append(Pass(self.run.kept_samples))
-            step.passes[-1].take_inputs(arguments, "args")
-            self._noise.watch_generators(self.facts.device)
-            return step.passes[-1]
-
-    def end_pass(self, current: Pass, options: Any, result: Any) -> None:
-        with self.own_work():
+            step.passes.append(current := Pass(self.run.sample_factors))
+            if replay is not None:
+                fed = replay.feed((arguments, options) if may_feed else ())
+                arguments = fed[0] if may_feed else arguments
+            current.arguments = arguments
+            current.take_inputs(arguments, "args")
             current.take_inputs(options, "kwargs")
+            if replay is not None:
+                replay.begin_pass(current, (arguments, options))
+            self._noise.watch_generators(self.facts.device)
+            return current
+
+    def end_pass(self, current: Pass, result: Any) -> None:
+        with self.own_work():
+            current.arguments = ()
+            if self.run.replay is not None:
+                self.run.replay.end_pass()
             current.follow(result)
             if self.step is not None:
                 current.derived |= self.step.samples_declared
                 self.step.random |= self._noise.has_drawn()
 
     def declare_samples(self, tensors: Iterable[Tensor]) -> None:
-        current = self.begin_pass(None, [tensor.detach() for tensor in tensors])
+        current = self.begin_pass(None, [tensor.detach() for tensor in tensors], {}, may_feed=False)
         if current is not None and self.step is not None:
             current.used = self.step.samples_declared = self.step.training = True
 
@@ -146,15 +178,32 @@ class Recorder:
         with self.own_work():
             step.random |= self._noise.has_drawn()
             self._noise.watch_generators(None)
+            self._by_hand.rest()
+            self._note_rescaling(step)
             if not step.stepped:
                 step.training = True
                 step.backward_calls += 1
                 self.facts.note_settings()
 
+    def _note_rescaling(self, step: Step) -> None:
+        """Gradients that are stored for accumulation should stay as they are."""
+        if step.stored is not None and not step.stepped and (gradient := step.stored[0].grad) is not None:
+            norm = (sums_of(local(gradient)) or (0, 0))[1] ** 0.5
+            if 0 < norm < step.stored[1] / 1.5:
+                step.notes["faded"] = step.stored[1] / norm
+
     @not_compiled
     def after_backward(self) -> None:
-        if self.run.looks_for_rescaling and self.step is not None and not self.finished:
-            self.step.norm_after_backward = self._gradient_norm()
+        if (step := self.step) is None or self.finished:
+            return
+        if self.run.looks_for_rescaling:
+            step.norm_after_backward = self._gradient_norm()
+        with self.own_work():
+            dense = (p for p in self.models.parameters() if p.grad is not None and not p.grad.is_sparse)
+            if (smallest := min(dense, key=Tensor.numel, default=None)) is not None and smallest.grad is not None:
+                step.stored = smallest, (sums_of(local(smallest.grad)) or (0, 0))[1] ** 0.5
+        self._by_hand.factor = None
+        self._by_hand.watch(self.models.parameters)
 
     def _gradient_norm(self) -> float:
         with self.own_work():
@@ -169,12 +218,19 @@ class Recorder:
         if step is not None and step.norm_after_backward:
             step.norm_after_backward *= self._gradient_norm() / max(before, 1e-300)
 
+    def require_unscaled(self, tensors: list[Tensor], scale: float) -> None:
+        """Their gradients still carry this loss scale. A limit that was multiplied by it is no mistake."""
+        limits = self.step.limits if self.step is not None else {}
+        if self.step is not None and any(limits.get(id(tensor), math.inf) < scale / 100 for tensor in tensors):
+            self.step.notes["clipped_at_scale"] = scale
+
     def skipped(self, tensors: list[Tensor]) -> None:
         """A loss scaler has skipped the step of these tensors. Another optimizer may still take its own."""
         if (step := self.step) is not None:
             step.skipped = (step.skipped or []) + self.models.holders_of(tensors)
             step.clipping = [None] * len(step.clipping)
             step.norm_after_backward = None
+            step.limits = {}
             self.run.flight.progress()
 
     @not_compiled
@@ -193,9 +249,11 @@ class Recorder:
         self.run.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
         step.recorded.update(holders)
 
-    def before_clipping(self, tensors: list[Tensor] | None) -> None:
+    def before_clipping(self, tensors: list[Tensor] | None, limit: float = math.inf) -> None:
+        self._by_hand.rest()
         if self.step is None or self.finished:
             return
+        self.step.limits |= dict.fromkeys(map(id, tensors or ()), limit)
         self.step.clips = True
         if self.run.sees_clipping:
             with self.own_work():
@@ -209,18 +267,39 @@ class Recorder:
                 self.step.clipping[-1] = float(whole(norm))
 
     def before_step(self, groups: list[Json], states: Any) -> None:
+        self._by_hand.rest()
         if (step := self.step) is None or self.finished:
             return
         with self.own_work():
             step.training = True
+            step.notes.setdefault("factor_by_hand", self._by_hand.factor)
+            step.notes["unused_by_model"] = step.notes.get("unused_by_model") or self.models.unused(parameters_of(groups))
             holders = self.models.holders_of(parameters_of(groups))
             self._record_gradients(step, holders, last=not step.clipping)
             if step.clipping:
                 self.run.gradients("applied", holders, last=True)
             for group in groups:
-                step.note_settings(group, self.models.holders_of(group["params"]), states)
+                own = self.models.holders_of(group["params"])
+                step.note_settings(group, own, states)
+                if replaced := self.run.follow_settings(group, own, step.notes):
+                    self._after_update.append(partial(group.update, replaced))
+        if self.run.watches_updates:
+            self._watch_update(step, [name for holder in holders if holder.width > 2 for name in holder.names])
+
+    def _watch_update(self, step: Step, names: list[str]) -> None:
+        watch = RoundingWatch()
+
+        def note() -> None:
+            watch.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            if watch.precision is not None:
+                step.notes.setdefault("coarse_updates", {}).update(dict.fromkeys(names, watch.precision))
+
+        watch.__enter__()  # type: ignore[no-untyped-call]
+        self._after_update.append(note)
 
     def after_step(self) -> None:
+        while self._after_update:
+            self._after_update.pop()()
         self.optimizer_steps += 1
         if self.step is not None and not self.finished:
             self.step.stepped = True

@@ -40,6 +40,9 @@ class Step:
     random: bool = False
     rescaled: bool = False
     clips: bool = False
+    limits: dict[int, float] = field(default_factory=dict)  # By which each tensor, by id, has been clipped.
+    stored: tuple[Tensor, float] | None = None  # A gradient, and its norm after the latest backward pass.
+    notes: Json = field(default_factory=dict)  # Further keys of the manifest.
 
     def note_settings(self, group: Json, holders: list[Holder], states: Any) -> None:
         settings = {key: _setting(value) for key, value in group.items() if key not in KERNEL_SETTINGS}
@@ -64,5 +67,5 @@ class Step:
             "tokens": sum(max(1, len(found.samples)) for found in used) or self.backward_calls,
             "clipping": None if norm is None else {"norm": norm},
             "traffic": self.traffic.json(),
-            "script": {"settings": self.settings, "backward_calls": self.backward_calls, **seen, **flags, **script},
+            "script": {"settings": self.settings, "backward_calls": self.backward_calls, **seen, **flags, **self.notes, **script},
         }

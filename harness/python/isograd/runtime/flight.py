@@ -21,6 +21,11 @@ _UNEVEN = ("all_to_all", "gather", "scatter", "barrier")
 _LIBRARIES = ("<", str(Path(threading.__file__).parent), str(Path(__file__).parents[2]))
 
 
+def is_users(file: str) -> bool:
+    """Whether this is a file of the user's own code."""
+    return "-packages/" not in file and not file.startswith(_LIBRARIES)
+
+
 class Activity(enum.IntEnum):
     STARTING, COMPUTING, CONNECTING, WAITING, AT_BARRIER, WAITING_FOR_JUDGE = range(6)
 
@@ -131,7 +136,7 @@ class FlightRecord:
         if (innermost := sys._current_frames().get(threading.main_thread().ident or 0)) is None:
             return
         files = ((frame, frame.f_code.co_filename) for frame, _ in traceback.walk_stack(innermost))
-        users = (frame for frame, file in files if "-packages/" not in file and not file.startswith(_LIBRARIES))
+        users = (frame for frame, file in files if is_users(file))
         frames = dict.fromkeys((next(users, innermost), innermost))
         places = [f"{Path(f.f_code.co_filename).name}:{f.f_lineno} in {f.f_code.co_name}" for f in frames]
         self._record.place = ("at " + ", then ".join(places)).encode(errors="replace")[:200]

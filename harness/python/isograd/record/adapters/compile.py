@@ -43,9 +43,9 @@ class Compile(Adapter):
         is_model = given and torch.is_grad_enabled() and (module is not None or not given[0].requires_grad)
         if self._hooks.depth > 0 or not is_model:
             return compiled(*arguments, **options)
-        self._hooks.before_forward(module, arguments)
+        arguments = self._hooks.before_forward(module, arguments, options)
         result = None
         try:
             return (result := compiled(*arguments, **options))
         finally:
-            self._hooks.after_forward(module, options, result)
+            self._hooks.after_forward(module, result)

@@ -41,6 +41,9 @@ class GradScaler(Adapter):
         """Of a subclass's method and those that it calls in turn, only the outermost counts."""
         if not scaler.is_enabled() or name in self._inside or self._recorder.finished:
             return real(scaler, *given, **options)
+        optimizer = given[0] if given else options["optimizer"]
+        if not self._inside and self._numbers.get(optimizer) not in self._unscaled:
+            self._recorder.require_unscaled(parameters_of(optimizer.param_groups), scaler.get_scale())
         self._inside.add(name)
         try:
             return method(partial(real, scaler), *given, **options)

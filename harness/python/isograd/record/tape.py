@@ -1,0 +1,95 @@
+"""The replay record: what each rank of the parallel run was given, for the one-process runs to take over.
+
+It holds a user's training data, so nothing of it enters a manifest.
+"""
+
+import io
+import pickle
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isograd.runtime.flight import is_users
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A sample is often a view, which would take its whole data set along.
+        if type(value) is Tensor and value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def pack(value: Any) -> bytes | None:
+    """None for what cannot be pickled, which is then not replayed."""
+    data = io.BytesIO()
+    try:
+        _Pickler(data).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return None
+    return data.getvalue()
+
+
+def call_site() -> str:
+    """The lines of the user's own code that lead here, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users(frame.f_code.co_filename))
+    return ", ".join(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" for frame in frames)
+
+
+class TapeWriter:
+    def __init__(self, trace: Path, rank: int) -> None:
+        (trace / "replay").mkdir(exist_ok=True)
+        self._path = trace / "replay" / f"rank-{rank}.pickle"
+
+    def add(self, key: Hashable, value: Any) -> None:
+        with self._path.open("ab") as file:
+            file.write(pickle.dumps((key, pack(value))))
+
+
+class Tape:
+    """Each key has a list of values on each rank. They stay on disk until they are asked for."""
+
+    def __init__(self, trace: Path, ranks: int) -> None:
+        self._paths = [trace / "replay" / f"rank-{rank}.pickle" for rank in range(ranks)]
+        self._places: dict[Hashable, dict[int, list[int]]] = defaultdict(dict)
+        for rank, path in enumerate(self._paths):
+            if path.exists():
+                self._index(rank, path)
+
+    def _index(self, rank: int, path: Path) -> None:
+        with path.open("rb") as file:
+            while True:
+                place = file.tell()
+                try:
+                    key = pickle.load(file)[0]
+                except (EOFError, pickle.UnpicklingError):
+                    return  # The rank was stopped, perhaps in the middle of a value that no judged step needs.
+                self._places[key].setdefault(rank, []).append(place)
+
+    def ranks(self, key: Hashable) -> list[int]:
+        return list(self._places.get(key, ()))
+
+    def count(self, key: Hashable, rank: int) -> int:
+        return len(self._places.get(key, {}).get(rank, ()))
+
+    def get(self, key: Hashable, rank: int, index: int = 0) -> Any:
+        """None if there is no such value."""
+        if index >= self.count(key, rank):
+            return None
+        with self._paths[rank].open("rb") as file:
+            file.seek(self._places[key][rank][index])
+            data = pickle.load(file)[1]
+        return None if data is None else pickle.loads(data)
+
+
+def share_of(number: int, ranks: list[int], in_turns: bool) -> list[tuple[int, int]]:
+    """Which ranks' values, and which of each, make up one process's value with this number."""
+    if in_turns and ranks:
+        return [(ranks[number % len(ranks)], number // len(ranks))]
+    return [(rank, number) for rank in ranks]
