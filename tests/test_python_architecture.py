@@ -25,7 +25,7 @@ ALLOWED = {
     "isograd.engines": set(),
     "isograd.engines.pytorch": {"torch", "isograd.trace", "isograd.runtime", "isograd.pytorch"},
     "isograd.record": {"torch", "isograd", "isograd.trace", "isograd.runtime", "isograd.pytorch", ADAPTERS},
-    ADAPTERS: {"torch", "isograd.trace", "isograd.pytorch", "isograd.record"},
+    ADAPTERS: {"torch", "isograd.trace", "isograd.runtime", "isograd.pytorch", "isograd.record"},
 }
 FRAMEWORKS = re.compile(
     r"deepspeed|fairscale|fsdp|ddp|DataParallel|ZeroRedundancy|pipelining|checkpoint|GradScaler|\bamp\b|\bcompile\b"

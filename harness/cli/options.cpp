@@ -98,9 +98,12 @@ void add_selftest_options(CLI::App& command, SelftestArguments& selftest) {
 }
 
 void add_verify_options(CLI::App& command, Script& verify, Request& request) {
-  option(command, "-n,--nproc-per-node", "N", verify.world_size, "The number of processes", CLI::Range(2, 4096))
+  option(command, "-n,--nproc-per-node", "N", verify.world_size, "The number of processes, for a script",
+         CLI::Range(2, 4096));
+  command
+      .add_option("script", verify.command,
+                  "After --, the command that starts your job; or with -n, a script and its arguments")
       ->required();
-  command.add_option("script", verify.command, "The script, and then its own arguments")->required();
   command.add_flag("-m,--module", verify.is_module, "The script is a module's name, as in python -m");
   option(command, "--baseline-args", "ARGS", verify.one_process_args,
          "Options that the one-process run gets in place of the script's own, such as the global batch size");
@@ -114,7 +117,8 @@ void add_verify_options(CLI::App& command, Script& verify, Request& request) {
       ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}));
   command.add_option("--accept", verify.accept, "A finding that is no mistake here; may be repeated")
       ->check(CLI::IsMember({FindingCode(Code::BatchNorm).text(), FindingCode(Code::ExcessTraffic).text(),
-                             FindingCode(Code::RepeatedSamples).text(), FindingCode(Code::LossWeighting).text(), FindingCode(Code::LrScaled).text(), FindingCode(Code::SharedNoise).text()}))
+                             FindingCode(Code::RepeatedSamples).text(), FindingCode(Code::LossWeighting).text(),
+                             FindingCode(Code::LrScaled).text(), FindingCode(Code::SharedNoise).text()}))
       ->allow_extra_args(false);
   command.add_flag("--share-devices", request.devices.share_devices, "Allow several ranks on a GPU");
   command.add_flag("--keep-traces", request.keep_traces, "Keep the trace after a pass too");

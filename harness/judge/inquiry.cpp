@@ -31,7 +31,8 @@ void Inquiry::take(Verdict verdict) {
   has_verdict_ = true;
   if (stage_ != Stage::First) return;
 
-  const bool is_open = has_no_cause || verdict_.is_caused_by(Code::NotComparable) || verdict_.is_caused_by(Code::IllConditioned);
+  const bool is_open =
+      has_no_cause || verdict_.is_caused_by(Code::NotComparable) || verdict_.is_caused_by(Code::IllConditioned);
   const bool is_meant = verdict_.is_caused_by(Code::BatchNorm) || verdict_.is_caused_by(Code::LossWeighting);
   if (is_open && std::exchange(has_masks_, false)) {
     // The masks may not have been replayed rightly, so this is no verdict yet.
@@ -64,14 +65,16 @@ Verdict Inquiry::verdict() const {
   Verdict verdict = verdict_;
   // A difference that no cause fits, or none to be judged by, may only mean that the imitation fell short.
   const bool is_open = verdict.status != Status::Pass &&
-                       (verdict.status != Status::Fail || verdict.is_caused_by(Code::GradientMismatch) || verdict.is_caused_by(Code::ForwardMismatch));
+                       (verdict.status != Status::Fail || verdict.is_caused_by(Code::GradientMismatch) ||
+                        verdict.is_caused_by(Code::ForwardMismatch));
   for (const Verdict& first : meant_) {
     Finding finding = *first.cause();
     if (verdict_.is_caused_by(Code::BatchNorm) || verdict_.is_caused_by(Code::LossWeighting)) {
       if (verdict_.cause()->code == finding.code) continue;
     }
     if (first.metrics.gradient_error)
-      finding.message += fmt::format(" It moves a gradient by up to {} of its norm.", significant(*first.metrics.gradient_error, 2));
+      finding.message +=
+          fmt::format(" It moves a gradient by up to {} of its norm.", significant(*first.metrics.gradient_error, 2));
     if (verdict_.status == Status::Pass) finding.message += " All else is right.";
     finding.warning = contains(accepted_, finding.code.text());
     if (finding.warning || (verdict.status == Status::Fail && !is_open)) {

@@ -16,8 +16,8 @@ struct Reruns {
   Strings names;
   std::string nudge_as;           ///< The precision that sets the size of the nudges.
   std::optional<int> steps = {};  ///< If fewer than all will do.
-  Strings as_split = {};  ///< Differences of the parallel run's that they imitate, by their findings.
-  bool without_dropout = false;  ///< The parallel run is made again first.
+  Strings as_split = {};          ///< Differences of the parallel run's that they imitate, by their findings.
+  bool without_dropout = false;   ///< The parallel run is made again first.
 };
 
 /// Asks for a script's reruns, and for more as long as they can improve the verdict.

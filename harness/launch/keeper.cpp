@@ -133,6 +133,7 @@ class Keeper {
         launched_(identify(setup_.world_size)) {
     local_rank_ = turn_ = launched_.local_rank.value_or(launched_.rank);
     if (setup_.remote) join_remote_launch();
+    for (const auto& [name, value] : setup_.variables) setenv(name.c_str(), value.c_str(), 1);
     if (setup_.pinned) pin(turn_, threads_of_a_rank());
   }
 
@@ -192,7 +193,6 @@ class Keeper {
     turn_ = std::ranges::count(earlier, own.cores, &RankLocation::cores);
     if (std::ranges::count(locations, own.host, &RankLocation::host) == std::ssize(locations))
       setup_.defaults.merge(setup_.for_one_host);
-    for (const auto& [name, value] : setup_.variables) setenv(name.c_str(), value.c_str(), 1);
     for (const auto& [name, value] : setup_.defaults) setenv(name.c_str(), value.c_str(), 0);
     // isograd's own paths are absolute, and a script that needs this folder will say that it misses it.
     std::error_code ignored;

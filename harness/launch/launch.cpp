@@ -27,8 +27,22 @@ Variables unless_set(Variables defaults) {
   return defaults;
 }
 
+Command attaching_command(const Machine& machine, const RankProgram& program, const LaunchFolder& folder, int log) {
+  const std::string others = environment_variable("PYTHONPATH").value_or("");
+  const std::string path =
+      (machine.programs.python.packages / "attach").string() + (others.empty() ? "" : ":" + others);
+  adopt_orphans();
+  write_json(folder.job(), program.job);
+  return {.arguments = program.command,
+          .environment = {{"PYTHONPATH", path}, {"ISOGRAD_ATTACH", folder.path}},
+          .output = log,
+          .errors = log,
+          .signal_if_orphaned = SIGTERM};
+}
+
 Command launch_command(const Machine& machine, const RankProgram& program, const LaunchFolder& folder,
                        const fs::path& shared_memory, int log) {
+  if (program.attaches) return attaching_command(machine, program, folder, log);
   const Variables anywhere = unless_set({{"OMP_NUM_THREADS", "1"},
                                          {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                                          {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
@@ -62,6 +76,7 @@ Command launch_command(const Machine& machine, const RankProgram& program, const
     // Python ranks go back to this one, since they keep a compiler's cache there.
     command.environment["ISOGRAD_TMPDIR"] = environment_variable("TMPDIR").value_or("");
   }
+  for (const auto& [name, value] : program.variables) setup.variables[name] = value;
   adopt_orphans();
   write_json(folder.job(), program.job);
   write_json(folder.setup(), encode(setup));
@@ -90,14 +105,15 @@ Launch::Launch(const Machine& machine, const RankProgram& program, const fs::pat
       folder_{scratch_.path()},
       world_size_(program.world_size),
       is_script_(program.is_script),
-      remote_(!machine.launcher.is_local()),
+      attaches_(program.attaches),
+      remote_(!attaches_ && !machine.launcher.is_local()),
       log_(folder_.launcher_log(), O_WRONLY | O_CREAT | O_APPEND),
       launcher_(launch_command(machine, program, folder_, shared_memory_.path(), log_.descriptor())),
       progressed_at_(seconds_now()),
       looked_at_(progressed_at_) {}
 
 Launch::~Launch() {
-  launcher_.stop(remote_ ? 5 : 0);
+  launcher_.stop(remote_ || attaches_ ? 5 : 0);
   // The keepers, the ranks and their children fall to this process. Waiting for them frees their GPUs. What a remote
   // launcher itself leaves may be meant to stay, as a shared ssh connection is.
   end_orphans(/*only_of_ranks=*/remote_);
@@ -135,10 +151,10 @@ RankStates Launch::look(bool closely) const {
   return ranks;
 }
 
-std::optional<Json> Launch::done(size_t index) const {
-  if (remote_) refresh_folder(folder_.path);
-  if (!fs::exists(folder_.done(index))) return std::nullopt;
-  return std::make_optional(read_json(folder_.done(index)));
+std::optional<Json> Launch::done(const std::string& part) const {
+  if (remote_ || attaches_) refresh_folder(folder_.path);
+  if (!fs::exists(folder_.done(part))) return std::nullopt;
+  return std::make_optional(read_json(folder_.done(part)));
 }
 
 Telemetry Launch::telemetry(double until) {
@@ -208,6 +224,7 @@ std::optional<Finding> Launch::check(double timeout) {
   // A look at remote ranks is a request to a file server for each.
   if (remote_ && !launcher_status && now - looked_at_ < std::min(0.05 + 1e-3 * world_size_, 2.0)) return std::nullopt;
   gather_locations();
+  if (world_size_ == 0 && fs::exists(folder_.world())) world_size_ = read_json(folder_.world()).at("world_size");
   const RankStates glance = look(false);
   // A long gap between looks means that the whole job was suspended, which is no hang.
   const bool was_suspended = now - std::exchange(looked_at_, now) > (remote_ ? 30 : 5);
@@ -231,6 +248,15 @@ Finding Launch::explain(const std::optional<int>& launcher_status, double patien
   if (std::optional<Finding> mismatch = find_mismatch(ranks)) return *mismatch;
   if (std::optional<Finding> crash = find_crash(ranks)) return *crash;
   const std::string output = last_output(folder_.launcher_log());
+  if (world_size_ == 0) {
+    return {.code = Code::LaunchFailed,
+            .message = fmt::format(
+                "the command {}, and none of its Python processes has started a process group. They must "
+                "keep PYTHONPATH and ISOGRAD_ATTACH, and see the output folder. {}",
+                launcher_status ? describe_ending(*launcher_status) : "has run for " + format_seconds(patience),
+                output.empty() ? "It printed nothing." : "Its output ends:"),
+            .details = output};
+  }
   if (launcher_status) {
     return {.code = started_ ? Code::Crash : Code::LaunchFailed,
             .message = fmt::format("the launcher {} before the ranks were done. {}", describe_ending(*launcher_status),

@@ -17,6 +17,9 @@ struct RankProgram {
   bool shares_cores;
   bool pinned = false;
   bool is_script = false;  ///< A user's. It has no timed pass, and only an optimizer step shows its progress.
+  /// The command is the user's own, and starts ranks with no keepers. They say themselves how many they are.
+  bool attaches = false;
+  std::map<std::string, std::string> variables = {};  ///< For the ranks, in place of this process's.
 };
 
 /// What the caller does while ranks run.
@@ -38,7 +41,12 @@ class Launch {
   ~Launch();
 
   /// What the ranks say of a part of the job, once it is done.
-  std::optional<Json> done(size_t index) const;
+  std::optional<Json> done(const std::string& part) const;
+  std::optional<Json> done(size_t index) const { return done(std::to_string(index)); }
+  /// 0 while it is not known.
+  int world_size() const { return world_size_; }
+  /// The launcher's wait status, once it has ended.
+  std::optional<int> ending() { return launcher_.poll(); }
   /// The devices' samples that this has not yet given, up to a moment on rank 0's monotonic clock.
   Telemetry telemetry(double until);
   /// Those that NCCL has used so far.
@@ -82,6 +90,7 @@ class Launch {
   LaunchFolder folder_;
   int world_size_;
   bool is_script_;
+  bool attaches_;
   bool remote_;
   File log_;
   Process launcher_;

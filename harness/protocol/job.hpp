@@ -103,7 +103,10 @@ struct LaunchFolder {
   fs::path log(int rank) const { return path / fmt::format("rank-{}.log", rank); }
   fs::path record(int rank) const { return path / fmt::format("rank-{}.record", rank); }
   /// Appears once all ranks have finished that case, or that rank has finished a script.
-  fs::path done(size_t index) const { return path / fmt::format("done-{}", index); }
+  fs::path done(const std::string& part) const { return path / fmt::format("done-{}", part); }
+  fs::path done(size_t index) const { return done(std::to_string(index)); }
+  /// Appears once a rank of the user's own launcher knows how many there are.
+  fs::path world() const { return path / "world.json"; }
 };
 
 /// Tells the worker which rank the launcher meant it to be.

@@ -1,5 +1,7 @@
 #include "harness/workflow/script.hpp"
 
+#include <unistd.h>
+
 #include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
 
@@ -37,30 +39,46 @@ ScriptCommand checked(ScriptCommand command) {
   return command;
 }
 
+/// The first word that is a script's name, or else the program.
+ScriptCommand main_script(const Strings& words) {
+  if (words.front().ends_with(".py") && access(words.front().c_str(), X_OK) != 0)
+    refuse("{} is a script, so -n must give the number of processes; or give its whole command after --",
+           quote(words.front()));
+  const auto named = std::ranges::find_if(
+      words, [](const std::string& word) { return word.ends_with(".py") || word.ends_with(".sh"); });
+  return {named == words.end() ? words.front() : *named, false, words};
+}
+
 }  // namespace
 
 ScriptCommand Script::parallel() const {
   return checked({command.front(), is_module, {command.begin() + 1, command.end()}});
 }
 
-ScriptCommand Script::one_process() const {
+ScriptCommand Script::one_process(ScriptCommand own) const {
   const std::optional<Strings> replacements = split_words(one_process_args);
   if (!replacements) refuse("--baseline-args is {}, which opens a quote and never closes it", quote(one_process_args));
-  ScriptCommand own = parallel();
   own.arguments = replace_arguments(own.arguments, *replacements);
-  return one_process_script.empty() ? own : checked({one_process_script, false, own.arguments});
+  if (one_process_script.empty()) return own;
+  checked({one_process_script});
+  own.script = own.folder == "." ? one_process_script : fs::absolute(one_process_script).string();
+  own.is_module = false;
+  return own;
 }
 
 CaseResult Script::describe(const Request& request) const {
-  const ScriptCommand alone = one_process();
-  const ScriptCommand own = parallel();
+  if (is_launch() && (is_module || !request.python.empty() || !request.devices.launch.hosts.empty() ||
+                      !request.devices.launch.launcher.empty()))
+    refuse("-m, --python, --hosts and --launcher are for -n N SCRIPT; a command chooses those itself");
+  const ScriptCommand own = is_launch() ? main_script(command) : parallel();
+  const ScriptCommand alone = one_process(own);
   CaseResult result;
   result.engine = script_engine;
   result.model = is_module ? own.script : fs::path(own.script).filename().string();
-  result.id = fmt::format("{}.{}.n{}", script_engine, is_module ? own.script : fs::path(own.script).stem().string(),
-                          world_size);
+  result.id = fmt::format("{}.{}.{}", script_engine, is_module ? own.script : fs::path(own.script).stem().string(),
+                          is_launch() ? "command" : fmt::format("n{}", world_size));
   result.layout = result.precision = result.device = result.backend = "unknown";
-  result.world_size = world_size;
+  result.world_size = std::max(world_size, 1);
   result.config = {{"script", own.script},
                    {"arguments", own.arguments},
                    {"baseline_script", alone.script},
@@ -68,9 +86,11 @@ CaseResult Script::describe(const Request& request) const {
                    {"steps", steps},
                    {"accept", accept},
                    {"timeout", timeout}};
-  result.workload = hash_name(hash_text(dump(own.arguments) + (is_module ? own.script : read_file(own.script))));
+  result.workload = hash_name(hash_text(
+      dump(own.arguments) + (is_module || !fs::is_regular_file(own.script) ? own.script : read_file(own.script))));
 
-  Strings words = {"verify", "-n", std::to_string(world_size)};
+  Strings words = {"verify"};
+  if (!is_launch()) append(words, {"-n", std::to_string(world_size)});
   const auto add = [&](const std::string& flag, const std::string& value, const std::string& usual = "") {
     if (value != usual) words.push_back(flag + '=' + value);
   };
@@ -84,6 +104,7 @@ CaseResult Script::describe(const Request& request) const {
   for (const std::string& code : accept) add("--accept", code);
   if (request.devices.share_devices) words.emplace_back("--share-devices");
   if (is_module) words.emplace_back("-m");
+  if (is_launch()) words.emplace_back("--");
   append(words, command);
   result.reproduce = command_line(request.output, words);
   return result;

@@ -80,32 +80,85 @@ int common_steps(const std::vector<Json>& endings, const std::string& who) {
 ScriptJob::ScriptJob(Driver& driver, const Script& script, CaseResult& result)
     : driver_(driver), script_(script), result_(result), trace_(driver.folder_for(result.id)), steps_(script.steps) {
   fs::create_directories(trace_);
+  if (!script.is_launch()) first_rank_ = script.parallel();
+}
+
+ScriptJob::~ScriptJob() {
+  try {
+    restore_files("last");
+  } catch (const std::runtime_error& error) {
+    std::cerr << "isograd: " << error.what() << '\n';
+  }
+}
+
+void ScriptJob::restore_files(const char* when) const {
+  if (!fs::exists(journal()) || fs::is_empty(journal())) return;
+  Python python = driver_.machine.programs.python;
+  if (first_rank_)
+    python.interpreter = first_rank_->interpreter.empty() ? python.interpreter : first_rank_->interpreter;
+  Strings command = python.command("isograd.runtime.journal");
+  append(command, {journal(), when});
+  const Output answer = run_briefly(command);
+  if (answer.status == 0) return;
+  // The copies must outlive the scratch folder.
+  const fs::path kept = driver_.out() / "saved-files";
+  fs::rename(journal(), kept);
+  fail("the files that the script changed could not all be put back ({}); their copies are in {}",
+       printable(split(trim(answer.errors), '\n').back()), quote(kept.string()));
+}
+
+RankProgram ScriptJob::program(const Strings& reruns, int steps) const {
+  const bool alone = !reruns.empty();
+  const bool attaches = script_.is_launch() && !alone;
+  const ScriptCommand command =
+      attaches ? ScriptCommand{}
+               : (alone ? script_.one_process(first_rank_.value_or(ScriptCommand{})) : script_.parallel());
+  const int world_size = alone ? 1 : script_.world_size;
+  const Json job = {{"world_size", world_size},       {"script", command.script},
+                    {"is_module", command.is_module}, {"arguments", command.arguments},
+                    {"folder", command.folder},       {"trace", trace_.string()},
+                    {"journal", journal().string()},  {"steps", steps},
+                    {"accept", script_.accept},       {"reruns", reruns},
+                    {"keeps_dropout", keeps_dropout_}};
+  Python python = driver_.machine.programs.python;
+  if (!command.interpreter.empty()) python.interpreter = command.interpreter;
+  return {attaches ? script_.command : python.command("isograd.record"),
+          job,
+          world_size,
+          driver_.machine.shares_cores(world_size),
+          /*pinned=*/false,
+          /*is_script=*/true,
+          attaches,
+          command.variables};
 }
 
 std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
   const bool alone = !reruns.empty();
-  const ScriptCommand command = alone ? script_.one_process() : script_.parallel();
-  const int world_size = alone ? 1 : script_.world_size;
-  const Json job = {{"world_size", world_size},       {"script", command.script}, {"is_module", command.is_module},
-                    {"arguments", command.arguments}, {"trace", trace_.string()}, {"steps", steps},
-                    {"accept", script_.accept},       {"reruns", reruns}, {"keeps_dropout", keeps_dropout_}};
-  const Machine& machine = driver_.machine;
-  Launch ranks = driver_.launch({machine.programs.python.command("isograd.record"), job, world_size,
-                                 machine.shares_cores(world_size), /*pinned=*/false, /*is_script=*/true});
+  Launch ranks = driver_.launch(program(reruns, steps));
   std::vector<Json> endings;
   std::optional<Json> stop;
   const auto is_done = [&] {
-    for (std::optional<Json> ending; std::ssize(endings) < world_size && (ending = ranks.done(endings.size()));)
+    for (std::optional<Json> ending; std::ssize(endings) < ranks.world_size() && (ending = ranks.done(endings.size()));)
       endings.push_back(*ending);
-    // Any rank may stop the job, under the number after the last rank's.
-    stop = ranks.done(world_size);
-    return std::ssize(endings) == world_size || stop.has_value();
+    stop = ranks.done("stop");
+    const bool all_exit = std::ranges::all_of(endings, [](const Json& ending) { return ending.contains("exits"); });
+    return stop ||
+           (std::ssize(endings) == ranks.world_size() && !endings.empty() && (!all_exit || ranks.ending() == 0));
   };
   const std::optional<Finding> trouble = driver_.supervise(ranks, {is_done, [&] { return script_.timeout; }, 0.02});
-  if (!alone) result_.transports = ranks.transports();
+  if (!alone) {
+    result_.transports = ranks.transports();
+    result_.world_size = std::max(ranks.world_size(), 1);
+    const std::optional<Json> start = ranks.done("start");
+    if (start && start->at("script") == "" && script_.one_process_script.empty())
+      throw NoVerdict({Code::NotComparable,
+                       "rank 0's Python was given no script or module, so none can be run on one process. Give one "
+                       "with --baseline-script."});
+    if (start) first_rank_ = decode<ScriptCommand>(*start);
+  }
   ranks.keep_logs(trace_ / (alone ? "one-process" : "."));
   if (stop) stop_for(*stop);
-  if (trouble) throw FindingError(explain(*trouble, ranks, world_size, alone));
+  if (trouble) throw FindingError(explain(*trouble, ranks, ranks.world_size(), alone));
   if (!alone) {
     fs::create_directories(telemetry_path(trace_).parent_path());
     write_json(telemetry_path(trace_), encode(ranks.telemetry(INFINITY)));
@@ -114,12 +167,9 @@ std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
 }
 
 void ScriptJob::write_header(const judge::Reruns& reruns) const {
-  const Json script = {{"world_size", script_.world_size},
-                       {"steps", steps_},
-                       {"precision", result_.precision},
-                       {"nudge_as", reruns.nudge_as},
-                       {"as_split", reruns.as_split},
-                       {"accept", script_.accept}};
+  const Json script = {{"world_size", result_.world_size}, {"steps", steps_},
+                       {"precision", result_.precision},   {"nudge_as", reruns.nudge_as},
+                       {"as_split", reruns.as_split},      {"accept", script_.accept}};
   write_json(trace::header_path(trace_), encode(trace::Header{.config = {},
                                                               .script = std::make_optional(script),
                                                               .device = result_.device,
@@ -133,25 +183,28 @@ void ScriptJob::run_parallel() {
   endings.front().at("layout").get_to(result_.layout);
   endings.front().at("device").get_to(result_.device);
   endings.front().at("backend").get_to(result_.backend);
-  result_.oversubscribed = driver_.machine.shares_cores(script_.world_size);
+  result_.oversubscribed = driver_.machine.shares_cores(result_.world_size);
   result_.precision = script_.precision;
   for (const char* coarsest : {"bf16", "fp16", "tf32", "fp32", "fp64"}) {
     const auto uses = [&](const Json& ending) { return ending.at("precision") == coarsest; };
     if (result_.precision.empty() && std::ranges::any_of(endings, uses)) result_.precision = coarsest;
   }
   for (const Json& ending : endings) skipped_ = std::max(skipped_, ending.at("skipped").get<int>());
+  stands_in_ = endings.front().at("stands_in").get<bool>();
   has_masks_ = std::ranges::any_of(endings, [](const Json& ending) { return ending.at("masks").get<bool>(); });
 }
 
 void ScriptJob::rerun(const judge::Reruns& reruns) {
   if (reruns.without_dropout) {
     keeps_dropout_ = has_rerun_ = false;
+    restore_files("between");
     fs::remove_all(trace_);
     fs::create_directories(trace_);
     run_parallel();
   }
   // The ranks' weights are taken against those of the last run that had its own.
-  if (!reruns.as_split.empty() && reruns.as_split.back() == FindingCode(Code::LossWeighting).text() && !fs::exists(trace_ / "one-process/joined") && fs::exists(trace_ / "one-process/plain"))
+  if (!reruns.as_split.empty() && reruns.as_split.back() == FindingCode(Code::LossWeighting).text() &&
+      !fs::exists(trace_ / "one-process/joined") && fs::exists(trace_ / "one-process/plain"))
     fs::rename(trace_ / "one-process/plain", trace_ / "one-process/joined");
   write_header(reruns);
   const std::vector<Json> endings = launch(reruns.names, reruns.steps.value_or(steps_));
@@ -162,6 +215,10 @@ void ScriptJob::rerun(const judge::Reruns& reruns) {
 
 std::vector<Finding> ScriptJob::remarks() const {
   std::vector<Finding> remarks;
+  if (stands_in_)
+    remarks.push_back({Code::RanOnCpu,
+                       "the script names CUDA or NCCL, but there is no GPU, so it ran on CPUs and Gloo. Its arithmetic "
+                       "is judged, and not a GPU's kernels, streams or memory."});
   if (skipped_ > 0) {
     remarks.push_back(finding_of(
         {Code::StepsSkipped}, "GradScaler skipped {}. One process was made to skip the same, and they are not judged.",

@@ -17,6 +17,10 @@ class ScriptJob {
  public:
   /// The parallel run tells `result` what it sees of the script, such as its layout and precision.
   ScriptJob(Driver& driver, const Script& script, CaseResult& result);
+  ScriptJob(const ScriptJob&) = delete;
+  ScriptJob& operator=(const ScriptJob&) = delete;
+  /// Puts back the files that the script has changed.
+  ~ScriptJob();
 
   void run_parallel();
   void rerun(const judge::Reruns& reruns);
@@ -29,7 +33,12 @@ class ScriptJob {
   bool has_masks() const { return has_masks_; }
 
  private:
-  /// With no reruns, the parallel run. Returns what each rank said at its end.
+  fs::path journal() const { return driver_.scratch() / "journal"; }
+  /// "between" runs, or after the "last".
+  void restore_files(const char* when) const;
+  /// With no reruns, the parallel run.
+  RankProgram program(const Strings& reruns, int steps) const;
+  /// Returns what each rank said at its end.
   std::vector<Json> launch(const Strings& reruns, int steps);
   void write_header(const judge::Reruns& reruns) const;
 
@@ -42,6 +51,8 @@ class ScriptJob {
   bool has_rerun_ = false;
   bool keeps_dropout_ = true;
   bool has_masks_ = false;
+  bool stands_in_ = false;
+  std::optional<ScriptCommand> first_rank_;
 };
 
 }  // namespace isograd

@@ -16,7 +16,7 @@ Verdict reach_verdict(Driver& driver, const Script& script, CaseResult& result) 
     std::cerr << printable(script.command.front()) << ": " << stage << '\n';
   };
   ScriptJob job(driver, script, result);
-  say(fmt::format("running it on {} processes", script.world_size));
+  say(script.is_launch() ? "running it" : fmt::format("running it on {} processes", script.world_size));
   job.run_parallel();
 
   judge::Inquiry inquiry(result.precision, job.has_masks(), script.accept);
@@ -40,7 +40,10 @@ Verdict reach_verdict(Driver& driver, const Script& script, CaseResult& result) 
 
 ExitStatus verify_command(const Script& script, const Request& request) {
   CaseResult result = script.describe(request);
-  const Machine machine = find_machine(request, script.world_size, /*needs_python=*/true);
+  // A command finds its own hosts, and its one-process run stays on this one.
+  Request asked = request;
+  if (script.is_launch() && environment_variable("SLURM_JOB_NODELIST")) asked.devices.launch.hosts = "localhost";
+  const Machine machine = find_machine(asked, std::max(script.world_size, 1), /*needs_python=*/!script.is_launch());
   if (const auto problem = machine.python_problem()) fail("verify needs Python with PyTorch, but {}", *problem);
   Driver driver(machine, request, {"verify", {}, {}, {}}, 1, "unknown");
 
@@ -53,7 +56,7 @@ ExitStatus verify_command(const Script& script, const Request& request) {
       if (dynamic_cast<const NoVerdict*>(&error) != nullptr) verdict.status = Status::Error;
       result.conclude(verdict);
     }
-    review_launch(machine, script.world_size, result.transports, result);
+    if (!script.is_launch()) review_launch(machine, script.world_size, result.transports, result);
     result.seconds = seconds_now() - started;
     driver.report().set_backend(result.backend);
     std::cout << '\n' << checks_table(driver.publish(0, result));

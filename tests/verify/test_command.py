@@ -20,7 +20,7 @@ SCRIPT = ROOT / "examples/ddp.py"
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([SCRIPT], "--nproc-per-node is required"),
+        ([SCRIPT], "-n must give the number of processes"),
         (["-n", 1, SCRIPT], "not in range"),
         (["-n", 2, "absent.py"], '"absent.py" is not a file'),
         (["-n", 2, "--baseline-script", "absent.py", SCRIPT], '"absent.py" is not a file'),

@@ -39,7 +39,8 @@ for iteration in range(options.iterations):
     due = taken < 1
     for optimizer, parameters in zip(optimizers, groups if options.two else [model.parameters()], strict=True):
         if not options.unclipped:
-            scaler.unscale_(optimizer)
+            if mistake != "clips-scaled":
+                scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, 0.1)
         scaler.step(optimizer)
     scale = scaler.get_scale()

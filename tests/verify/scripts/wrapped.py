@@ -37,6 +37,12 @@ if options.frozen:
 blocks = list(model[:2]) if images else list(model.blocks.values())
 mesh = init_device_mesh("cpu", (dp, tp), mesh_dim_names=("dp", "tp"))
 
+
+def compressed(_, bucket):
+    pending = dist.all_reduce((bucket.buffer() / world).bfloat16(), async_op=True).get_future()
+    return pending.then(lambda done: done.value()[0].float())
+
+
 if tp > 1:
     stream = Shard(1) if options.sp else Replicate()
     plan = {"embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=stream)}
@@ -67,6 +73,8 @@ elif options.wrap in ("ddp", "zero"):
                 dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
             ),
         )
+    if mistake == "compresses" and world > 1:
+        model.register_comm_hook(None, compressed)
 wrapper = model
 if options.compile == "module":
     model = torch.compile(model, backend="aot_eager")
@@ -79,6 +87,8 @@ groups = [
     {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
 ]
 kind, settings = (torch.optim.SGD, {"momentum": 0.9}) if options.optimizer == "sgd" else (torch.optim.AdamW, {})
+if options.optimizer == "muon":
+    kind, groups = torch.optim.Muon, groups[:1]
 settings |= {"lr": 3e-3 * (world if mistake == "lr-times-world" else 1), "weight_decay": 0.1}
 optimizer = ZeroRedundancyOptimizer(groups, kind, **settings) if options.wrap == "zero" else kind(groups, **settings)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
@@ -109,7 +119,7 @@ for step in range(1000):
         time.sleep(0.3)
     if mistake == "rank-dies" and (rank, step) == (1, 1):
         os.kill(os.getpid(), signal.SIGKILL)
-    optimizer.zero_grad()
+    model.zero_grad()
     for number, pair in enumerate(zip(inputs.tensor_split(passes), targets.tensor_split(passes), strict=True)):
         if mistake == "last-microbatch-only":
             optimizer.zero_grad()

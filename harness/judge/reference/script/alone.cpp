@@ -22,20 +22,30 @@ auto seen_on(const RunStep& run, Fact fact) {
 
 bool check_alone(const RunStep& run, int step, Ledger& ledger) {
   if (const auto [name, ranks] = seen_on(run, std::mem_fn(&Record::unused_by_model)); !ranks.empty()) {
-    return ledger.reject("update", finding_of({Code::StaleOptimizer, step, ranks, {name}},
-        "the optimizer holds none of the model's parameters, so {} and the others get gradients and never change. "
-        "Make the optimizer after the model is wrapped, sharded, moved or loaded with assign=True.", printable(name)));
+    return ledger.reject(
+        "update",
+        finding_of(
+            {Code::StaleOptimizer, step, ranks, {name}},
+            "the optimizer holds none of the model's parameters, so {} and the others get gradients and never change. "
+            "Make the optimizer after the model is wrapped, sharded, moved or loaded with assign=True.",
+            printable(name)));
   }
   if (const auto [scale, ranks] = seen_on(run, std::mem_fn(&Record::clipped_at_scale)); !ranks.empty()) {
     return ledger.reject("grad_norm", finding_of({Code::ClipBeforeUnscale, step, ranks},
-        "the gradients are clipped at step {} while they still carry the loss scale, so the limit is {:g} times too "
-        "small. Call scaler.unscale_(optimizer) before clipping.", step, scale));
+                                                 "the gradients are clipped at step {} while they still carry the loss "
+                                                 "scale, so the limit is {:g} times too "
+                                                 "small. Call scaler.unscale_(optimizer) before clipping.",
+                                                 step, scale));
   }
-  if (const auto [module, ranks] = seen_on(run, [](const Record& record) { return record.replay.redrawn; }); !ranks.empty()) {
-    return ledger.reject("gradients", finding_of({Code::MasksRedrawn, step, ranks},
-        "recomputation draws other random numbers than the forward pass did at step {}, as in {}, so backward goes "
-        "through other dropout masks than the loss. Keep the generator's state, as preserve_rng_state=True does.",
-        step, quote(module)));
+  if (const auto [module, ranks] = seen_on(run, [](const Record& record) { return record.replay.redrawn; });
+      !ranks.empty()) {
+    return ledger.reject(
+        "gradients",
+        finding_of(
+            {Code::MasksRedrawn, step, ranks},
+            "recomputation draws other random numbers than the forward pass did at step {}, as in {}, so backward goes "
+            "through other dropout masks than the loss. Keep the generator's state, as preserve_rng_state=True does.",
+            step, quote(module)));
   }
   return true;
 }
@@ -49,10 +59,11 @@ std::optional<Finding> find_non_finite(const Evidence& evidence) {
     add_holders(ranks, evidence.pieces, evidence.key(name), wrong);
   }
   if (names.empty()) return std::nullopt;
-  return finding_of({Code::NonFinite, evidence.step, listed(ranks), names},
-                    "{} of {} gradients hold NaN or infinity at step {} ({}), and the optimizer gets them. One process "
-                    "has them too, so look in the loss or the data: torch.autograd.detect_anomaly() names the operation.",
-                    names.size(), evidence.names.size(), evidence.step, printable(some_of(names)));
+  return finding_of(
+      {Code::NonFinite, evidence.step, listed(ranks), names},
+      "{} of {} gradients hold NaN or infinity at step {} ({}), and the optimizer gets them. One process "
+      "has them too, so look in the loss or the data: torch.autograd.detect_anomaly() names the operation.",
+      names.size(), evidence.names.size(), evidence.step, printable(some_of(names)));
 }
 
 }  // namespace isograd::judge::script

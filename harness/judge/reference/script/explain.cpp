@@ -126,11 +126,12 @@ std::optional<Finding> explain_fading(const Step& step) {
   for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
     const std::optional<double> faded = step.parallel.records[rank].faded;
     if (!faded || step.plain.records.front().faded || std::abs(*faded - std::round(*faded)) > 1e-2) continue;
-    return finding_of({Code::AccumulationRescaled, step.index, {rank}},
-                      "between two backward passes of step {}, the gradients that are stored so far are divided by {}, so "
-                      "the earlier micro-batches fade. Each call of a pipeline schedule probably divides all of them by "
-                      "its micro-batch count. Pass scale_grads=False, and divide the loss instead.",
-                      step.index, fixed(*faded, 0));
+    return finding_of(
+        {Code::AccumulationRescaled, step.index, {rank}},
+        "between two backward passes of step {}, the gradients that are stored so far are divided by {}, so "
+        "the earlier micro-batches fade. Each call of a pipeline schedule probably divides all of them by "
+        "its micro-batch count. Pass scale_grads=False, and divide the loss instead.",
+        step.index, fixed(*faded, 0));
   }
   return std::nullopt;
 }
@@ -154,11 +155,12 @@ std::optional<Finding> explain_hand_clipping(const Step& step, const Finding& ge
   const double ratio = theirs.value_or(1) / own.value_or(1);
   const double factor = factor_of(step, general.tensors);
   if (!(std::abs(ratio - factor) < std::abs(factor - 1) / 10)) return std::nullopt;
-  return finding_of({Code::ClipNorm, step.index},
-                    "the gradients are right until the script clips them by hand at step {}: the ranks multiply them by "
-                    "{}, and one process by {}. So the ranks' norm is not the whole gradient's. Sum the squares over the "
-                    "ranks that hold different parameters, count each copy once, and then take the root.",
-                    step.index, significant(theirs.value_or(1), 6), significant(own.value_or(1), 6));
+  return finding_of(
+      {Code::ClipNorm, step.index},
+      "the gradients are right until the script clips them by hand at step {}: the ranks multiply them by "
+      "{}, and one process by {}. So the ranks' norm is not the whole gradient's. Sum the squares over the "
+      "ranks that hold different parameters, count each copy once, and then take the root.",
+      step.index, significant(theirs.value_or(1), 6), significant(own.value_or(1), 6));
 }
 
 /// Ranks that all read data, and share some parameters but not others, are no pipeline.
@@ -179,12 +181,13 @@ std::optional<Finding> explain_experts(const Step& step, const Finding& general)
   const double factor = factor_of(step, general.tensors);
   const std::optional<std::string> degree = step.partitioning().degree_named(factor);
   if (!degree) return std::nullopt;
-  return finding_of({Code::GradientScale, step.index, {}, general.tensors},
-                    "the {} that only some ranks hold, as experts are ({}), have {} times the reference's gradients at "
-                    "step {}, and the others are right. {} is {}: they get every rank's tokens, but miss the average that "
-                    "the others get in their all-reduce. Divide them by it too.",
-                    count_of(std::ssize(general.tensors), "parameter"), printable(some_of(general.tensors)),
-                    fixed(factor, 3), step.index, fixed(factor, 0), *degree);
+  return finding_of(
+      {Code::GradientScale, step.index, {}, general.tensors},
+      "the {} that only some ranks hold, as experts are ({}), have {} times the reference's gradients at "
+      "step {}, and the others are right. {} is {}: they get every rank's tokens, but miss the average that "
+      "the others get in their all-reduce. Divide them by it too.",
+      count_of(std::ssize(general.tensors), "parameter"), printable(some_of(general.tensors)), fixed(factor, 3),
+      step.index, fixed(factor, 0), *degree);
 }
 
 }  // namespace
@@ -241,7 +244,8 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
                     printable(*samples.differing_input)));
   }
   const Names& norms = step.parallel.records.front().batchnorms;
-  if (!norms.empty() && !samples.same_passes && !step.script.accepts(Code::BatchNorm) && !step.script.imitates(Code::BatchNorm)) {
+  if (!norms.empty() && !samples.same_passes && !step.script.accepts(Code::BatchNorm) &&
+      !step.script.imitates(Code::BatchNorm)) {
     return finding_of({Code::BatchNorm, step.index},
                       "the gradients differ from one process's at step {}, and BatchNorm ({}) takes its "
                       "statistics from each rank's own samples, so the model depends on the number of "
@@ -250,8 +254,11 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
   }
   for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_fading, explain_weights}) {
     const std::optional<Finding> finding = explain(step);
-    if (const Replay& replay = step.plain.records.front().replay; finding && explain == explain_forward && replay.fed && !replay.in_turns)
-      return not_comparable("the ranks' inputs were joined along their first dim, and the outputs differ, so that may not be the samples'. Read the data with a DataLoader.");
+    if (const Replay& replay = step.plain.records.front().replay;
+        finding && explain == explain_forward && replay.fed && !replay.in_turns)
+      return not_comparable(
+          "the ranks' inputs were joined along their first dim, and the outputs differ, so that may not be the "
+          "samples'. Read the data with a DataLoader.");
     if (finding) return *finding;
   }
   return general;

@@ -54,11 +54,14 @@ void check_ranks(const Step& step, const Samples& samples, Ledger& ledger) {
   std::optional<Finding> finding = find_idle(step);
   if (!finding && samples.relation == Samples::Relation::Repeated && !step.script.accepts(Code::RepeatedSamples))
     finding = samples.finding;
-  if (const std::optional<std::string>& site = step.plain.records.front().replay.shared_noise; site && !finding && !step.script.accepts(Code::SharedNoise)) {
-    finding = finding_of({Code::SharedNoise, step.index},
-                         "all data-parallel ranks draw the same random numbers for their different samples, at {}. So a "
-                         "step has less noise than its batch should. After the model is made, seed each rank "
-                         "differently, as with seed + rank.", printable(*site));
+  if (const std::optional<std::string>& site = step.plain.records.front().replay.shared_noise;
+      site && !finding && !step.script.accepts(Code::SharedNoise)) {
+    finding =
+        finding_of({Code::SharedNoise, step.index},
+                   "all data-parallel ranks draw the same random numbers for their different samples, at {}. So a "
+                   "step has less noise than its batch should. After the model is made, seed each rank "
+                   "differently, as with seed + rank.",
+                   printable(*site));
   }
   if (!finding && !step.script.header.shares_devices)
     finding = find_shared_device(step.parallel.pieces.manifests(), step.index);

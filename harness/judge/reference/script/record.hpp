@@ -87,12 +87,12 @@ struct Record {
   bool random = false;    ///< The forward pass drew random numbers that were not replayed.
   bool rescaled = false;  ///< The script changed its gradients by hand after backward.
   Replay replay;
-  std::optional<double> factor_by_hand;       ///< By which it multiplied them, where that is no count.
-  std::optional<double> faded;                ///< Stored gradients were divided by this between two backward passes.
-  std::optional<double> clipped_at_scale;     ///< They were clipped while they carried this loss scale.
+  std::optional<double> factor_by_hand;        ///< By which it multiplied them, where that is no count.
+  std::optional<double> faded;                 ///< Stored gradients were divided by this between two backward passes.
+  std::optional<double> clipped_at_scale;      ///< They were clipped while they carried this loss scale.
   std::optional<std::string> unused_by_model;  ///< A trained parameter, where an optimizer has only others.
-  std::optional<double> lr_factor;            ///< The parallel run's learning rate over this one's, if it is a degree.
-  bool takes_schedule = false;                ///< The step used the parallel run's learning rate.
+  std::optional<double> lr_factor;             ///< The parallel run's learning rate over this one's, if it is a degree.
+  bool takes_schedule = false;                 ///< The step used the parallel run's learning rate.
   std::map<std::string, std::string> coarse_updates;  ///< The precision in which a parameter's optimizer computes.
 
   static void fields(auto& self, auto& field) {

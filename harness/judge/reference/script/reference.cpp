@@ -69,7 +69,13 @@ class ScriptStep : public StepReference {
   GradientTolerances::Rounding rounding() const override {
     const double eps = step_.script.working_eps();
     const size_t passes = std::max<size_t>(1, step_.parallel.records.front().passes.size());
-    return {1, gradient_floor(eps, static_cast<double>(step_.readers.size() * passes)), std::min(eps, fp32_eps), /*zeros_cancel=*/false, /*is_coarse=*/false, 0, /*rounds_unseen=*/true};
+    return {1,
+            gradient_floor(eps, static_cast<double>(step_.readers.size() * passes)),
+            std::min(eps, fp32_eps),
+            /*zeros_cancel=*/false,
+            /*is_coarse=*/false,
+            0,
+            /*rounds_unseen=*/true};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
@@ -207,22 +213,33 @@ class ScriptReference : public Reference {
 
   void give_notices(const Step& step, Ledger& ledger) {
     if (step.any(&Record::dropout))
-      notice(ledger, Code::DropoutOff, "dropout was switched off in both runs, since its masks could not be replayed, or to find a cause.");
+      notice(ledger, Code::DropoutOff,
+             "dropout was switched off in both runs, since its masks could not be replayed, or to find a cause.");
     if (script_.accepts(Code::BatchNorm) && !step.parallel.records.front().batchnorms.empty())
       notice(ledger, Code::BatchNormFrozen,
              "BatchNorm used its running statistics in both runs, so its batch statistics are not judged.");
     const Record& alone = step.plain.records.front();
     if (alone.replay.shared_masks) {
-      notice(ledger, Code::SharedMasks, fmt::format("data-parallel ranks draw the same masks for different samples, as in {}. To give each its own, seed "
-                         "each rank differently after the model is made.", quote(*alone.replay.shared_masks)));
+      notice(ledger, Code::SharedMasks,
+             fmt::format(
+                 "data-parallel ranks draw the same masks for different samples, as in {}. To give each its own, seed "
+                 "each rank differently after the model is made.",
+                 quote(*alone.replay.shared_masks)));
     }
     if (alone.replay.loaded || alone.replay.fed) {
-      ledger.note("samples", fmt::format("one process was given the ranks' {}, {}", alone.replay.fed ? "inputs" : "batches", alone.replay.in_turns ? "in turn" : "joined"));
+      ledger.note("samples",
+                  fmt::format("one process was given the ranks' {}, {}", alone.replay.fed ? "inputs" : "batches",
+                              alone.replay.in_turns ? "in turn" : "joined"));
     }
     if (alone.takes_schedule) ledger.note("update", "one process was given the parallel run's learning rate");
-    if (!alone.coarse_updates.empty()) ledger.note("update", fmt::format("the optimizer computes in {}, and is judged at that", alone.coarse_updates.begin()->second));
+    if (!alone.coarse_updates.empty())
+      ledger.note("update", fmt::format("the optimizer computes in {}, and is judged at that",
+                                        alone.coarse_updates.begin()->second));
     if (alone.lr_factor && !scaled_lr_) {
-      scaled_lr_ = finding_of({Code::LrScaled, step.index}, "the learning rate is {} times one process's, so the script scales it by the number of processes. If that is meant, add --accept lr-scaled.", significant(*alone.lr_factor));
+      scaled_lr_ = finding_of({Code::LrScaled, step.index},
+                              "the learning rate is {} times one process's, so the script scales it by the number of "
+                              "processes. If that is meant, add --accept lr-scaled.",
+                              significant(*alone.lr_factor));
       scaled_lr_->warning = script_.accepts(Code::LrScaled);
     }
     if (alone.rescaled && !(alone.factor_by_hand && step.parallel.records.front().factor_by_hand)) {

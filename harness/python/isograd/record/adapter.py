@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.distributed.device_mesh
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,6 +22,13 @@ def patch(owner: Any, name: str, replacement: Function) -> None:
     # The compiler must not trace the replacement, but may go on with what it calls.
     skipped = torch.compiler.disable(functools.partial(replacement, real), recursive=False)
     setattr(owner, name, functools.wraps(real)(skipped))
+
+
+def patch_group_start(replacement: Function) -> None:
+    """Replaces init_process_group, under each name that PyTorch has for it."""
+    patch(dist.distributed_c10d, "init_process_group", replacement)
+    for module in (dist, dist.device_mesh):
+        setattr(module, "init_process_group", dist.distributed_c10d.init_process_group)  # noqa: B010
 
 
 def in_backward() -> bool:

@@ -25,12 +25,14 @@ def _is_whole(value: float) -> bool:
 class HandScaling:
     """Tensor's methods are replaced only while it watches, so the model's own arithmetic is untouched."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self) -> None:
+        self._world_size = 1
         self._saved: list[tuple[Any, str, Any]] = []
         self.factor: float | None = None
 
-    def watch(self, parameters: Callable[[], list[Tensor]]) -> None:
+    def watch(self, parameters: Callable[[], list[Tensor]], world_size: int) -> None:
+        self._world_size = world_size
+
         def scaling(real: Function, exponent: int) -> Function:
             def scale(values: Any, operand: Any, /, *more: Any, **options: Any) -> Any:
                 if not torch.compiler.is_compiling() and self.factor is None:
@@ -54,7 +56,7 @@ class HandScaling:
             return
         factor **= exponent
         # Such a factor is a count of ranks, passes or tokens, or a loss scale.
-        if (_is_whole(factor) or _is_whole(self._world_size / factor)):
+        if _is_whole(factor) or _is_whole(self._world_size / factor):
             return
         gradients = (local(p.grad).data_ptr() for p in parameters if p.grad is not None and not p.grad.is_sparse)
         if local(values).data_ptr() in gradients:

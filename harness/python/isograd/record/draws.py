@@ -159,7 +159,10 @@ class ReplayedDraws(Draws):
             return True
         for dim in range(values.dim()):
             others = {(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}
-            if others == {(*values.shape[:dim], *values.shape[dim + 1 :])} and sum(p.shape[dim] for p in parts) == values.shape[dim]:
+            if (
+                others == {(*values.shape[:dim], *values.shape[dim + 1 :])}
+                and sum(p.shape[dim] for p in parts) == values.shape[dim]
+            ):
                 values.copy_(torch.cat(parts, dim))
                 if self._are_shared(parts):
                     self._shared_noise = key[1]

@@ -48,6 +48,7 @@ class Facts:
         self.degrees: dict[str, int] = {}
         self.peers: set[int] = set()  # The ranks with which this one splits its computation.
         self._backend = self._layout = "unknown"
+        self.stands_in = False  # The CPU does, for a GPU that the script names.
 
     def note_models(self) -> None:
         models = self._models
@@ -79,4 +80,10 @@ class Facts:
 
     def json(self) -> Json:
         coarsest = next((name for name in ("bf16", "fp16", "tf32", "fp32", "fp64") if name in self.precisions), "fp32")
-        return {"layout": self._layout, "device": self.device.type, "backend": self._backend, "precision": coarsest}
+        return {
+            "stands_in": self.stands_in,
+            "layout": self._layout,
+            "device": self.device.type,
+            "backend": self._backend,
+            "precision": coarsest,
+        }

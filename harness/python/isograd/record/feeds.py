@@ -117,7 +117,12 @@ class ReplayedFeeds(Feeds):
         if not found or len(found) < len(parts) or len({part.shape[1:] for part in found}) > 1:
             return own
         # What every rank has alike, such as a table of positions, is not of the samples.
-        if len(found) > 1 and found[0].shape == own.shape and len(own) != self._rows and all(map(found[0].equal, found)):
+        if (
+            len(found) > 1
+            and found[0].shape == own.shape
+            and len(own) != self._rows
+            and all(map(found[0].equal, found))
+        ):
             return found[0].to(own.device)
         joined = torch.cat(found).to(own.device)
         self.fed |= not torch.equal(joined, own)
@@ -132,11 +137,15 @@ class ReplayedFeeds(Feeds):
             return given
         name, first = next(iter(own.items()))
         self._rows = len(first)
-        self.gap += float(first.double().sum()) - sum(float(part[name].double().sum()) for part in parts if name in part)
+        self.gap += float(first.double().sum()) - sum(
+            float(part[name].double().sum()) for part in parts if name in part
+        )
         self.squares += float(first.double().square().sum())
         if not self._overwrites:
             return given
-        return _replaced(given, lambda at, tensor: self._joined(tensor, [part.get(at) for part in parts]) if at in own else tensor)
+        return _replaced(
+            given, lambda at, tensor: self._joined(tensor, [part.get(at) for part in parts]) if at in own else tensor
+        )
 
     def labels(self, target: Tensor, number: int, is_summed: bool) -> Tensor:
         if not self._overwrites:

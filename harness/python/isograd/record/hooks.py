@@ -26,7 +26,7 @@ class Hooks:
     def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None]) -> None:
         self.recorder, self._on_step_past_end = recorder, on_step_past_end
         self._models, self._adapters = recorder.models, recorder.models.adapters
-        self._main_thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._pass: Pass | None = None
         self._in_framework_step = False
         self._attached: set[int] = set()
@@ -38,7 +38,7 @@ class Hooks:
 
     def install(self) -> None:
         # A data loader's workers inherit the hooks, and must ignore them.
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_main_thread", 0))
+        os.register_at_fork(after_in_child=lambda: setattr(self, "thread", 0))
         for adapter in self._adapters:
             adapter.install(self)
         if (replay := self.recorder.run.replay) is not None:
@@ -69,7 +69,7 @@ class Hooks:
                 setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
 
     def _ignores_forward(self) -> bool:
-        return threading.get_ident() != self._main_thread or any(a.ignores_forward(self.depth) for a in self._adapters)
+        return threading.get_ident() != self.thread or any(a.ignores_forward(self.depth) for a in self._adapters)
 
     @not_compiled
     def before_forward(self, module: nn.Module | None, arguments: Any, options: Any) -> Any:

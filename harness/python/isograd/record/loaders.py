@@ -153,7 +153,9 @@ class ReplayedLoaders(Loaders):
         if len(parts) == 1:
             return parts[0].batch
         if not iterator._auto_collation:
-            return tree_map(lambda *all_: torch.cat(all_) if isinstance(all_[0], Tensor) else all_[0], *(p.batch for p in parts))
+            return tree_map(
+                lambda *all_: torch.cat(all_) if isinstance(all_[0], Tensor) else all_[0], *(p.batch for p in parts)
+            )
         joined = collate([sample for some in samples[1:] for sample in some])
         if not all(_are_equal(collate(pickle.loads(part.samples)), part.batch) for part in parts):
             self._copy_rows(joined, [part.batch for part in parts])

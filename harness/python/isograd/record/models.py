@@ -68,7 +68,9 @@ class Models:
         if not optimized or any(t.grad is not None or id(t) not in self._free for t in optimized):
             return None
         known = set(map(id, self.optimized()))
-        return next((h.names[0] for key, h in self.holders.items() if key not in known and h.tensor.grad is not None), None)
+        return next(
+            (h.names[0] for key, h in self.holders.items() if key not in known and h.tensor.grad is not None), None
+        )
 
     def discover(self, called: nn.Module | None) -> None:
         """Adds the outermost modules around the one called and around the optimizers' parameters."""

@@ -17,14 +17,19 @@ from typing import NoReturn
 
 import isograd
 from isograd.record.adapters import ADAPTERS
+from isograd.record.adapters.leftovers import leave_nothing
+from isograd.record.adapters.no_gpu import stand_in_for_gpus
+from isograd.record.adapters.one_process import keep_to_one_process
 from isograd.record.hooks import Hooks
 from isograd.record.models import Models
 from isograd.record.noise import Noise
 from isograd.record.recorder import Recorder
 from isograd.record.replay import UNAIDED, Plan, Playing, Recording
 from isograd.record.runs import OneProcessRun, ParallelRun, Run
+from isograd.record.tape import TapeWriter
 from isograd.record.torchrun import imitate_torchrun
 from isograd.runtime.flight import Activity
+from isograd.runtime.journal import Journal, restore
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json, read_json, write_json
 from isograd.trace.findings import Code
@@ -50,13 +55,23 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _run_script(launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None]) -> NoReturn:
+def _record(launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None]) -> Hooks:
+    """Puts the hooks in place, and keeps the script from leaving anything behind."""
     job = launch.job
-    launch.flight.begin()
-    launch.flight.watch()
     models = Models([adapter() for adapter in ADAPTERS])
     recorder = isograd._recorder = Recorder(run, models, Noise(job["accept"], job["keeps_dropout"]), on_end)
-    Hooks(recorder, past_end).install()
+    journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
+    recorder.on_training = lambda: setattr(journal, "is_training", True)
+    leave_nothing(journal, launch.folder)
+    is_alone = isinstance(run, OneProcessRun)
+    stand_in_for_gpus(1 if is_alone else launch.world_size or 2, lambda: setattr(recorder.facts, "stands_in", True))
+    hooks = Hooks(recorder, past_end)
+    hooks.install()
+    return hooks
+
+
+def _run_script(launch: Launch, recorder: Recorder) -> NoReturn:
+    job = launch.job
     sys.argv = [job["script"], *job["arguments"]]
     sys.path.append(sys.path.pop(0))
     sys.path.insert(0, str(Path.cwd() if job["is_module"] else Path(job["script"]).resolve().parent))
@@ -81,30 +96,51 @@ def _run_script(launch: Launch, run: Run, on_end: Callable[[Json], None], past_e
     _exit(0)
 
 
-def _run_parallel(launch: Launch) -> NoReturn:
-    def wait_for_supervisor() -> NoReturn:
+class ParallelRank:
+    def __init__(self, launch: Launch) -> None:
+        self.launch, trace = launch, Path(launch.job["trace"])
+        self._tape = TapeWriter(trace)
+        self._run = ParallelRun(trace, launch.rank, launch.job["steps"], launch.flight, self.stop)
+        self._replay = self._run.replay = Recording(self._tape)
+        self.hooks = _record(launch, self._run, self.end, self.step_past_end)
+        self.recorder = self.hooks.recorder
+
+    def take_rank(self) -> None:
+        launch = self.launch
+        self._run.take_rank(launch.rank, launch.world_size, launch.flight)
+        self._tape.rank, self._replay.pid = launch.rank, os.getpid()
+        launch.flight.begin()
+        launch.flight.watch()
+
+    def _wait_for_supervisor(self) -> NoReturn:
         """The supervisor ends the job. Exiting now would break the connections that slower ranks still need."""
-        launch.flight.progress(Activity.AT_BARRIER)
+        self.launch.flight.progress(Activity.AT_BARRIER)
+        sys.stdout.flush()
         _stop_children()
         while True:
             threading.Event().wait()
 
-    def stop(reason: Json) -> NoReturn:
-        launch.done(launch.world_size, reason)
-        wait_for_supervisor()
+    def step_past_end(self) -> None:
+        self._wait_for_supervisor()
 
-    def on_end(ending: Json) -> None:
-        launch.done(launch.rank, ending)
+    def stop(self, reason: Json) -> NoReturn:
+        self.launch.done("stop", reason)
+        self._wait_for_supervisor()
+
+    def end(self, ending: Json) -> None:
+        self.launch.done(self.launch.rank, ending)
         # A later pipeline stage comes to its next call of the model only if this rank goes on.
         for _ in range(100):
-            if launch.has(*(f"done-{rank}" for rank in range(launch.world_size))):
-                wait_for_supervisor()
+            if self.launch.has(*(f"done-{rank}" for rank in range(self.launch.world_size))):
+                self._wait_for_supervisor()
             time.sleep(0.01)
 
+
+def _run_parallel(launch: Launch) -> NoReturn:
     imitate_torchrun(launch, "parallel")
-    run = ParallelRun(Path(launch.job["trace"]), launch.rank, launch.job["steps"], launch.flight, stop)
-    run.replay, run.world_size = Recording(Path(launch.job["trace"]), launch.rank), launch.world_size
-    _run_script(launch, run, on_end, wait_for_supervisor)
+    rank = ParallelRank(launch)
+    rank.take_rank()
+    _run_script(launch, rank.recorder)
 
 
 def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> Json:
@@ -112,9 +148,12 @@ def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> J
     trace, name = Path(launch.job["trace"]), f"{rerun}-{next(_attempts)}"
     result, changed = launch.folder / f"ending-{name}", launch.folder / f"changed-{name}"
     shutil.rmtree(trace / "one-process" / rerun, ignore_errors=True)
+    restore(Path(launch.job["journal"]), keeps_downloads=True)
 
     def end(ending: Json) -> NoReturn:
-        write_json(result, ending)
+        # A process that the script started may have had the first word.
+        if not result.exists():
+            write_json(result, ending)
         _exit(0)
 
     if (child := os.fork()) == 0:
@@ -128,14 +167,18 @@ def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> J
             replay.on_better = lambda better: end({"plan": better})
         if Code.BATCHNORM.value in header.get("as_split", ()):
             replay.split_batchnorm()
-        _run_script(launch, run, end, lambda: None)
+        launch.flight.begin()
+        launch.flight.watch()
+        recorder = _record(launch, run, end, lambda: None).recorder
+        keep_to_one_process(lambda why: end({"stop": Code.NOT_COMPARABLE.finding("error", why)}))
+        _run_script(launch, recorder)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
         os.kill(os.getpid(), -status)
-    if status != 0 and rerun == "plain" and changed.exists():
+    if status != 0 and not result.exists() and rerun == "plain" and changed.exists():
         print("isograd: the script cannot take the ranks' data, so it now makes its own", file=sys.stderr)
         return {"plan": UNAIDED}
-    if status != 0 or not result.exists():
+    if not result.exists():
         _exit(status or 1)
     return dict(read_json(result))
 
@@ -144,6 +187,7 @@ def main(folder: str) -> None:
     launch = Launch(folder)
     if not launch.job["reruns"]:
         _run_parallel(launch)
+    os.chdir(launch.job["folder"])
     trace = Path(launch.job["trace"])
     drop_claims(trace)
     # The first run finds the plan, and those of later launches follow it.
@@ -157,7 +201,7 @@ def main(folder: str) -> None:
                 continue
             del headrooms[0]
             if not (headrooms and ending["stop"].get("overflowed")):
-                launch.done(launch.world_size, ending["stop"])
+                launch.done("stop", ending["stop"])
                 _exit(0)
         endings.append(ending)
         drop_claims(trace / "one-process" / rerun)

@@ -39,7 +39,8 @@ class Recorder:
         self.optimizer_steps = 0
         self.finished = self.working = False
         self.modules: list[Any] = []  # Those whose calls are in progress.
-        self._by_hand = HandScaling(run.world_size)
+        self._by_hand = HandScaling()
+        self.on_training: Callable[[], None] = lambda: None
         self._after_update: list[Callable[[], None]] = []
 
     @contextmanager
@@ -74,6 +75,7 @@ class Recorder:
         self.run.parameters(list(self.models.holders.values()), list(self.models.shards.values()))
         self.step = Step(index, training=index > 0)
         self.run.flight.reach(index)
+        self.on_training()
         self._clock.take()
         if index == 0:
             self.facts.note_models()
@@ -203,7 +205,7 @@ class Recorder:
             if (smallest := min(dense, key=Tensor.numel, default=None)) is not None and smallest.grad is not None:
                 step.stored = smallest, (sums_of(local(smallest.grad)) or (0, 0))[1] ** 0.5
         self._by_hand.factor = None
-        self._by_hand.watch(self.models.parameters)
+        self._by_hand.watch(self.models.parameters, self.run.world_size)
 
     def _gradient_norm(self) -> float:
         with self.own_work():
@@ -273,7 +275,9 @@ class Recorder:
         with self.own_work():
             step.training = True
             step.notes.setdefault("factor_by_hand", self._by_hand.factor)
-            step.notes["unused_by_model"] = step.notes.get("unused_by_model") or self.models.unused(parameters_of(groups))
+            step.notes["unused_by_model"] = step.notes.get("unused_by_model") or self.models.unused(
+                parameters_of(groups)
+            )
             holders = self.models.holders_of(parameters_of(groups))
             self._record_gradients(step, holders, last=not step.clipping)
             if step.clipping:

@@ -35,7 +35,7 @@ class Replay:
     def __init__(self, loaders: Loaders | None, draws: Draws, feeds: Feeds) -> None:
         self._loaders, self.draws, self._feeds = loaders, draws, feeds
         self._place: Place | None = None
-        self._pid = os.getpid()
+        self.pid = os.getpid()  # A loader's workers have others.
 
     def install(self, recorder: Any) -> None:
         self._recorder = recorder
@@ -49,7 +49,7 @@ class Replay:
         # Until there is an optimizer, draws make weights and data sets.
         has_begun = bool(recorder.models.optimizers) or recorder.step is not None
         is_loading = self._loaders is not None and self._loaders.is_loading
-        return has_begun and not (recorder.finished or recorder.working or is_loading) and os.getpid() == self._pid
+        return has_begun and not (recorder.finished or recorder.working or is_loading) and os.getpid() == self.pid
 
     def _draw(self, draw: Callable[[], Tensor], operator: str) -> Tensor:
         if not self._is_active():
@@ -85,8 +85,7 @@ class Replay:
 
 
 class Recording(Replay):
-    def __init__(self, trace: Path, rank: int) -> None:
-        tape = TapeWriter(trace, rank)
+    def __init__(self, tape: TapeWriter) -> None:
         super().__init__(RecordedLoaders(tape), RecordedDraws(tape), RecordedFeeds(tape))
 
 
@@ -104,7 +103,9 @@ class Playing(Replay):
         self.on_better: Callable[[Plan], None] = lambda _: None
         if plan.feeds:
             on_change()
-        super().__init__(self._replayed if plan.loads else None, ReplayedDraws(tape, self._feeders, plan.in_turns), self._fed)
+        super().__init__(
+            self._replayed if plan.loads else None, ReplayedDraws(tape, self._feeders, plan.in_turns), self._fed
+        )
 
     @property
     def grown(self) -> bool:
@@ -129,14 +130,19 @@ class Playing(Replay):
     def _review(self, own: list[list[int]]) -> Plan | None:
         """A plan under which this run would get the ranks' samples, if it has not."""
         theirs = [_samples_in(self._manifests[rank]["script"]["passes"]) for rank in self._feeders]
-        ours, wanted = ({s for samples in passes for s in samples} for passes in (own, [p for rank in theirs for p in rank]))
+        ours, wanted = (
+            {s for samples in passes for s in samples} for passes in (own, [p for rank in theirs for p in rank])
+        )
         if not own or not wanted or (wanted <= ours and not (self._replayed.replayed and wanted < ours)):
             return None
         plan, total = self._plan, sum(map(len, theirs))
         if not plan.in_turns and len(theirs) > 1 and len(own) == total:
             return plan._replace(in_turns=True)
         # Inputs that a model or a transform has made differ in their last bits.
-        if plan.feeds or (sum(map(len, own)) == sum(len(p) for rank in theirs for p in rank) and abs(self._fed.gap) < 0.02 * self._fed.squares**0.5):
+        if plan.feeds or (
+            sum(map(len, own)) == sum(len(p) for rank in theirs for p in rank)
+            and abs(self._fed.gap) < 0.02 * self._fed.squares**0.5
+        ):
             return None
         fits = len(own) == (total if plan.in_turns else len(theirs[0]))
         return plan._replace(feeds=True) if fits else UNAIDED

@@ -86,6 +86,10 @@ class Run:
 class ParallelRun(Run):
     runs_in_folder = 4  # Itself, and the three usual one-process runs.
 
+    def take_rank(self, rank: int, world_size: int, flight: FlightRecord) -> None:
+        self._rank = self.skips.rank = rank
+        self.world_size, self.flight = world_size, flight
+
     def parameters(self, holders: list[Holder], shards: list[Holder]) -> None:
         # Where the optimizer has master weights in more bits than the model, they are the parameters.
         widths = {name: holder.width for holder in holders for name in holder.names}
@@ -127,7 +131,9 @@ class OneProcessRun(Run):
         if Code.LOSS_WEIGHTING.value in self._header.get("as_split", ()):
             self.sample_factors = self._ranks_weights()
         plain = self._trace / f"one-process/plain/step-{step}/rank-0.json"
-        self._coarse = read_json(plain)["script"].get("coarse_updates", {}) if self._direction and plain.exists() else {}
+        self._coarse = (
+            read_json(plain)["script"].get("coarse_updates", {}) if self._direction and plain.exists() else {}
+        )
         for module in models.paths:
             for adapter in models.adapters:
                 adapter.before_overwrite(module)
@@ -138,7 +144,11 @@ class OneProcessRun(Run):
         if not (joined := self._trace / f"one-process/joined/step-{self._step}/rank-0.json").exists():
             return None
         own = {sample: weight for found in _weights_in(read_json(joined)) for sample, weight in found}
-        passes = {tuple(sample for sample, _ in found): found for rank in self._parallel.manifests for found in _weights_in(rank)}
+        passes = {
+            tuple(sample for sample, _ in found): found
+            for rank in self._parallel.manifests
+            for found in _weights_in(rank)
+        }
         ratios = {
             samples: statistics.median([weight / own[s] for s, weight in found if own.get(s, 0) > 0] or [1]) or 1
             for samples, found in passes.items()
@@ -161,7 +171,9 @@ class OneProcessRun(Run):
             notes["lr_factor"] = ratio
         elif self.replay is None or not self.replay.grown:
             return {}
-        replaced = {key: group[key] for key in ("lr", "betas", "momentum") if key in group and theirs.get(key) is not None}
+        replaced = {
+            key: group[key] for key in ("lr", "betas", "momentum") if key in group and theirs.get(key) is not None
+        }
         group.update({key: tuple(theirs[key]) if key == "betas" else theirs[key] for key in replaced})
         notes["takes_schedule"] = notes.get("takes_schedule") or any(group[key] != own for key, own in replaced.items())
         return replaced

@@ -39,7 +39,7 @@ class Skips:
     headroom = 1
 
     def __init__(self, trace: Path, rank: int, stop: Stop) -> None:
-        self._folder, self._rank, self._stop = trace / "skips", rank, stop
+        self._folder, self.rank, self._stop = trace / "skips", rank, stop
         self._own: Decisions = []
 
     @property
@@ -72,7 +72,7 @@ class Skips:
     def note(self, optimizer: int, skipped: bool) -> None:
         history = self._of(optimizer)
         history.append(skipped)
-        write_json(self._folder / f"rank-{self._rank}.json", self._own)
+        write_json(self._folder / f"rank-{self.rank}.json", self._own)
         self._agreed()
         if history[-MOST_SKIPS_IN_A_ROW:] == [True] * MOST_SKIPS_IN_A_ROW:
             message = (

@@ -67,5 +67,12 @@ class Step:
             "tokens": sum(max(1, len(found.samples)) for found in used) or self.backward_calls,
             "clipping": None if norm is None else {"norm": norm},
             "traffic": self.traffic.json(),
-            "script": {"settings": self.settings, "backward_calls": self.backward_calls, **seen, **flags, **self.notes, **script},
+            "script": {
+                "settings": self.settings,
+                "backward_calls": self.backward_calls,
+                **seen,
+                **flags,
+                **self.notes,
+                **script,
+            },
         }

@@ -43,12 +43,15 @@ def call_site() -> str:
 
 
 class TapeWriter:
-    def __init__(self, trace: Path, rank: int) -> None:
-        (trace / "replay").mkdir(exist_ok=True)
-        self._path = trace / "replay" / f"rank-{rank}.pickle"
+    def __init__(self, trace: Path) -> None:
+        self._folder = trace / "replay"
+        self._folder.mkdir(exist_ok=True)
+        self.rank: int | None = None  # Nothing is written until it is known.
 
     def add(self, key: Hashable, value: Any) -> None:
-        with self._path.open("ab") as file:
+        if self.rank is None:
+            return
+        with (self._folder / f"rank-{self.rank}.pickle").open("ab") as file:
             file.write(pickle.dumps((key, pack(value))))
 
 

@@ -52,7 +52,11 @@ class _GroupCount(ctypes.Structure):
 
 class _Record(ctypes.Structure):
     _fields_ = (
-        ("keeper", ctypes.c_int64 * 9),
+        ("keeper_pid", ctypes.c_int32),
+        ("worker_pid", ctypes.c_int32),
+        ("wait_status", ctypes.c_int32),
+        ("ended_at", ctypes.c_int64),
+        ("core_use", ctypes.c_int64 * 6),
         ("progress", ctypes.c_uint64),
         ("activity", ctypes.c_int32),
         ("step", ctypes.c_int32),
@@ -68,12 +72,29 @@ class _Record(ctypes.Structure):
 
 
 class FlightRecord:
-    def __init__(self, path: Path) -> None:
-        with path.open("r+b") as file:
-            memory = mmap.mmap(file.fileno(), 0)
+    def __init__(self, path: Path | None) -> None:
+        """With no path, nobody reads it."""
+        memory = mmap.mmap(-1, ctypes.sizeof(_Record))
+        if path is not None:
+            with path.open("r+b") as file:
+                memory = mmap.mmap(file.fileno(), 0)
         if len(memory) != ctypes.sizeof(_Record):
             raise RuntimeError("isograd and its Python package are from different builds")
         self._record = _Record.from_buffer(memory)
+
+    @staticmethod
+    def without_keeper(path: Path) -> "FlightRecord":
+        """For a rank of the user's own launcher."""
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(bytes(ctypes.sizeof(_Record)))
+        record = FlightRecord(draft)
+        record._record.worker_pid = os.getpid()
+        draft.replace(path)
+        return record
+
+    def note_exit(self, status: int) -> None:
+        """In a keeper's place."""
+        self._record.wait_status, self._record.ended_at = status << 8, time.time_ns()
 
     def begin(self) -> None:
         """Forgets the calls so far."""

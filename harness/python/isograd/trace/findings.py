@@ -10,6 +10,7 @@ from isograd.trace.files import Json
 class Code(Enum):
     BATCHNORM = "batchnorm"
     LOSS_WEIGHTING = "loss-weighting"
+    NOT_COMPARABLE = "not-comparable"
     NO_STEP = "no-step"
     NON_FINITE = "non-finite"
     SKIPS_DIFFER = "skips-differ"

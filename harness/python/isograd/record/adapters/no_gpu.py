@@ -1,0 +1,188 @@
+"""On a machine with no GPU, gives the CPU and Gloo to a script that names CUDA and NCCL outright.
+
+torch.cuda.is_available() stays false, so a script that asks gets its own path for CPUs.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+
+from isograd.record.adapter import Function, patch, patch_group_start
+from isograd.record.adapters.one_process import patch_lightning
+from isograd.runtime.flight import is_users
+
+_CPU = torch.device("cpu")
+_ZEROS = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+_NOTHINGS = ("synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated")
+
+
+def _is_gpu(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
+class _OnCpu(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if _is_gpu(options.get("device")):
+            options = options | {"device": _CPU}
+        if options.get("pin_memory"):
+            options = options | {"pin_memory": False}
+        return function(*arguments, **options)
+
+
+class _Event:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._at = 0.0
+
+    def record(self, *_: Any) -> None:
+        self._at = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """The CPU's work is done when it returns."""
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return 1000 * (end._at - self._at)
+
+
+def _is_called_by_user() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename == __file__ or frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
+        frame = frame.f_back
+    return is_users(frame.f_code.co_filename)
+
+
+class _StandIn:
+    def __init__(self, count: int, on_use: Callable[[], None]) -> None:
+        self._count, self._on_use, self._is_used = count, on_use, False
+
+    def _use(self) -> None:
+        """Only from here on does every call pay for the look at its device."""
+        if self._is_used:
+            return
+        self._is_used = True
+        self._on_use()
+        # Beneath the modes that the script has entered, and will leave.
+        entered = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]  # type: ignore[no-untyped-call]
+        for mode in [_OnCpu(), *reversed(entered)]:
+            _push_mode(mode)  # type: ignore[no-untyped-call]
+
+    def _device(self, device: Any) -> Any:
+        if not _is_gpu(device):
+            return device
+        self._use()
+        return "cpu"
+
+    def _takes_device(self, position: int, *names: str) -> Function:
+        def call(real: Function, *arguments: Any, **options: Any) -> Any:
+            given = [self._device(item) if index == position else item for index, item in enumerate(arguments)]
+            return real(
+                *given, **{name: self._device(item) if name in names else item for name, item in options.items()}
+            )
+
+        return call
+
+    def _answer(self, owner: Any, name: str, answer: Any, uses: bool = False) -> None:
+        """PyTorch's own code and other libraries still learn that there is no GPU."""
+
+        def call(real: Function, *arguments: Any, **options: Any) -> Any:
+            if not _is_called_by_user():
+                return real(*arguments, **options)
+            if uses:
+                self._use()
+            return answer
+
+        patch(owner, name, call)
+
+    def _start_group(self, real: Function, backend: Any = None, *arguments: Any, **options: Any) -> Any:
+        if "nccl" in str(backend) and "gloo" not in str(backend):
+            self._use()
+        if "nccl" in str(backend):
+            backend = "gloo"
+        return real(backend, *arguments, **{name: item for name, item in options.items() if name != "device_id"})
+
+    def _new_group(self, real: Function, *arguments: Any, **options: Any) -> Any:
+        return real(*arguments, **(options | ({"backend": "gloo"} if "nccl" in str(options.get("backend")) else {})))
+
+    def _wrap(
+        self,
+        real: Function,
+        wrapper: Any,
+        module: Any,
+        device_ids: Any = None,
+        output_device: Any = None,
+        *more: Any,
+        **options: Any,
+    ) -> None:
+        if device_ids:
+            self._use()
+        real(wrapper, module, None, None, *more, **options)
+
+    def _autocast(
+        self, real: Function, context: Any, device_type: str, dtype: Any = None, *more: Any, **options: Any
+    ) -> None:
+        if self._is_used and device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+        real(context, device_type, dtype, *more, **options)
+
+    def _scaler(self, real: Function, scaler: Any, device: str = "cuda", *more: Any, **options: Any) -> None:
+        real(scaler, "cpu" if self._is_used else device, *more, **options)
+
+    def _to(self, real: Function) -> Function:
+        def to(owner: Any, *arguments: Any, **options: Any) -> Any:
+            if arguments and _is_gpu(arguments[0]):
+                arguments = (self._device(arguments[0]), *arguments[1:])
+            if _is_gpu(options.get("device")):
+                options["device"] = self._device(options["device"])
+            return real(owner, *arguments, **options)
+
+        return to
+
+    def _cuda(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        self._use()
+        return tensor
+
+    def install(self) -> None:
+        patch_group_start(self._start_group)
+        patch(dist, "new_group", self._new_group)
+        patch(dist.device_mesh.DeviceMesh, "__init__", self._takes_device(1, "device_type"))
+        patch(nn.parallel.DistributedDataParallel, "__init__", self._wrap)
+        patch(torch.amp.autocast_mode.autocast, "__init__", self._autocast)
+        patch(torch.amp.GradScaler, "__init__", self._scaler)
+        patch(torch, "load", self._takes_device(1, "map_location"))
+        for owner in (Tensor, nn.Module):
+            setattr(owner, "to", self._to(owner.to))  # noqa: B010
+        setattr(Tensor, "cuda", lambda tensor, *given, **options: self._cuda(tensor))  # noqa: B010
+        setattr(Tensor, "pin_memory", lambda tensor, *given, **options: tensor)  # noqa: B010
+        for name in _ZEROS + _NOTHINGS:
+            self._answer(torch.cuda, name, 0 if name in _ZEROS else None)
+        for owner, name in [(torch.cuda, "set_device"), (torch.accelerator, "set_device_index")]:
+            self._answer(owner, name, None, uses=True)
+        for owner in (torch.cuda, torch.accelerator):
+            self._answer(owner, "device_count", self._count)
+        self._answer(torch.accelerator, "current_accelerator", torch.device("cuda"), uses=True)
+        self._answer(torch.accelerator, "synchronize", None)
+        self._answer(torch.cuda, "is_bf16_supported", True)
+        self._answer(torch.cuda, "get_device_name", "CPU")
+        self._answer(torch.cuda, "stream", contextlib.nullcontext())
+        setattr(torch.cuda, "Event", _Event)  # noqa: B010
+        patch_lightning(
+            lambda options: (
+                {"accelerator": self._device("cuda")} if options.get("accelerator") in ("gpu", "cuda") else {}
+            )
+        )
+        # Accelerate would otherwise let each rank train alone.
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+
+
+def stand_in_for_gpus(count: int, on_use: Callable[[], None]) -> None:
+    """A script that counts the GPUs is told `count`."""
+    if torch.accelerator.device_count() == 0:
+        _StandIn(count, on_use).install()

@@ -1,0 +1,98 @@
+"""A process that the user's own command started: how it was started, and when it imports what."""
+
+import importlib.abc
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from isograd.trace.files import Json, read_json, write_json
+
+FOLDER = "ISOGRAD_ATTACH"
+_START = "ISOGRAD_START"
+# Of options, parameters and attributes.
+COUNTS_RANKS = re.compile(
+    r"(?i)(^|[-_.])(world[-_]?size|n(um)?[-_]?(procs?|processes|gpus?|ranks|devices)|gpus|devices)([-_]per[-_]node)?$"
+)
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then, self._is_finding = name, then, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._is_finding:
+            return None
+        self._is_finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec is None:
+            return None
+        real = spec.loader.exec_module
+
+        def execute(module: ModuleType) -> None:
+            real(module)
+            sys.meta_path.remove(self)
+            self._then(module)
+
+        spec.loader.exec_module = execute
+        return spec
+
+
+def when_imported(name: str, then: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, then))
+
+
+def note_start() -> None:
+    """A child of multiprocessing has its parent's start, which is the script's."""
+    if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):
+        path = Path(os.environ[FOLDER]) / f"start-{os.uname().nodename}-{os.getpid()}"
+        write_json(path, {"words": sys.orig_argv[1:], "folder": os.getcwd(), "variables": dict(os.environ)})
+        os.environ[_START] = str(path)
+
+
+def _for_one(arguments: list[str], world_size: int) -> list[str]:
+    """With 1 in options such as --world_size."""
+    changed = list(arguments)
+    for index, word in enumerate(arguments):
+        name, equals, value = word.partition("=")
+        if COUNTS_RANKS.search(name) and value == str(world_size):
+            changed[index] = f"{name}=1"
+        elif COUNTS_RANKS.search(word) and not equals and arguments[index + 1 : index + 2] == [str(world_size)]:
+            changed[index + 1] = "1"
+    return changed
+
+
+def one_process_start(world_size: int) -> Json:
+    """How to start this rank's script on one process. Its `script` is empty if Python was given none."""
+    start: Json = read_json(Path(os.environ[_START]))
+    words = start.pop("words")
+    while words and words[0].startswith("-") and words[0][:2] not in ("-m", "-c", "-"):
+        del words[: 2 if words[0] in ("-X", "-W") else 1]
+    is_module = bool(words) and words[0].startswith("-m")
+    if is_module:
+        words[:1] = filter(None, [words[0][2:]])
+    # The one-process run has a launcher of its own, and one rank.
+    theirs = ("ISOGRAD_", "OMPI_", "PMI", "PRTE_", "HYDRA_", "TORCHELASTIC_")
+    variables = {name: value for name, value in start["variables"].items() if not name.startswith(theirs)}
+    for name in variables.keys() & {
+        "SLURM_NTASKS",
+        "SLURM_NPROCS",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_NNODES",
+        "LOCAL_SIZE",
+        "CROSS_SIZE",
+    }:
+        variables[name] = "1"
+    script = words[0] if words and not words[0].startswith("-") else ""
+    command = {"script": script, "is_module": is_module, "arguments": _for_one(words[1:], world_size)}
+    return start | command | {"variables": variables, "interpreter": sys.executable}
