@@ -114,12 +114,13 @@ RankProgram ScriptJob::program(const Strings& reruns, int steps) const {
       attaches ? ScriptCommand{}
                : (alone ? script_.one_process(first_rank_.value_or(ScriptCommand{})) : script_.parallel());
   const int world_size = alone ? 1 : script_.world_size;
-  const Json job = {{"world_size", world_size},       {"script", command.script},
-                    {"is_module", command.is_module}, {"arguments", command.arguments},
-                    {"folder", command.folder},       {"trace", trace_.string()},
-                    {"journal", journal().string()},  {"steps", steps},
-                    {"accept", script_.accept},       {"reruns", reruns},
-                    {"keeps_dropout", keeps_dropout_}};
+  const Json job = {{"world_size", world_size},        {"script", command.script},
+                    {"is_module", command.is_module},  {"arguments", command.arguments},
+                    {"folder", command.folder},        {"trace", trace_.string()},
+                    {"journal", journal().string()},   {"steps", steps},
+                    {"accept", script_.accept},        {"reruns", reruns},
+                    {"keeps_dropout", keeps_dropout_}, {"gpus", std::max(script_.world_size, 2)},
+                    {"claims_gpus", claims_gpus_}};
   Python python = driver_.machine.programs.python;
   if (!command.interpreter.empty()) python.interpreter = command.interpreter;
   return {attaches ? script_.command : python.command("isograd.record"),
@@ -148,6 +149,10 @@ std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
   const std::optional<Finding> trouble = driver_.supervise(ranks, {is_done, [&] { return script_.timeout; }, 0.02});
   if (!alone) {
     result_.transports = ranks.transports();
+    // Such a script may refuse to start without one.
+    wants_gpus_ = ranks.done("asks-for-gpus") && std::ranges::all_of(ranks.look(false), [](const RankState& rank) {
+                    return !rank.record || rank.record->step < 0;
+                  });
     result_.world_size = std::max(ranks.world_size(), 1);
     const std::optional<Json> start = ranks.done("start");
     if (start && start->at("script") == "" && script_.one_process_script.empty())
@@ -177,9 +182,24 @@ void ScriptJob::write_header(const judge::Reruns& reruns) const {
                                                               .shares_cores = result_.oversubscribed}));
 }
 
+void ScriptJob::start_afresh() const {
+  restore_files("between");
+  fs::remove_all(trace_);
+  fs::create_directories(trace_);
+}
+
 void ScriptJob::run_parallel() {
-  const std::vector<Json> endings = launch({}, steps_);
-  steps_ = common_steps(endings, "the script");
+  std::vector<Json> endings;
+  try {
+    endings = launch({}, steps_);
+    steps_ = common_steps(endings, "the script");
+  } catch (const FindingError& error) {
+    if (!wants_gpus_ || error.finding().code == Code::Hang || std::exchange(claims_gpus_, true)) throw;
+    std::cerr << "it asked for a GPU and did not train, so it is now told that there are some\n";
+    start_afresh();
+    run_parallel();
+    return;
+  }
   endings.front().at("layout").get_to(result_.layout);
   endings.front().at("device").get_to(result_.device);
   endings.front().at("backend").get_to(result_.backend);
@@ -197,9 +217,7 @@ void ScriptJob::run_parallel() {
 void ScriptJob::rerun(const judge::Reruns& reruns) {
   if (reruns.without_dropout) {
     keeps_dropout_ = has_rerun_ = false;
-    restore_files("between");
-    fs::remove_all(trace_);
-    fs::create_directories(trace_);
+    start_afresh();
     run_parallel();
   }
   // The ranks' weights are taken against those of the last run that had its own.

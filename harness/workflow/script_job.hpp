@@ -36,6 +36,7 @@ class ScriptJob {
   fs::path journal() const { return driver_.scratch() / "journal"; }
   /// "between" runs, or after the "last".
   void restore_files(const char* when) const;
+  void start_afresh() const;
   /// With no reruns, the parallel run.
   RankProgram program(const Strings& reruns, int steps) const;
   /// Returns what each rank said at its end.
@@ -51,7 +52,9 @@ class ScriptJob {
   bool has_rerun_ = false;
   bool keeps_dropout_ = true;
   bool has_masks_ = false;
-  bool stands_in_ = false;
+  bool stands_in_ = false;   ///< The CPU does, for a GPU.
+  bool wants_gpus_ = false;  ///< The script asked whether there are any, and then never called a model.
+  bool claims_gpus_ = false;
   std::optional<ScriptCommand> first_rank_;
 };
 

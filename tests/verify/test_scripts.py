@@ -79,7 +79,7 @@ def codes(result, warnings):
         ("--accept excess-traffic wrapped.py --accumulate 2 --mistake sync-every-microbatch", []),
         ("loaders.py --mistake clips-by-hand", []),
         ("loaders.py --mistake unseeded", []),
-        ("loaders.py --mistake noise", ["shared-masks"]),
+        ("loaders.py --mistake noise", []),
         every_release("noisy.py --workers 1 --dropout 0.1", []),
         ("noisy.py --accumulate 4", []),
         ("noisy.py --data drawn --dropout 0.1", []),
@@ -96,9 +96,8 @@ def codes(result, warnings):
 def test_sound_scripts_pass(result, notices):
     assert result.status == 0
     assert set(notices) <= set(codes(result, warnings=True)) <= {*notices, "straggler"}
-    assert {check(result.cases[0], name)["status"] for name in ("samples", "gradients", "replicas", "update")} == {
-        "pass"
-    }
+    statuses = [check(result.cases[0], name)["status"] for name in ("samples", "gradients", "replicas", "update")]
+    assert statuses == ["pass", "pass", "pass", "warn" if "lr-scaled" in notices else "pass"]
     assert holds_only_reports(result.folder)
 
 

@@ -64,11 +64,11 @@ elif options.same_seed:
     loader = DataLoader(cleans, 4, sampler=DistributedSampler(cleans))
 else:
     loader = DataLoader(Stream(), 4, num_workers=options.workers)
-# Its length is each rank's.
-scheduler = torch.optim.lr_scheduler.LinearLR(
-    optimizer, 0.1, total_iters=len(loader) if options.data == "ragged" else 9
-)
 passes = max(1, options.accumulate // world)
+# The loader's length is each rank's.
+scheduler = torch.optim.lr_scheduler.LinearLR(
+    optimizer, 0.1, total_iters=len(loader) // passes if options.data == "ragged" else 9
+)
 
 for number, batch in enumerate(loader, 1):
     model.require_backward_grad_sync = number % passes == 0

@@ -120,6 +120,7 @@ for step in range(1000):
     if mistake == "rank-dies" and (rank, step) == (1, 1):
         os.kill(os.getpid(), signal.SIGKILL)
     model.zero_grad()
+    optimizer.zero_grad()
     for number, pair in enumerate(zip(inputs.tensor_split(passes), targets.tensor_split(passes), strict=True)):
         if mistake == "last-microbatch-only":
             optimizer.zero_grad()

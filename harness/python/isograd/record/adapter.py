@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isograd.record.holders import Holder
+from isograd.runtime.journal import Journal
 
 Function = Callable[..., Any]
 
@@ -45,10 +47,26 @@ class Parallelism:
     data_axes: int = 0  # How many of a parameter's mesh axes are data-parallel. The next is tensor-parallel.
 
 
+@dataclass
+class Process:
+    """What a script is about to run in."""
+
+    journal: Journal
+    scratch: Path
+    gpus: int  # That a script on a machine with none is told of, if it counts them.
+    claims_gpus: bool  # Whether it is told that there are any, if it asks.
+    on_gpu_question: Callable[[], None]
+    on_gpu_use: Callable[[], None]
+    give_up: Callable[[str], NoReturn] | None  # Only in a one-process run: ends it with no verdict, for that reason.
+
+
 class Adapter:
     """Every adapter is asked about every script, so it must not import a framework that may be absent."""
 
     wrapped_attribute = ""  # Where the framework's wrapper keeps the module that it wraps.
+
+    def prepare(self, process: Process) -> None:
+        """Changes what the script finds around it, before any hook is in place."""
 
     def install(self, hooks: Any) -> None:
         """Patches the framework before the script starts. `hooks` is the `Hooks` that the patches report to."""

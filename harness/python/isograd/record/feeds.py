@@ -37,6 +37,23 @@ def _replaced(given: Any, change: Callable[[str, Tensor], Tensor], name: str = "
     return given
 
 
+def _is_padded(whole: Tensor, parts: list[Tensor | None]) -> bool:
+    """Whether it is these parts joined, with at least one of them padded further on the right or on the left."""
+    found = [part for part in parts if part is not None and part.dim() == whole.dim() > 1]
+    if (
+        len(found) < len(parts)
+        or sum(map(len, found)) != len(whole)
+        or all(p.shape[1:] == whole.shape[1:] for p in found)
+    ):
+        return False
+
+    def holds(rows: Tensor, part: Tensor, left: bool) -> bool:
+        return torch.equal(rows[tuple(slice(-size, None) if left else slice(size) for size in part.shape)].cpu(), part)
+
+    pieces = list(zip(whole.split([len(part) for part in found]), found, strict=True))
+    return any(all(holds(rows, part, left) for rows, part in pieces) for left in (False, True))
+
+
 class Feeds:
     def __init__(self) -> None:
         self.number = -1  # Of the latest pass.
@@ -107,6 +124,7 @@ class ReplayedFeeds(Feeds):
         self.has_labels = False  # They were overwritten too, in a way that leaves nothing of the script's own.
         self._counts_differ = False
         self._rows = 0
+        self._padded: list[str] = []  # The inputs of this pass that are the ranks', but for their padding.
         self.gap = self.squares = 0.0  # Between this run's first inputs and the ranks'.
 
     def _share(self) -> list[tuple[int, int]]:
@@ -131,6 +149,7 @@ class ReplayedFeeds(Feeds):
 
     def inputs(self, given: Any) -> Any:
         super().inputs(given)
+        self._padded = []
         parts = [self._tape.get("inputs", *place) or {} for place in self._share()]
         own = _data_in(given)
         if not own or not parts:
@@ -141,6 +160,7 @@ class ReplayedFeeds(Feeds):
             float(part[name].double().sum()) for part in parts if name in part
         )
         self.squares += float(first.double().square().sum())
+        self._padded = [at for at, values in own.items() if _is_padded(values, [part.get(at) for part in parts])]
         if not self._overwrites:
             return given
         return _replaced(
@@ -161,6 +181,11 @@ class ReplayedFeeds(Feeds):
     def origins(self, current: Pass) -> list[Origin] | None:
         if current.derived or not current.samples:
             return None
+        padded = {f"{('args', 'kwargs')[int(name[1])]}{name[3:]}" for name in self._padded}
+        if current.inputs[0]["name"] in padded:
+            theirs = [sample for at in self._share() for sample in self._tape.get("samples", *at)]
+            first = current.inputs[0] | {"views": [theirs]}
+            current.inputs = [first, *(found for found in current.inputs[1:] if found["name"] not in padded)]
         if all(len(self._origins[sample]) >= current.samples.count(sample) for sample in current.samples):
             return [self._origins[sample].popleft() for sample in current.samples]
         # Inputs that were computed differ by rounding, and are then taken to be in the ranks' order.

@@ -12,14 +12,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import isograd
+from isograd.record.adapter import Process
 from isograd.record.adapters import ADAPTERS
-from isograd.record.adapters.leftovers import leave_nothing
-from isograd.record.adapters.no_gpu import stand_in_for_gpus
-from isograd.record.adapters.one_process import keep_to_one_process
 from isograd.record.hooks import Hooks
 from isograd.record.models import Models
 from isograd.record.noise import Noise
@@ -55,16 +54,22 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _record(launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None]) -> Hooks:
+def _record(
+    launch: Launch,
+    run: Run,
+    on_end: Callable[[Json], None],
+    past_end: Callable[[], None],
+    give_up: Callable[[str], NoReturn] | None = None,
+) -> Hooks:
     """Puts the hooks in place, and keeps the script from leaving anything behind."""
     job = launch.job
     models = Models([adapter() for adapter in ADAPTERS])
     recorder = isograd._recorder = Recorder(run, models, Noise(job["accept"], job["keeps_dropout"]), on_end)
     journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
     recorder.on_training = lambda: setattr(journal, "is_training", True)
-    leave_nothing(journal, launch.folder)
-    is_alone = isinstance(run, OneProcessRun)
-    stand_in_for_gpus(1 if is_alone else launch.world_size or 2, lambda: setattr(recorder.facts, "stands_in", True))
+    asked, used = partial(launch.done, "asks-for-gpus", {}), partial(setattr, recorder.facts, "stands_in", True)
+    for adapter in models.adapters:
+        adapter.prepare(Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, used, give_up))
     hooks = Hooks(recorder, past_end)
     hooks.install()
     return hooks
@@ -156,6 +161,9 @@ def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> J
             write_json(result, ending)
         _exit(0)
 
+    def give_up(why: str) -> NoReturn:
+        end({"stop": Code.NOT_COMPARABLE.finding("error", why)})
+
     if (child := os.fork()) == 0:
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
@@ -169,9 +177,7 @@ def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> J
             replay.split_batchnorm()
         launch.flight.begin()
         launch.flight.watch()
-        recorder = _record(launch, run, end, lambda: None).recorder
-        keep_to_one_process(lambda why: end({"stop": Code.NOT_COMPARABLE.finding("error", why)}))
-        _run_script(launch, recorder)
+        _run_script(launch, _record(launch, run, end, lambda: None, give_up).recorder)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
         os.kill(os.getpid(), -status)

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,10 @@ def pack(value: Any) -> bytes | None:
 
 def call_site() -> str:
     """The lines of the user's own code that lead here, innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users(frame.f_code.co_filename))
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    # Where a script starts its own processes, what lies beyond that is not the same in both runs.
+    own = takewhile(lambda frame: frame.f_code.co_name not in ("_bootstrap", "_spawn"), stack)
+    frames = (frame for frame in own if is_users(frame.f_code.co_filename))
     return ", ".join(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" for frame in frames)
 
 

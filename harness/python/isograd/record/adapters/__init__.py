@@ -7,6 +7,23 @@ from isograd.record.adapters.deepspeed import DeepSpeed
 from isograd.record.adapters.fairscale import FairScale
 from isograd.record.adapters.fsdp import Fsdp
 from isograd.record.adapters.grad_scaler import GradScaler
+from isograd.record.adapters.leftovers import Leftovers
+from isograd.record.adapters.lightning import Lightning
+from isograd.record.adapters.no_gpu import NoGpu
+from isograd.record.adapters.one_process import OneProcess
 from isograd.record.adapters.pipelining import Pipelining
 
-ADAPTERS = (Checkpointing, Compile, Ddp, DeepSpeed, FairScale, Fsdp, GradScaler, Pipelining)
+ADAPTERS = (
+    Checkpointing,
+    Compile,
+    Ddp,
+    DeepSpeed,
+    FairScale,
+    Fsdp,
+    GradScaler,
+    Leftovers,
+    Lightning,
+    NoGpu,
+    OneProcess,
+    Pipelining,
+)

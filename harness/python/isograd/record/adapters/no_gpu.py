@@ -1,13 +1,12 @@
 """On a machine with no GPU, gives the CPU and Gloo to a script that names CUDA and NCCL outright.
 
-torch.cuda.is_available() stays false, so a script that asks gets its own path for CPUs.
+A script that asks whether there is a GPU is first told that there is none, so that it gets its own path for CPUs.
 """
 
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
-from isograd.record.adapter import Function, patch, patch_group_start
-from isograd.record.adapters.one_process import patch_lightning
+from isograd.record.adapter import Adapter, Function, Process, patch, patch_group_start
 from isograd.runtime.flight import is_users
 
 _CPU = torch.device("cpu")
@@ -59,16 +57,15 @@ def _is_called_by_user() -> bool:
     return is_users(frame.f_code.co_filename)
 
 
-class _StandIn:
-    def __init__(self, count: int, on_use: Callable[[], None]) -> None:
-        self._count, self._on_use, self._is_used = count, on_use, False
+class NoGpu(Adapter):
+    _is_used = False
 
     def _use(self) -> None:
         """Only from here on does every call pay for the look at its device."""
         if self._is_used:
             return
         self._is_used = True
-        self._on_use()
+        self._process.on_gpu_use()
         # Beneath the modes that the script has entered, and will leave.
         entered = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]  # type: ignore[no-untyped-call]
         for mode in [_OnCpu(), *reversed(entered)]:
@@ -100,6 +97,12 @@ class _StandIn:
             return answer
 
         patch(owner, name, call)
+
+    def _is_available(self, real: Function) -> bool:
+        if not _is_called_by_user():
+            return bool(real())
+        self._use() if self._process.claims_gpus else self._process.on_gpu_question()
+        return self._process.claims_gpus
 
     def _start_group(self, real: Function, backend: Any = None, *arguments: Any, **options: Any) -> Any:
         if "nccl" in str(backend) and "gloo" not in str(backend):
@@ -149,7 +152,10 @@ class _StandIn:
         self._use()
         return tensor
 
-    def install(self) -> None:
+    def prepare(self, process: Process) -> None:
+        if torch.accelerator.device_count() > 0:
+            return
+        self._process = process
         patch_group_start(self._start_group)
         patch(dist, "new_group", self._new_group)
         patch(dist.device_mesh.DeviceMesh, "__init__", self._takes_device(1, "device_type"))
@@ -166,23 +172,14 @@ class _StandIn:
         for owner, name in [(torch.cuda, "set_device"), (torch.accelerator, "set_device_index")]:
             self._answer(owner, name, None, uses=True)
         for owner in (torch.cuda, torch.accelerator):
-            self._answer(owner, "device_count", self._count)
+            self._answer(owner, "device_count", process.gpus)
+            patch(owner, "is_available", self._is_available)
+        self._answer(torch.accelerator, "device_index", contextlib.nullcontext())
         self._answer(torch.accelerator, "current_accelerator", torch.device("cuda"), uses=True)
         self._answer(torch.accelerator, "synchronize", None)
         self._answer(torch.cuda, "is_bf16_supported", True)
         self._answer(torch.cuda, "get_device_name", "CPU")
         self._answer(torch.cuda, "stream", contextlib.nullcontext())
         setattr(torch.cuda, "Event", _Event)  # noqa: B010
-        patch_lightning(
-            lambda options: (
-                {"accelerator": self._device("cuda")} if options.get("accelerator") in ("gpu", "cuda") else {}
-            )
-        )
         # Accelerate would otherwise let each rank train alone.
         os.environ["ACCELERATE_USE_CPU"] = "true"
-
-
-def stand_in_for_gpus(count: int, on_use: Callable[[], None]) -> None:
-    """A script that counts the GPUs is told `count`."""
-    if torch.accelerator.device_count() == 0:
-        _StandIn(count, on_use).install()

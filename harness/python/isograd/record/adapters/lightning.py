@@ -1,0 +1,35 @@
+"""Lightning's Trainer and Fabric, which choose their devices and start their processes themselves."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from isograd.record.adapter import Adapter, Function, Process, patch
+from isograd.runtime.attach import when_imported
+
+_CONNECTORS = {
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "lightning.fabric.connector": "_Connector",
+    "lightning_fabric.connector": "_Connector",
+}
+
+
+class Lightning(Adapter):
+    wrapped_attribute = "_forward_module"
+
+    def prepare(self, process: Process) -> None:
+        def connect(real: Function, connector: Any, /, **options: Any) -> None:
+            if options.get("accelerator") in ("gpu", "cuda") and not torch.cuda.is_available():
+                process.on_gpu_use()
+                devices = options.get("devices")
+                count = len(devices) if isinstance(devices, list) else devices
+                options |= {"accelerator": "cpu", "devices": process.gpus if count in ("auto", -1) else count}
+            real(connector, **(options | ({} if process.give_up is None else {"devices": 1, "num_nodes": 1})))
+
+        def follow(kind: str, module: Any) -> None:
+            patch(getattr(module, kind), "__init__", connect)
+
+        for module, kind in _CONNECTORS.items():
+            when_imported(module, partial(follow, kind))
