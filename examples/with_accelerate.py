@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate. Its batch size is for each rank, so one process needs the global one:
+"""Hugging Face Accelerate. With the global batch size, one process keeps its own schedule, which is then judged too:
 
 isograd verify -n 2 --baseline-args "--batch 8" examples/with_accelerate.py --batch 4
 """

@@ -22,7 +22,7 @@ void Inquiry::start(const std::string& purpose) {
   wanted_ = {purpose, {"plain", "nudged-up", "nudged-down"}, nudge_as_, {}, as_split_};
 }
 
-void Inquiry::take(Verdict verdict) {
+void Inquiry::take(Verdict verdict, bool is_grown) {
   // Smaller nudges only tighten the tolerances, so a pass holds, and so does a failure whose cause reproduces the
   // numbers. A mismatch with no known cause could be rounding that the tolerances no longer cover.
   const bool has_no_cause = verdict.is_caused_by(Code::GradientMismatch) || verdict.is_caused_by(Code::ForwardMismatch);
@@ -37,7 +37,7 @@ void Inquiry::take(Verdict verdict) {
   if (is_open && std::exchange(has_masks_, false)) {
     // The masks may not have been replayed rightly, so this is no verdict yet.
     has_verdict_ = !meant_.empty();
-    start("running it all again, with dropout off");
+    start(fmt::format("running it all again with dropout off, since it would be {}", verdict_.cause()->code.text()));
     if (wanted_) wanted_->without_dropout = true;
   } else if (is_meant && !contains(as_split_, verdict_.cause()->code.text())) {
     as_split_.push_back(meant_.emplace_back(verdict_).cause()->code.text());
@@ -46,6 +46,11 @@ void Inquiry::take(Verdict verdict) {
     // In 16 bits the usual nudge can flip many ReLUs.
     stage_ = Stage::SmallerNudges;
     wanted_ = {"running it on one again, from smaller nudges", {"nudged-up", "nudged-down"}, "fp32", {}, as_split_};
+  } else if (verdict_.is_caused_by(Code::GradientScale) && is_grown) {
+    // A loss that is divided by the script's own batch size would be too large on the joined batch.
+    stage_ = Stage::Diagnosis;
+    has_verdict_ = false;
+    wanted_ = {"running it on one rank's batch, to see how the loss is scaled", {"own-batch"}, nudge_as_, 1, as_split_};
   } else if (verdict_.is_caused_by(Code::GradientMismatch) && meant_.empty()) {
     stage_ = Stage::Diagnosis;
     wanted_ = {"running it on parts of the batch, to find the cause",

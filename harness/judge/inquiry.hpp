@@ -29,7 +29,8 @@ class Inquiry {
   /// Empty once the verdict is final.
   const std::optional<Reruns>& wanted() const { return wanted_; }
   /// The verdict on the trace, now that it has those runs too.
-  void take(Verdict verdict);
+  /// `is_grown` says that one process had a larger batch than the script would have made.
+  void take(Verdict verdict, bool is_grown = false);
   /// Those runs could not be made. Returns whether there is a verdict without them.
   bool do_without(const std::string& why);
 

@@ -227,6 +227,7 @@ void ScriptJob::rerun(const judge::Reruns& reruns) {
   write_header(reruns);
   const std::vector<Json> endings = launch(reruns.names, reruns.steps.value_or(steps_));
   if (std::exchange(has_rerun_, true)) return;
+  is_grown_ = endings.front().at("grown").get<bool>();
   steps_ = common_steps(endings, "the one-process run");
   write_header(reruns);
 }

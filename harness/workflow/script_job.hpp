@@ -31,6 +31,8 @@ class ScriptJob {
 
   /// Whether the model drew random numbers in the parallel run.
   bool has_masks() const { return has_masks_; }
+  /// Whether replay gave one process a larger batch than the script would have made.
+  bool is_grown() const { return is_grown_; }
 
  private:
   fs::path journal() const { return driver_.scratch() / "journal"; }
@@ -52,6 +54,7 @@ class ScriptJob {
   bool has_rerun_ = false;
   bool keeps_dropout_ = true;
   bool has_masks_ = false;
+  bool is_grown_ = false;
   bool stands_in_ = false;   ///< The CPU does, for a GPU.
   bool wants_gpus_ = false;  ///< The script asked whether there are any, and then never called a model.
   bool claims_gpus_ = false;

@@ -24,7 +24,7 @@ Verdict reach_verdict(Driver& driver, const Script& script, CaseResult& result) 
     say(reruns->purpose);
     try {
       job.rerun(*reruns);
-      inquiry.take(driver.judge_now(job.trace()).first);
+      inquiry.take(driver.judge_now(job.trace()).first, job.is_grown());
     } catch (const std::runtime_error& error) {
       if (!inquiry.do_without(ReportFile::reason_for(error))) throw;
     }

@@ -67,6 +67,30 @@ TEST(Inquiry, AVerdictOutlivesFurtherRunsThatFail) {
   EXPECT_NE(inquiry.verdict().find(Code::DiagnosisCutShort), nullptr);
 }
 
+TEST(Inquiry, AMismatchWithMasksIsNoVerdictUntilDropoutIsOff) {
+  Inquiry inquiry("fp32", /*has_masks=*/true);
+  inquiry.take(caused_by(Code::GradientMismatch));
+  EXPECT_TRUE(wanted(inquiry).without_dropout);
+  EXPECT_FALSE(Inquiry(inquiry).do_without("interrupted by SIGINT"));
+  inquiry.take(passed());
+  EXPECT_EQ(inquiry.verdict().status, Status::Pass);
+}
+
+TEST(Inquiry, AMeantDifferenceFailsUnlessItIsAcceptedAndHidesNothingElse) {
+  const auto after = [](const Verdict& rest, const Strings& accepted) {
+    Inquiry inquiry("fp32", /*has_masks=*/false, accepted);
+    inquiry.take(caused_by(Code::LossWeighting));
+    EXPECT_THAT(wanted(inquiry).as_split, ElementsAre("loss-weighting"));
+    inquiry.take(rest);
+    EXPECT_FALSE(inquiry.wanted());
+    return inquiry.verdict();
+  };
+  EXPECT_TRUE(after(passed(), {}).is_caused_by(Code::LossWeighting));
+  EXPECT_EQ(after(passed(), {"loss-weighting"}).status, Status::Pass);
+  EXPECT_TRUE(after(caused_by(Code::ClipNorm), {}).is_caused_by(Code::ClipNorm));
+  EXPECT_TRUE(after(caused_by(Code::GradientMismatch), {"loss-weighting"}).is_caused_by(Code::GradientMismatch));
+}
+
 TEST(Inquiry, SketchesInDoubtAreWrittenWholeAndTheNextTimeAllAre) {
   const Case c = resolve_case({{"sketch", true}, {"whole", "embed.*"}});
   const Verdict doubt = Verdict::without_evidence({Code::SketchUndecided, {}, {}, {"head.weight"}});

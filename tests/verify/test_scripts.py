@@ -83,7 +83,7 @@ def codes(result, warnings):
         every_release("noisy.py --workers 1 --dropout 0.1", []),
         ("noisy.py --accumulate 4", []),
         ("noisy.py --data drawn --dropout 0.1", []),
-        ("noisy.py --data drawn --accumulate 4", []),
+        ("noisy.py --data drawn --accumulate 4 --dropout 0.1", []),
         ("-n 3 noisy.py --data stream --dropout 0.1 --recompute", []),
         ("--accept loss-weighting noisy.py --mistake mean-of-means", ["loss-weighting"]),
         ("--accept lr-scaled wrapped.py --mistake lr-times-world", ["lr-scaled"]),
@@ -163,6 +163,7 @@ def test_mistakes_fail_and_are_named(result, code, evidence):
 @pytest.mark.parametrize(
     ("line", "code", "evidence"),
     [
+        ("noisy.py --mistake told-size", "not-comparable", "global batch size with --baseline-args"),
         ("megatron.py --undeclared", "not-comparable", "isograd.split"),
         ("loaders.py --mistake raises", "crash", "the loss is haunted"),
         ("loaders.py --mistake never-steps", "no-step", "no optimizer step"),

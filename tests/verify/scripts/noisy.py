@@ -78,7 +78,9 @@ for number, batch in enumerate(loader, 1):
         if options.data == "drawn" or mistake == "mean-of-means":
             loss = F.cross_entropy(logits, labels.flatten())
         else:
-            loss = F.cross_entropy(logits, labels.flatten(), reduction="sum") / len(labels)
+            loss = F.cross_entropy(logits, labels.flatten(), reduction="sum") / (
+                4 if mistake == "told-size" else len(labels)
+            )
     else:
         clean = batch["clean"]
         noise, times = torch.randn_like(clean), torch.rand(len(clean), 1)

@@ -136,6 +136,23 @@ std::optional<Finding> explain_fading(const Step& step) {
   return std::nullopt;
 }
 
+/// Whether a rank's samples weigh as much in one process that has no others, so that the loss knows nothing of ranks.
+bool ignores_ranks(const Step& step) {
+  const RunStep own = step.script.alone("own-batch", 0);
+  const RunStep parallel = step.script.parallel(0);
+  for (const Pass* pass : feeding_passes(own, 0)) {
+    for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+      for (const Pass* theirs : feeding_passes(parallel, rank)) {
+        if (pass->weights.empty() || theirs->weights.empty() ||
+            pass->inputs.front().views.front() != theirs->inputs.front().views.front())
+          continue;
+        return near(mean(pass->weights), mean(theirs->weights));
+      }
+    }
+  }
+  return true;
+}
+
 double factor_of(const Step& step, const Names& names) {
   double along = 0;
   double squares = 0;
@@ -225,6 +242,14 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
         "DataLoader, or make each step's global batch independent of the number of processes.");
   }
   if (general.code == Code::GradientScale) {
+    const double factor = factor_of(step, general.tensors);
+    if (step.script.has_rerun("own-batch", 0) && step.partitioning().degree_named(1 / factor) && ignores_ranks(step)) {
+      return not_comparable(fmt::format(
+          "on the ranks' joined batch, one process gets {} times their gradients. So the loss is a sum, or is divided "
+          "by a "
+          "batch size that the script was told. Give the one-process run the global batch size with --baseline-args.",
+          fixed(1 / factor, 0)));
+    }
     for (const auto explain : {explain_hand_clipping, explain_experts}) {
       if (std::optional<Finding> finding = explain(step, general)) return *finding;
     }

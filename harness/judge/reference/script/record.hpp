@@ -65,9 +65,10 @@ struct Replay {
   bool fed = false;                         ///< Its model's inputs were overwritten.
   bool has_labels = false;                  ///< So was all else that its loss depends on, as far as can be seen.
   bool in_turns = false;
+  bool grown = false;  ///< Its batch was larger than the script would have made it.
 
   static void fields(auto& self, auto& field) {
-    ISOGRAD_OPTIONAL_FIELDS(redrawn, shared_noise, shared_masks, loaded, fed, has_labels, in_turns);
+    ISOGRAD_OPTIONAL_FIELDS(redrawn, shared_noise, shared_masks, loaded, fed, has_labels, in_turns, grown);
   }
 };
 

@@ -37,6 +37,10 @@ def _replaced(given: Any, change: Callable[[str, Tensor], Tensor], name: str = "
     return given
 
 
+def _moments(values: Tensor) -> Tensor:
+    return torch.stack([values.cpu().double().pow(power).sum() for power in (1, 2, 4)])
+
+
 def _is_padded(whole: Tensor, parts: list[Tensor | None]) -> bool:
     """Whether it is these parts joined, with at least one of them padded further on the right or on the left."""
     found = [part for part in parts if part is not None and part.dim() == whole.dim() > 1]
@@ -99,6 +103,7 @@ class RecordedFeeds(Feeds):
 
     def origins(self, current: Pass) -> None:
         self._tape.add("samples", [] if current.derived else current.samples)
+        self._tape.add("views", {found["name"]: found["views"][0] for found in current.inputs})
 
 
 def feeders_of(tape: Tape) -> list[int]:
@@ -125,7 +130,12 @@ class ReplayedFeeds(Feeds):
         self._counts_differ = False
         self._rows = 0
         self._padded: list[str] = []  # The inputs of this pass that are the ranks', but for their padding.
-        self.gap = self.squares = 0.0  # Between this run's first inputs and the ranks'.
+        self._sums, self._gaps = torch.zeros(2, 3, dtype=torch.float64, device="cpu")
+
+    @property
+    def is_close(self) -> bool:
+        """Whether the first inputs so far are the ranks' but for rounding, by their sums and those of their squares."""
+        return bool((self._gaps[:2].abs() < 0.02 * self._sums[1:].sqrt()).all())
 
     def _share(self) -> list[tuple[int, int]]:
         return share_of(self.number, self._feeders, self._in_turns)
@@ -156,10 +166,9 @@ class ReplayedFeeds(Feeds):
             return given
         name, first = next(iter(own.items()))
         self._rows = len(first)
-        self.gap += float(first.double().sum()) - sum(
-            float(part[name].double().sum()) for part in parts if name in part
-        )
-        self.squares += float(first.double().square().sum())
+        theirs = [part[name] for part in parts if name in part]
+        self._sums += _moments(first) * first.is_floating_point()
+        self._gaps += _moments(first) - sum(map(_moments, theirs)) if first.is_floating_point() else torch.inf
         self._padded = [at for at, values in own.items() if _is_padded(values, [part.get(at) for part in parts])]
         if not self._overwrites:
             return given
@@ -182,10 +191,9 @@ class ReplayedFeeds(Feeds):
         if current.derived or not current.samples:
             return None
         padded = {f"{('args', 'kwargs')[int(name[1])]}{name[3:]}" for name in self._padded}
-        if current.inputs[0]["name"] in padded:
-            theirs = [sample for at in self._share() for sample in self._tape.get("samples", *at)]
-            first = current.inputs[0] | {"views": [theirs]}
-            current.inputs = [first, *(found for found in current.inputs[1:] if found["name"] not in padded)]
+        for found in (found for found in current.inputs if found["name"] in padded):
+            theirs = [self._tape.get("views", *at).get(found["name"], []) for at in self._share()]
+            found["views"] = [[sample for samples in theirs for sample in samples]]
         if all(len(self._origins[sample]) >= current.samples.count(sample) for sample in current.samples):
             return [self._origins[sample].popleft() for sample in current.samples]
         # Inputs that were computed differ by rounding, and are then taken to be in the ranks' order.

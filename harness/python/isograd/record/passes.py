@@ -119,8 +119,9 @@ class Pass:
         self.gives_loss = any(output.numel() == 1 for output in outputs)
         for output in outputs:
             output.register_hook(self._mark_used)
-        # If the model returns only its loss, the last inner output is used, since it still has a row for each sample.
-        for output in outputs + ([] if self._latest is None else [self._latest]):
+        # A loss that the model gives comes from its last inner output, of which a wrapper may return only a copy.
+        latest = [] if self._latest is None else [self._latest]
+        for output in latest + outputs if self.gives_loss else outputs + latest:
             if output.dim() > 0 and self.samples and len(output) % len(self.samples) == 0:
                 output.register_hook(self._weigh)
                 break

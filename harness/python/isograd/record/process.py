@@ -151,6 +151,7 @@ def _run_parallel(launch: Launch) -> NoReturn:
 def _run_one_process(launch: Launch, rerun: str, headroom: int, plan: Plan) -> Json:
     """Forks a child, which has PyTorch imported already and none of an earlier run's state."""
     trace, name = Path(launch.job["trace"]), f"{rerun}-{next(_attempts)}"
+    plan = plan._replace(in_turns=True) if rerun == "own-batch" else plan
     result, changed = launch.folder / f"ending-{name}", launch.folder / f"changed-{name}"
     shutil.rmtree(trace / "one-process" / rerun, ignore_errors=True)
     restore(Path(launch.job["journal"]), keeps_downloads=True)

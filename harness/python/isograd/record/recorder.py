@@ -105,6 +105,7 @@ class Recorder:
             self.run.finish(called=self.step is not None)
             self._by_hand.rest()
             ending = {"steps": self.step.index if self.step else 0, "called": self.step is not None}
+            ending["grown"] = self.run.replay is not None and self.run.replay.grown
             ending["masks"] = self.run.replay is not None and self.run.replay.draws.masks
             self._on_end(ending | self.facts.json() | {"skipped": self.run.skips.count})
 

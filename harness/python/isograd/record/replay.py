@@ -139,10 +139,7 @@ class Playing(Replay):
         if not plan.in_turns and len(theirs) > 1 and len(own) == total:
             return plan._replace(in_turns=True)
         # Inputs that a model or a transform has made differ in their last bits.
-        if plan.feeds or (
-            sum(map(len, own)) == sum(len(p) for rank in theirs for p in rank)
-            and abs(self._fed.gap) < 0.02 * self._fed.squares**0.5
-        ):
+        if plan.feeds or (sum(map(len, own)) == sum(len(p) for rank in theirs for p in rank) and self._fed.is_close):
             return None
         fits = len(own) == (total if plan.in_turns else len(theirs[0]))
         return plan._replace(feeds=True) if fits else UNAIDED
