@@ -12,6 +12,8 @@ namespace {
 
 using Trend = Change::Trend;
 
+constexpr size_t few = 3;
+
 std::string label_of(size_t index) {
   return (index < 26 ? "" : label_of(index / 26 - 1)) + static_cast<char>('A' + index % 26);
 }
@@ -186,12 +188,33 @@ class Gate {
     return fmt::format("{}.{}", size_text(change), change.since ? origins_.onset(seconds_of(*change.since)) : "");
   }
 
-  void compare_figure(const Series& series, const Measure& measure, ComparedCase& compared) {
+  /// Among many figures from single launches, one is off on many a sound night. bench's rounds are several launches.
+  double hiccup_of(const Measure& measure, bool is_link_slow) const {
+    const Gauge& gauge = gauge_of(measure.figure);
+    if (!gauge.is_timed || timed_ <= few) return 0;
+    if (gauge.figure != nullptr) return measure.setup.benched ? 0 : launch_hiccup;
+    return is_link_slow ? 0 : INFINITY;
+  }
+
+  /// A stall of any length can hit one collective, but a slow link slows most kinds.
+  bool has_slow_link(const LevelCase& before, const std::vector<Measure>& measures) const {
+    std::set<std::string> slowed;
+    for (const Measure& other : measures) {
+      const Series* series = gauge_of(other.figure).figure == nullptr ? before.nearest(other) : nullptr;
+      if (series != nullptr && Baseline(series->nights, other.reading.assumed, {result_.threshold, timed_, true})
+                                       .judge(other.reading)
+                                       .trend == Trend::Worse)
+        slowed.insert(split(other.figure, ' ').front());
+    }
+    return slowed.size() >= few;
+  }
+
+  void compare_figure(const Series& series, const Measure& measure, double hiccup, ComparedCase& compared) {
     const Gauge& gauge = gauge_of(measure.figure);
     std::vector<Reading> sound = series.nights;
     if (gauge.is_timed) std::erase_if(sound, [&](const Reading& night) { return bad_nights_.contains(night.time); });
     const auto [change, level] = judge(series.nights, sound.empty() ? series.nights : sound, measure.reading,
-                                       {result_.threshold, timed_, gauge.more_is_better});
+                                       {result_.threshold, timed_, gauge.more_is_better, hiccup});
     if (gauge.figure == nullptr) {
       compared.bandwidths.push_back({measure.figure, std::exp(level), std::exp(measure.reading.value), change});
     } else if (compared.baseline) {
@@ -208,6 +231,7 @@ class Gate {
 
   void compare_figures(const LevelCase& before, const Observed& now, ComparedCase& compared) {
     const std::vector<Measure>& measures = measures_.at(now.id);
+    const bool is_link_slow = has_slow_link(before, measures);
     std::map<std::string, Strings> left_out;  // By the reason.
     const auto leave_out = [&](const Series& series, const std::string& why) {
       const Gauge& gauge = gauge_of(series.figure);
@@ -220,7 +244,7 @@ class Gate {
     };
     for (const Measure& measure : measures) {
       if (const Series* series = before.nearest(measure)) {
-        compare_figure(*series, measure, compared);
+        compare_figure(*series, measure, hiccup_of(measure, is_link_slow), compared);
       } else if (const Series* other = before.any(measure.figure)) {
         leave_out(*other, other->setup.on_gpus == measure.setup.on_gpus
                               ? "its ranks shared cores or GPUs on one side only"

@@ -177,7 +177,11 @@ Change Baseline::change_of(double shift, double error) const {
 Change Baseline::judge(const Reading& last) const {
   // A last run that was noisier than the others says so itself.
   const double own = std::sqrt(square(error(1, support_)) + std::max(0.0, last.measured - usual_measured_));
-  const Change alone = change_of(last.value - level_, own);
+  Change alone = change_of(last.value - level_, own);
+  const double loss = -gain(last.value - level_);
+  if (alone.trend == Change::Trend::Worse && loss <= standard_.hiccup &&
+      -gain(nights_.back().value - level_) < loss / 2)
+    alone.trend = Change::Trend::Noisy;
   if (alone.trend == Change::Trend::Worse) return alone;
   // What one night cannot show, several can. It is over once the last is nearer to the level than to them.
   const auto since_anchor = static_cast<size_t>(nights_.data() + nights_.size() - anchor_.data());

@@ -29,7 +29,12 @@ struct Standard {
   double threshold;
   size_t comparisons;  ///< That are made together, and share one chance of a false alarm.
   bool more_is_better;
+  /// A loss up to this, as a logarithm, may be one launch's accident. It counts only if the night before had it too.
+  double hiccup = 0;
 };
+
+/// The most that one launch was seen to lose with nothing wrong is 0.45.
+constexpr double launch_hiccup = 0.55;
 
 /// A level rests on so many nights.
 constexpr size_t level_nights = 7;

@@ -127,6 +127,28 @@ def test_bandwidths_are_compared(tmp_path):
     assert (row["collective"], row["change"]["ratio"]) == ("all_reduce of 16.8 MB", pytest.approx(0.5))
 
 
+def test_one_figure_of_a_single_launch_must_be_off_twice_or_by_half(tmp_path):
+    def night(speed, stalled=()):
+        content = with_collectives(report(6), 1e9)
+        [row] = content["cases"][0]["bench"]["collectives"]
+        rates = {name: 1e8 if name in stalled else 1e9 for name in "abcd"}
+        content["cases"][0]["bench"]["collectives"] = [
+            row | {"operation": name, "bus_bytes_per_second": rate} for name, rate in rates.items()
+        ]
+        for case in content["cases"][1:]:
+            case["bench"] = None
+            case["metrics"]["step_seconds"] |= {"round_medians": [], "spread": 0.01}
+        content["cases"][1]["metrics"]["tokens_per_second"] = speed
+        return content
+
+    def found(*last):
+        return {name: set(some) for name, some in codes(of(tmp_path, *[night(1000)] * 12, *last)[1]).items() if name}
+
+    both = {"c0": {"less-bandwidth"}, "c1": {"slower"}}
+    assert found(night(700, "a")) == {}
+    assert found(night(700, "a"), night(700, "a")) == found(night(500, "abc")) == both
+
+
 def configuration(name, speed, **keys):
     content = with_collectives(report(1), 1e9, axis=name)
     content["cases"][0] |= {"id": name, **keys}
