@@ -121,7 +121,7 @@ def with_collectives(content, rate, axis="dp_shard"):
 
 
 def test_bandwidths_are_compared(tmp_path):
-    status, comparison = of(tmp_path, with_collectives(report(), 2e9), with_collectives(report(), 1e9))
+    status, comparison = of(tmp_path, with_collectives(report(1), 2e9), with_collectives(report(1), 1e9))
     [row] = comparison["cases"][0]["bandwidths"]
     assert (status, codes(comparison)) == (1, {"c0": ["less-bandwidth"]})
     assert (row["collective"], row["change"]["ratio"]) == ("all_reduce of 16.8 MB", pytest.approx(0.5))

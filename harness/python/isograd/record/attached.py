@@ -17,8 +17,8 @@ from isograd.trace.files import write_json
 from isograd.trace.findings import Code
 
 _ALONE = (
-    "the command trains on one process, so there is no parallel run to judge. Give the command that starts two or more, "
-    "such as torchrun --nproc-per-node 2."
+    "the command trains on one process, so there is no parallel run to judge. Give the command that starts two or "
+    "more, such as torchrun --nproc-per-node 2."
 )
 
 

@@ -1,4 +1,4 @@
-"""Sees a script multiply its gradients by a factor of its own between backward and the step, as clipping by hand does."""
+"""Sees a script multiply its gradients by a factor of its own before the step, as clipping by hand does."""
 
 from collections.abc import Callable
 from typing import Any

@@ -163,7 +163,7 @@ class ReplayedLoaders(Loaders):
 
     @staticmethod
     def _copy_rows(joined: Any, batches: list[Any]) -> None:
-        """For a collate function that draws, as masking does. Its padding stays, and the ranks' rows go over the rest."""
+        """For a collate function that draws, as masking does. Its padding stays, and the ranks' rows do the rest."""
         left = pads_left(joined)
         for name, whole in tensors_in(joined):
             pieces = [dict(tensors_in(batch)).get(name) for batch in batches]

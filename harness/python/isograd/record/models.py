@@ -64,7 +64,7 @@ class Models:
         return list(filter(None, (self.holders.get(id(tensor)) or self.shards.get(id(tensor)) for tensor in tensors)))
 
     def unused(self, optimized: list[Tensor]) -> str | None:
-        """If none of an optimizer's tensors is a model's or has a gradient: a parameter that has one, and no optimizer."""
+        """If no tensor of an optimizer is a model's or has a gradient: a parameter with one, and no optimizer."""
         if not optimized or any(t.grad is not None or id(t) not in self._free for t in optimized):
             return None
         known = set(map(id, self.optimized()))

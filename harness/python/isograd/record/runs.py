@@ -158,10 +158,10 @@ class OneProcessRun(Run):
         return {sample: ratio * common for samples, ratio in ratios.items() for sample in samples}
 
     def follow_settings(self, group: Json, holders: list[Holder], notes: Json) -> Json:
-        """A learning rate that is scaled by the ranks, or a schedule in batches of another size, is the parallel run's."""
+        """A learning rate scaled by the ranks, or a schedule in batches of another size, is the parallel run's."""
         name = next((name for holder in holders for name in holder.names), "")
         all_ = (manifest["script"]["settings"].get(name) for manifest in self._parallel.manifests)
-        theirs = next(filter(None, all_), {})
+        theirs: Json = next(filter(None, all_), {})
         base = "initial_lr" if "initial_lr" in group else "lr"
         if not isinstance(theirs.get(base), float) or not isinstance(group.get(base), float) or not group[base]:
             return {}

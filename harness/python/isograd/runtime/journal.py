@@ -13,7 +13,7 @@ from isograd.trace.files import read_json, write_json
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event, the positions of a path that it changes and of that path's folder descriptor.
-_EVENTS = {
+_EVENTS: dict[str, list[tuple[int, int | None]]] = {
     "os.mkdir": [(0, 2)],
     "os.remove": [(0, 1)],
     "os.rmdir": [(0, 1)],
@@ -41,7 +41,16 @@ class Journal:
         """Nothing in `ours` or in a cache is noted."""
         self._folder, self._is_noting = folder, False
         caches = [os.environ[name] for name in _CACHES if os.environ.get(name)]
-        roots = [*ours, folder, *caches, Path.home() / ".cache", Path.home() / ".triton", "/dev", "/proc", "/sys"]
+        roots: list[str | Path] = [
+            *ours,
+            folder,
+            *caches,
+            Path.home() / ".cache",
+            Path.home() / ".triton",
+            "/dev",
+            "/proc",
+            "/sys",
+        ]
         self._exempt = tuple(f"{os.path.realpath(root)}/" for root in roots)
         self.is_training = False
         folder.mkdir(exist_ok=True)
@@ -50,7 +59,7 @@ class Journal:
         def audit(event: str, arguments: Any) -> None:
             if event == "open" and arguments[2] & _WRITES:
                 self.note(arguments[0], follows_link=True)
-            for path, folder in _EVENTS.get(event, ()):
+            for path, folder in _EVENTS.get(event, []):
                 self.note(
                     arguments[path], arguments[folder] if folder is not None else None, whole=event == "os.rename"
                 )

@@ -67,9 +67,9 @@ class NoGpu(Adapter):
         self._is_used = True
         self._process.on_gpu_use()
         # Beneath the modes that the script has entered, and will leave.
-        entered = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]  # type: ignore[no-untyped-call]
+        entered = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
         for mode in [_OnCpu(), *reversed(entered)]:
-            _push_mode(mode)  # type: ignore[no-untyped-call]
+            _push_mode(mode)
 
     def _device(self, device: Any) -> Any:
         if not _is_gpu(device):
@@ -169,11 +169,11 @@ class NoGpu(Adapter):
         setattr(Tensor, "pin_memory", lambda tensor, *given, **options: tensor)  # noqa: B010
         for name in _ZEROS + _NOTHINGS:
             self._answer(torch.cuda, name, 0 if name in _ZEROS else None)
-        for owner, name in [(torch.cuda, "set_device"), (torch.accelerator, "set_device_index")]:
-            self._answer(owner, name, None, uses=True)
-        for owner in (torch.cuda, torch.accelerator):
-            self._answer(owner, "device_count", process.gpus)
-            patch(owner, "is_available", self._is_available)
+        for module, name in [(torch.cuda, "set_device"), (torch.accelerator, "set_device_index")]:
+            self._answer(module, name, None, uses=True)
+        for module in (torch.cuda, torch.accelerator):
+            self._answer(module, "device_count", process.gpus)
+            patch(module, "is_available", self._is_available)
         self._answer(torch.accelerator, "device_index", contextlib.nullcontext())
         self._answer(torch.accelerator, "current_accelerator", torch.device("cuda"), uses=True)
         self._answer(torch.accelerator, "synchronize", None)

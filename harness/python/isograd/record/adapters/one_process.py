@@ -31,8 +31,8 @@ class OneProcess(Adapter):
             wanted = inspect.signature(real).bind(*arguments, **options).arguments.get("world_size", -1)
             if wanted > 1:
                 give_up(
-                    f"the one-process run asks for a group of {wanted} all the same. Give it the script's own option for one "
-                    "process with --baseline-args, or another script with --baseline-script."
+                    f"the one-process run asks for a group of {wanted} all the same. Give it the script's own "
+                    "option for one process with --baseline-args, or another script with --baseline-script."
                 )
             return real(*arguments, **options)
 
