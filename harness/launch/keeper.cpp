@@ -168,9 +168,7 @@ class Keeper {
     if (local_rank_ == 0 && !devices.emplace(launch_.telemetry(rank)).has_source()) devices.reset();
     for (int tick = 0; !worker.poll(); ++tick, sleep_until_signal(devices || relay ? 0.05 : 0.25)) {
       if (devices && (record.timed || (setup_.samples_all_steps && record.step >= 0))) devices->write();
-      // Ever more seldom, so that it costs the rank's core nothing.
-      if (const CoreUse& use = record.core_use; seconds_now() - use.at > std::max(0.2, use.seconds / 8))
-        record.core_use = cores.read(record.timed);
+      note_core_use(cores, record);
       // This throws once isograd has removed the folder, which ends a rank that its launcher can no longer reach.
       if (relay && (tick % 5 == 0 || interruption())) relay->publish(record, log, interruption().has_value());
       if (interruption()) return 1;
@@ -185,6 +183,12 @@ class Keeper {
   }
 
  private:
+  /// Ever more seldom, so that it costs the rank's core nothing.
+  static void note_core_use(CoreMeter& cores, FlightRecord& record) {
+    if (const CoreUse& use = record.core_use; seconds_now() - use.at > std::max(0.2, use.seconds / 8))
+      record.core_use = cores.read(record.timed);
+  }
+
   void join_remote_launch() {
     const std::vector<RankLocation> locations = rendezvous(launch_, launched_.rank);
     const RankLocation& own = locations.at(launched_.rank);

@@ -42,7 +42,8 @@ Json parse_json(std::string_view text, std::span<const std::string_view> skipped
       kept += text.substr(kept_from, at + 1 - kept_from);
       kept_from = text.size();
       skipping_at = depth;
-    } else if ((c == ']' || c == '}') && depth > 0 && depth-- == skipping_at) {
+    } else if ((c == ']' || c == '}') && depth > 0) {
+      if (depth-- != skipping_at) continue;
       kept_from = at;
       skipping_at = 0;
     }

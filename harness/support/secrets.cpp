@@ -102,9 +102,9 @@ void Secrets::find_in(const Strings& words) {
   }
 }
 
-void Secrets::find_by_shape(const std::string& word) {
+/// NAME=VALUE and "name":"value", also among others.
+void Secrets::find_in_pairs(const std::string& word) {
   constexpr const char* ends = " \t\n,;&\"'}";
-  // NAME=VALUE and "name":"value", also among others.
   for (size_t at = word.find_first_of("=:"); at != std::string::npos; at = word.find_first_of("=:", at + 1)) {
     const size_t end = word.find_last_not_of("\"' ", at - 1) + 1;
     const size_t begin = end == 0 ? 0 : word.find_last_of(" \t\n,;&?\"'{=/", end - 1) + 1;
@@ -115,7 +115,10 @@ void Secrets::find_by_shape(const std::string& word) {
         word.find_first_of(value > at + 1 && word[value - 1] != ' ' ? word.substr(value - 1, 1) : ends, value) - value;
     if (names_a_secret(name)) add(word.substr(value, length), name);
   }
-  // The password in a URL, or a user's name that stands for one.
+}
+
+/// The password in a URL, or a user's name that stands for one.
+void Secrets::find_in_urls(const std::string& word) {
   for (size_t at = word.find("://"); at != std::string::npos; at = word.find("://", at + 1)) {
     const std::string place = word.substr(at + 3, word.find_first_of("/ ", at + 3) - at - 3);
     const size_t user = place.rfind('@');
@@ -125,7 +128,12 @@ void Secrets::find_by_shape(const std::string& word) {
                           user - colon > shortest_alone ? "" : place.substr(0, colon + 1)});
     if (user != std::string::npos && colon > user && user >= 20) add(place.substr(0, user), "url-token");
   }
-  // Those of Hugging Face, GitHub, GitLab, OpenAI, AWS, Slack and Weights & Biases say what they are.
+}
+
+void Secrets::find_by_shape(const std::string& word) {
+  find_in_pairs(word);
+  find_in_urls(word);
+  // Tokens of Hugging Face, GitHub, GitLab, OpenAI, AWS, Slack and Weights & Biases say what they are.
   for (const std::string_view start :
        {"hf_", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-", "sk-", "AKIA", "xoxb-", "wandb_v1_"}) {
     for (size_t at = word.find(start); at != std::string::npos; at = word.find(start, at + 1)) {

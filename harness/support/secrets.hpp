@@ -30,6 +30,8 @@ class Secrets {
 
   void find_in(const Strings& words);
   void find_by_shape(const std::string& word);
+  void find_in_pairs(const std::string& word);
+  void find_in_urls(const std::string& word);
   void add(const std::string& value, const std::string& option);
   /// Plain text and the names of secrets, in turn. `before` is the word before the text.
   Strings cut(std::string_view text, std::string_view before) const;

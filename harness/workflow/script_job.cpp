@@ -155,7 +155,7 @@ std::vector<Json> ScriptJob::launch(const Strings& reruns, int steps) {
                   });
     result_.world_size = std::max(ranks.world_size(), 1);
     const std::optional<Json> start = ranks.done("start");
-    if (start && start->at("script") == "" && script_.one_process_script.empty())
+    if (start && start->at("script").get<std::string>().empty() && script_.one_process_script.empty())
       throw NoVerdict({Code::NotComparable,
                        "rank 0's Python was given no script or module, so none can be run on one process. Give one "
                        "with --baseline-script."});

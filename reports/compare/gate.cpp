@@ -260,7 +260,11 @@ class Gate {
     }
     for (const auto& [why, figures] : left_out)
       compared.findings.push_back(finding_of({Code::FigureMissing}, "{}: {}.", some_of(figures), why));
-    // Two configurations get their ratio even where nothing can be said of it.
+    set_side_by_side(now, compared);
+  }
+
+  /// Two configurations get their ratio even where nothing can be said of it.
+  void set_side_by_side(const Observed& now, ComparedCase& compared) const {
     if (compared.speed || !compared.baseline || !compared.baseline->id) return;
     const std::optional<double> theirs = origins_.row(now.id).front() == nullptr
                                              ? std::nullopt

@@ -179,6 +179,16 @@ std::vector<Found> read_paths(const HistoryRequest& request) {
   return found;
 }
 
+std::vector<const Night*> runs_in(const fs::path& folder, std::initializer_list<const std::vector<Night>*> lists) {
+  std::vector<const Night*> runs;
+  for (const std::vector<Night>* some : lists) {
+    for (const Night& night : *some) {
+      if (has_file_in(night, folder)) runs.push_back(&night);
+    }
+  }
+  return runs;
+}
+
 }  // namespace
 
 History History::read(const HistoryRequest& request) {
@@ -205,13 +215,7 @@ History History::read(const HistoryRequest& request) {
 
   const fs::path first = request.paths.front();
   const auto in_first = [&](const Night& night) { return has_file_in(night, first); };
-  std::vector<const Night*> runs_in_first;
-  for (const std::vector<Night>* some : {&nights, &last}) {
-    for (const Night& night : *some) {
-      if (in_first(night)) runs_in_first.push_back(&night);
-    }
-  }
-  if (is_history_folder(first, runs_in_first, request.may_be_new)) history.folder = first;
+  if (is_history_folder(first, runs_in(first, {&nights, &last}), request.may_be_new)) history.folder = first;
 
   drop_copies(last);
   const bool is_implied = last.size() > 1 || request.paths.size() == 1;
@@ -220,8 +224,8 @@ History History::read(const HistoryRequest& request) {
   Night& judged = history.judged = std::move(last[chosen]);
   last.erase(last.begin() + static_cast<std::ptrdiff_t>(chosen));
   std::ranges::move(last, std::back_inserter(nights));
-  const std::optional<std::string> id =
-      !request.run_id.empty() ? request.run_id : (is_implied ? current_run_id() : std::nullopt);
+  std::optional<std::string> id = is_implied ? current_run_id() : std::nullopt;
+  if (!request.run_id.empty()) id = request.run_id;
   if (id && judged.run_id != id)
     history.wrong_run = fmt::format("the run with the id {} has no report here", quote(*id));
 

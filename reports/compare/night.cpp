@@ -68,7 +68,7 @@ const Gauge& gauge_of(std::string_view figure) {
 
 Night Night::of(const Report& report) {
   Night night;
-  static_cast<RunHead&>(night) = report;
+  static_cast<RunHead&>(night) = static_cast<const RunHead&>(report);
   night.cases.reserve(report.cases.size());
   for (const CaseResult& result : report.cases) night.cases.push_back(observe(result));
   // Load spoils nothing but times.

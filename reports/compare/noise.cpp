@@ -205,7 +205,8 @@ int64_t Baseline::first_bad(Readings nights, const Reading& last, const Change& 
   int64_t first = last.time;
   double votes = 0;
   double most = 0;
-  for (size_t i = nights.size(); i-- > 0 && nights[i].time >= anchor_.front().time;) {
+  for (size_t i = nights.size(); i-- > 0;) {
+    if (nights[i].time < anchor_.front().time) break;
     votes += std::clamp(-gain(nights[i].value - level_) / border - 1, -1.0, 0.5);
     if (votes <= most) continue;
     most = votes;

@@ -21,6 +21,29 @@ Track track_of(const Gauge& gauge, std::vector<std::optional<double>> values, Re
   return track;
 }
 
+/// Also adds the case's speed on each night, against its level, to `speeds`.
+void add_case_tracks(const Origins::Row& row, const Comparison& comparison, ComparedCase& compared,
+                     std::vector<std::vector<Reading>>& speeds) {
+  const std::string workload = compared.runs.back().value_or(compared.baseline.value_or(Figures{})).workload;
+  for (const Gauge& gauge : std::span(gauges).first(3)) {
+    const std::optional<double> level = compared.baseline.value_or(Figures{}).*gauge.figure;
+    std::vector<std::optional<double>> values(speeds.size());
+    std::vector<Reading> readings;
+    for (size_t index = 0; index < row.size(); ++index) {
+      if (row[index] == nullptr || row[index]->figures.workload != workload) continue;
+      const std::optional<double>& value = values[index] = row[index]->figures.*gauge.figure;
+      if (!value || (gauge.is_timed && comparison.nights[index].loaded)) continue;
+      Reading& reading = readings.emplace_back(gauge.is_timed ? row[index]->noise : Reading{});
+      reading.value = std::log(*value / level.value_or(1));
+      reading.time = static_cast<int64_t>(index);
+      if (&gauge == &speed_gauge && level) speeds[index].push_back(reading);
+    }
+    if (std::ranges::any_of(values, [](const auto& value) { return value.has_value(); }))
+      compared.history.push_back(
+          track_of(gauge, std::move(values), readings, {comparison.threshold, speeds.size(), gauge.more_is_better}));
+  }
+}
+
 }  // namespace
 
 void add_tracks(const History& history, Comparison& comparison) {
@@ -34,25 +57,7 @@ void add_tracks(const History& history, Comparison& comparison) {
   }
   std::vector<std::vector<Reading>> speeds(nights.size());  // Against each case's level.
   for (ComparedCase& compared : comparison.cases) {
-    const Origins::Row& row = origins.row(compared.id);
-    const std::string workload = compared.runs.back().value_or(compared.baseline.value_or(Figures{})).workload;
-    for (const Gauge& gauge : std::span(gauges).first(3)) {
-      const std::optional<double> level = compared.baseline.value_or(Figures{}).*gauge.figure;
-      std::vector<std::optional<double>> values(nights.size());
-      std::vector<Reading> readings;
-      for (size_t index = 0; index < row.size(); ++index) {
-        if (row[index] == nullptr || row[index]->figures.workload != workload) continue;
-        const std::optional<double>& value = values[index] = row[index]->figures.*gauge.figure;
-        if (!value || (gauge.is_timed && comparison.nights[index].loaded)) continue;
-        Reading& reading = readings.emplace_back(gauge.is_timed ? row[index]->noise : Reading{});
-        reading.value = std::log(*value / level.value_or(1));
-        reading.time = static_cast<int64_t>(index);
-        if (&gauge == &speed_gauge && level) speeds[index].push_back(reading);
-      }
-      if (std::ranges::any_of(values, [](const auto& value) { return value.has_value(); }))
-        compared.history.push_back(
-            track_of(gauge, std::move(values), readings, {comparison.threshold, nights.size(), gauge.more_is_better}));
-    }
+    add_case_tracks(origins.row(compared.id), comparison, compared, speeds);
   }
   if (!comparison.speed) return;
   std::vector<std::optional<double>> values(nights.size());

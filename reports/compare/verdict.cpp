@@ -39,8 +39,8 @@ std::string baseline_text(const History& history, const Level& level) {
 std::string trends_text(const Trends& trends) {
   constexpr std::array words = {"too noisy to say", "the same", "faster", "slower"};
   Strings parts;
-  for (auto trend = trends.rbegin(); trend != trends.rend(); ++trend)
-    parts.push_back(fmt::format("{} {}", trend->second, words.at(static_cast<size_t>(trend->first))));
+  for (const auto& [trend, count] : trends)
+    parts.insert(parts.begin(), fmt::format("{} {}", count, words.at(static_cast<size_t>(trend))));
   return join(parts);
 }
 

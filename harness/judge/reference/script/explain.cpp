@@ -87,13 +87,18 @@ std::optional<Finding> explain_discards(const Step& step) {
                     counts, step.index, numbered("rank", ranks));
 }
 
+std::map<uint64_t, double> weights_of_samples(const RunStep& plain) {
+  std::map<uint64_t, double> weights;
+  for (const Pass* pass : feeding_passes(plain, 0)) {
+    const Digests& digests = pass->inputs.front().views.front();
+    for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) weights[digests[i]] = pass->weights[i];
+  }
+  return weights;
+}
+
 /// Backward starts from each sample's weight in the loss, which a sound run changes by one factor for all of them.
 std::optional<Finding> explain_weights(const Step& step) {
-  std::map<uint64_t, double> right;
-  for (const Pass* pass : feeding_passes(step.plain, 0)) {
-    const Digests& digests = pass->inputs.front().views.front();
-    for (size_t i = 0; i < std::min(digests.size(), pass->weights.size()); ++i) right[digests[i]] = pass->weights[i];
-  }
+  std::map<uint64_t, double> right = weights_of_samples(step.plain);
   std::multimap<double, int> factors;
   for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
     for (const Pass* pass : feeding_passes(step.parallel, rank)) {
@@ -162,6 +167,17 @@ double factor_of(const Step& step, const Names& names) {
     squares += inner_product(right, right);
   }
   return along / squares;
+}
+
+std::optional<Finding> explain_told_batch(const Step& step, const Finding& general) {
+  const double times = 1 / factor_of(step, general.tensors);
+  if (!step.script.has_rerun("own-batch", 0) || !step.partitioning().degree_named(times) || !ignores_ranks(step))
+    return std::nullopt;
+  return finding_of({Code::NotComparable, step.index},
+                    "the gradients differ at step {}, but that need be no fault: on the ranks' joined batch, one "
+                    "process gets {} times their gradients. So the loss is a sum, or is divided by a batch size that "
+                    "the script was told. Give the one-process run the global batch size with --baseline-args.",
+                    step.index, fixed(times, 0));
 }
 
 /// A scale that is all in the factors by which the runs clipped by hand.
@@ -242,15 +258,7 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
         "DataLoader, or make each step's global batch independent of the number of processes.");
   }
   if (general.code == Code::GradientScale) {
-    const double factor = factor_of(step, general.tensors);
-    if (step.script.has_rerun("own-batch", 0) && step.partitioning().degree_named(1 / factor) && ignores_ranks(step)) {
-      return not_comparable(fmt::format(
-          "on the ranks' joined batch, one process gets {} times their gradients. So the loss is a sum, or is divided "
-          "by a "
-          "batch size that the script was told. Give the one-process run the global batch size with --baseline-args.",
-          fixed(1 / factor, 0)));
-    }
-    for (const auto explain : {explain_hand_clipping, explain_experts}) {
+    for (const auto explain : {explain_told_batch, explain_hand_clipping, explain_experts}) {
       if (std::optional<Finding> finding = explain(step, general)) return *finding;
     }
   }
