@@ -140,7 +140,11 @@ class Keeper {
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;
   /// What the rank has started ends with it.
-  ~Keeper() { end_orphans(); }
+  ~Keeper() {
+    end_orphans();
+    // A launcher that is ending kills all keepers once one has left, and the others need time for the same.
+    if (setup_.remote && interruption()) sleep_for(0.3);
+  }
 
   int run(const Strings& program) {
     const int rank = launched_.rank;
