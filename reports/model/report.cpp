@@ -27,10 +27,8 @@ void require_sound(const Report& report) {
 Report merge_reports(std::vector<Report> shards) {
   for (Report& report : shards) {
     for (CaseResult& result : report.cases) {
-      auto& folder = result.folder;
-      if (shards.size() < 2 || !folder || !fs::is_directory(report.source)) continue;
-      const fs::path whole = fs::absolute(fs::path(report.source) / *folder);
-      folder = whole;
+      if (shards.size() > 1 && result.folder && fs::is_directory(report.source))
+        result.folder = fs::absolute(fs::path(report.source) / result.folder.value_or(""));
     }
   }
   return merge_shards(std::move(shards));

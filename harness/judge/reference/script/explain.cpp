@@ -169,6 +169,10 @@ double factor_of(const Step& step, const Names& names) {
   return along / squares;
 }
 
+bool scales_several(const Finding& finding) {
+  return finding.code == Code::GradientScale && finding.tensors.size() > 1;
+}
+
 std::optional<Finding> explain_told_batch(const Step& step, const Finding& general) {
   const double times = 1 / factor_of(step, general.tensors);
   if (!step.script.has_rerun("own-batch", 0) || !step.partitioning().degree_named(times) || !ignores_ranks(step))
@@ -262,7 +266,7 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
       if (std::optional<Finding> finding = explain(step, general)) return *finding;
     }
   }
-  if (general.code == Code::GradientScale && general.tensors.size() > 1) return explain_weights(step).value_or(general);
+  if (scales_several(general)) return explain_weights(step).value_or(general);
   if (samples.relation == Samples::Relation::Unseeded)
     return not_comparable(
         "the model's inputs depend on parameters, so they cannot be paired. Name the data with isograd.samples.");
