@@ -20,13 +20,14 @@ namespace {
 
 constexpr GateOptions options{.threshold = 0.1, .shown = 0};
 constexpr size_t kept = 30;
+constexpr size_t all_cases = SIZE_MAX;
 
 class Year {
  public:
   Year(const std::vector<Night>& real, int seed) : real_(real), random_(seed, "nights") { history_.folder = "nights"; }
 
   /// The next night, with the speed of all cases, or of one, multiplied. Whether the gate stops it.
-  bool is_stopped(double factor, std::optional<size_t> only = {}) {
+  bool is_stopped(double factor, size_t only = all_cases) {
     // Neighbours stay together for a few nights, as a machine's moods do.
     source_ = random_.below(draws_++, 3) == 0 || day_ == 0 ? random_.below(draws_++, std::ssize(real_))
                                                            : (source_ + 1) % std::ssize(real_);
@@ -36,7 +37,7 @@ class Year {
     night.files.clear();
     for (size_t index = 0; index < night.cases.size(); ++index) {
       std::optional<double>& speed = night.cases[index].figures.tokens_per_second;
-      if (speed && only.value_or(index) == index) *speed *= factor;
+      if (speed && (only == all_cases || only == index)) *speed *= factor;
     }
     Level level = history_.level(options.threshold);
     const bool stopped = compare_runs(history_, level, options).gate_status != ExitStatus::AsExpected;
@@ -80,7 +81,7 @@ Outcome simulate(const std::vector<Night>& real, int seed, int days) {
       if (scope == 0 || real.front().cases[index].figures.oversubscribed == (scope == 2)) cases.push_back(index);
     }
     if (cases.empty()) continue;
-    const auto only = scope > 0 ? std::optional(cases[year.draw(std::ssize(cases))]) : std::nullopt;
+    const size_t only = scope > 0 ? cases[year.draw(std::ssize(cases))] : all_cases;
     std::set<int64_t> bad;
     while (bad.size() < 3) bad.insert(year.draw(14));
     for (int day = 0; day < 14; ++day)
