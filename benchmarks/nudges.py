@@ -20,8 +20,8 @@ RUNS = {
 # No option sets a tolerance, so the one-process run gets a script that changes the nudge and then goes on.
 BASELINE = """
 import runpy, sys
-from isograd.record import runs
-runs.NUDGES["bf16"] = runs.NUDGES["fp32"] = 2.0 ** -{bits}
+from isograd.record import reference
+reference.NUDGES["bf16"] = reference.NUDGES["fp32"] = 2.0 ** -{bits}
 sys.path.insert(0, {folder!r})
 runpy.run_path("wrapped.py", run_name="__main__")
 """

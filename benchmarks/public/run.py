@@ -9,12 +9,13 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from string import Template
 from typing import Any
+
+import tomllib
 
 HERE = Path(__file__).resolve().parent
 TABLE = tomllib.loads((HERE / "scripts.toml").read_text(encoding="utf-8"))

@@ -14,7 +14,8 @@ import transformers
 from PIL import Image
 
 LINES = [line.strip() for line in "\n".join(topics.values()).splitlines() if len(line.split()) > 3]
-METRIC = """import datasets, evaluate
+METRIC = """import datasets
+import evaluate
 
 class Accuracy(evaluate.Metric):
     def _info(self):

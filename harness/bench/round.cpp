@@ -28,12 +28,28 @@ Round::Round(const fs::path& trace, const Case& c) : Round(trace) {
   }
 }
 
+Round::Round(const fs::path& trace, int ranks) : Round(trace) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    trace::TimedPass pass;
+    if (fs::exists(trace::timed_path(trace, rank))) pass = trace::read_timed_pass(trace, rank);
+    steps.resize(rank == 0 ? pass.steps.size() : std::min(steps.size(), pass.steps.size()));
+    for (size_t step = 0; step < steps.size(); ++step) steps[step].push_back(std::move(pass.steps[step]));
+    own_utilisation.emplace_back();
+  }
+}
+
 std::vector<double> Round::seconds() const {
   std::vector<double> all;
   for (const Manifests& manifests : steps) {
     if (!(all.emplace_back(slowest(manifests)) > 0)) return {};
   }
   return all;
+}
+
+std::vector<std::vector<double>> seconds_of(const std::vector<Round>& rounds) {
+  std::vector<std::vector<double>> seconds;
+  for (const Round& round : rounds) seconds.push_back(round.seconds());
+  return seconds;
 }
 
 double slowest(const Manifests& manifests) {

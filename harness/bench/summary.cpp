@@ -13,7 +13,15 @@ constexpr const char* no_timed_pass = "the case has no timed pass (timed_steps i
 
 using Steps = std::vector<const Manifests*>;
 
-void add_times(const Measured& measured, const Steps& steps, RankResult& rank) {
+Steps steps_of(const std::vector<Round>& rounds) {
+  Steps steps;
+  for (const Round& round : rounds) {
+    for (const Manifests& manifests : round.steps) steps.push_back(&manifests);
+  }
+  return steps;
+}
+
+void add_times(const Steps& steps, bool by_cpu_time, bool may_have_bubbles, RankResult& rank) {
   trace::Timing total{.bubble_seconds = 0};
   double elapsed = 0;
   for (const Manifests* manifests : steps) {
@@ -24,9 +32,9 @@ void add_times(const Measured& measured, const Steps& steps, RankResult& rank) {
     total.wait_seconds += timing->wait_seconds;
     total.cpu_seconds += timing->cpu_seconds;
     total.bubble_seconds =
-        total.bubble_seconds.value_or(0) + timing->bubble_seconds.value_or(measured.c.layout.pp > 1 ? NAN : 0);
+        total.bubble_seconds.value_or(0) + timing->bubble_seconds.value_or(may_have_bubbles ? NAN : 0);
   }
-  if (measured.on_cpu) rank.device_utilisation = std::min(1.0, total.cpu_seconds / elapsed);
+  rank.device_utilisation = std::min(1.0, total.cpu_seconds / elapsed);
   const auto count = static_cast<double>(steps.size());
   const double bubble = total.bubble_seconds.value_or(0);
   if (std::isnan(total.wait_seconds)) {
@@ -36,7 +44,7 @@ void add_times(const Measured& measured, const Steps& steps, RankResult& rank) {
     return;
   }
   rank.wait_seconds = total.wait_seconds / count;
-  rank.compute_seconds = total.work_seconds(measured.by_cpu_time) / count;
+  rank.compute_seconds = total.work_seconds(by_cpu_time) / count;
   rank.compute_share = total.compute_seconds() / elapsed;
   rank.wait_share = total.wait_seconds / elapsed;
   if (std::isnan(bubble)) {
@@ -48,6 +56,15 @@ void add_times(const Measured& measured, const Steps& steps, RankResult& rank) {
   rank.exposed_seconds = std::max(0.0, total.wait_seconds - bubble) / count;
 }
 
+void add_peaks(const Steps& steps, RankResult& rank) {
+  for (const Manifests* manifests : steps) {
+    const std::optional<trace::Memory>& memory = (*manifests)[rank.rank].memory;
+    if (!memory) continue;
+    rank.peak_memory_bytes = std::max(rank.peak_memory_bytes.value_or(0), memory->peak_bytes);
+    rank.reserved_memory_bytes = std::max(rank.reserved_memory_bytes, memory->reserved_bytes);
+  }
+}
+
 RankResult summarise_rank(const Measured& measured, const Steps& steps, int index) {
   const trace::Manifest& last = (*steps.back())[index];
   RankResult rank = describe_rank(last);
@@ -57,12 +74,7 @@ RankResult summarise_rank(const Measured& measured, const Steps& steps, int inde
     rank.gradient_bytes = last.memory->gradient_bytes;
     rank.optimizer_bytes = last.memory->optimizer_bytes;
   }
-  for (const Manifests* manifests : steps) {
-    const std::optional<trace::Memory>& memory = (*manifests)[index].memory;
-    if (!memory) continue;
-    rank.peak_memory_bytes = std::max(rank.peak_memory_bytes.value_or(0), memory->peak_bytes);
-    rank.reserved_memory_bytes = std::max(rank.reserved_memory_bytes, memory->reserved_bytes);
-  }
+  add_peaks(steps, rank);
   if (!rank.reserved_memory_bytes) {
     rank.unmeasured["reserved_memory_bytes"] =
         measured.on_cpu ? "a CPU rank has no caching allocator" : "the trace does not have it";
@@ -73,7 +85,8 @@ RankResult summarise_rank(const Measured& measured, const Steps& steps, int inde
     rank.bytes_sent = counted.bytes_sent;
     rank.groups = counted.groups;
   }
-  if (!measured.rounds.empty()) add_times(measured, steps, rank);
+  if (!measured.rounds.empty()) add_times(steps, measured.by_cpu_time, measured.c.layout.pp > 1, rank);
+  if (!measured.on_cpu) rank.device_utilisation.reset();
   return rank;
 }
 
@@ -139,18 +152,37 @@ std::optional<StepSeconds> step_seconds(const std::vector<std::vector<double>>& 
   return step;
 }
 
+void summarise_script(const std::vector<Round>& rounds, bool by_cpu_time, Verdict& verdict) {
+  Metrics& metrics = verdict.metrics = {.samples_per_step = verdict.metrics.samples_per_step,
+                                        .gradient_error = verdict.metrics.gradient_error};
+  const Steps steps = steps_of(rounds);
+  const char* gap =
+      steps.empty() ? "the script made no steps to time after the judged ones" : "it is not measured for a script";
+  metrics.step_seconds = step_seconds(seconds_of(rounds));
+  if (metrics.step_seconds && metrics.samples_per_step)
+    metrics.tokens_per_second = *metrics.samples_per_step / metrics.step_seconds->median;
+  for (RankResult& rank : verdict.ranks) {
+    if (steps.empty()) break;
+    rank.peak_memory_bytes = rank.reserved_memory_bytes = std::nullopt;
+    add_peaks(steps, rank);
+    add_times(steps, by_cpu_time, /*may_have_bubbles=*/true, rank);
+    if (rank.device != "cpu") rank.device_utilisation.reset();
+    metrics.peak_memory_bytes = std::max(metrics.peak_memory_bytes, rank.peak_memory_bytes);
+  }
+  if (!steps.empty()) add_device_use(rounds, verdict);
+  for (RankResult& rank : verdict.ranks) rank.explain_gaps(gap);
+  metrics.device_utilisation =
+      mean_of(verdict, &RankResult::device_utilisation, "device_utilisation", "device_utilisation");
+  metrics.explain_gaps(gap);
+}
+
 void summarise(const Measured& measured, Verdict& verdict) {
   const Case& c = measured.c;
   const bool timed = !measured.rounds.empty();
   Metrics& metrics = verdict.metrics = {.gradient_error = verdict.metrics.gradient_error};
-  Steps steps;
-  std::vector<std::vector<double>> seconds;
-  for (const Round& round : measured.rounds) {
-    for (const Manifests& manifests : round.steps) steps.push_back(&manifests);
-    seconds.push_back(round.seconds());
-  }
-  if (!timed) steps.push_back(&measured.traced);
-  metrics.step_seconds = step_seconds(seconds);
+  const Steps steps = timed ? steps_of(measured.rounds) : Steps{&measured.traced};
+  metrics.step_seconds = step_seconds(seconds_of(measured.rounds));
+  metrics.unmeasured["samples_per_step"] = "only a script's samples are counted";
   const auto tokens = static_cast<double>(c.workload.batch * c.workload.seq_len);
   if (metrics.step_seconds) metrics.tokens_per_second = tokens / metrics.step_seconds->median;
 

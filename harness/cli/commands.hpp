@@ -11,6 +11,8 @@ struct Selection {
   Strings settings;                          ///< KEY=VALUE.
   Strings filters;
   std::string shard;
+  Strings accept;
+  Strings command;  ///< What follows --.
 
   /// Throws UsageError for bad input, and std::runtime_error if no case is left.
   Suite load() const;

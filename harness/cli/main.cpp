@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <iostream>
 
 #include "harness/cli/options.hpp"
@@ -8,6 +10,12 @@
 
 namespace isograd {
 namespace {
+
+/// One word after -- may also be a suite.
+bool is_command(const Strings& words) {
+  return words.size() > 1 || (words.size() == 1 && !fs::is_fifo(words[0]) && words[0].find('/') != std::string::npos &&
+                              !words[0].ends_with(".json") && access(words[0].c_str(), X_OK) == 0);
+}
 
 int dispatch(const Strings& arguments) {
   if (arguments.size() > 2 && arguments[1] == limit_holder_command)
@@ -37,6 +45,8 @@ int dispatch(const Strings& arguments) {
   add_selection(*bench_app, selection, list);
   add_run_options(*bench_app, run);
   add_bench_options(*bench_app, bench);
+  for (CLI::App* command : {run_app, bench_app}) add_accept(*command, selection.accept);
+  bench_app->footer("isograd bench [OPTIONS] -- COMMAND judges your own job as verify does, and then times it.");
   WatchArguments watch;
   CLI::App* watch_app = app.add_subcommand("watch", "Run any job, and say which of its devices sat idle");
   add_watch_options(*watch_app, watch);
@@ -71,8 +81,14 @@ int dispatch(const Strings& arguments) {
   if (arguments.size() > 1 && !arguments[1].starts_with('-') && !contains(commands, arguments[1])) {
     refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
   }
+  Strings own = arguments;
+  if (const auto dashes = std::ranges::find(own, "--");
+      dashes != own.end() && (own[1] == "run" || own[1] == "bench") && is_command({dashes + 1, own.end()})) {
+    selection.command.assign(dashes + 1, own.end());
+    own.erase(dashes, own.end());
+  }
   try {
-    app.parse(Strings(arguments.rbegin(), arguments.rend() - 1));
+    app.parse(Strings(own.rbegin(), own.rend() - 1));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     refuse("{}; --help lists what is allowed", printable(error.what()));
@@ -93,8 +109,11 @@ int dispatch(const Strings& arguments) {
   if (list) return static_cast<int>(list_command(suite));
   bench.given = bench_options_given(*bench_app);
   if (bench_app->parsed()) return static_cast<int>(bench_command(suite, run, bench));
-  if (export_app->parsed()) return static_cast<int>(export_command(suite, run.output.out));
-  return static_cast<int>(run_app->parsed() ? run_command(suite, run) : plan_command(suite, json));
+  if (run_app->parsed()) return static_cast<int>(run_command(suite, run));
+  for (const Case& c : suite.cases) {
+    if (c.script) refuse("{} is a command, which only run and bench can take; leave it out with --filter", quote(c.id));
+  }
+  return static_cast<int>(export_app->parsed() ? export_command(suite, run.output.out) : plan_command(suite, json));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "harness/cli/options.hpp"
 
+#include "harness/workflow/verification.hpp"
+
 namespace isograd {
 namespace {
 
@@ -97,6 +99,12 @@ void add_selftest_options(CLI::App& command, SelftestArguments& selftest) {
   add_output(command, selftest.output);
 }
 
+void add_accept(CLI::App& command, Strings& accept) {
+  command.add_option("--accept", accept, "A finding that is no mistake in your job; may be repeated")
+      ->check(CLI::IsMember(meant_differences()))
+      ->allow_extra_args(false);
+}
+
 void add_verify_options(CLI::App& command, Script& verify, Request& request) {
   option(command, "-n,--nproc-per-node", "N", verify.world_size, "The number of processes, for a script",
          CLI::Range(2, 4096));
@@ -105,21 +113,22 @@ void add_verify_options(CLI::App& command, Script& verify, Request& request) {
                   "After --, the command that starts your job; or with -n, a script and its arguments")
       ->required();
   command.add_flag("-m,--module", verify.is_module, "The script is a module's name, as in python -m");
-  option(command, "--baseline-args", "ARGS", verify.one_process_args,
+  option(command, "--baseline-args", "ARGS", verify.baseline_args,
          "Options that the one-process run gets in place of the script's own, such as the global batch size");
-  option(command, "--baseline-script", "PATH", verify.one_process_script,
+  option(command, "--baseline-script", "PATH", verify.baseline_script,
          "For the one-process run, if the script cannot start on one");
+  option(command, "--baseline-python", "PATH", verify.baseline_python,
+         "For the one-process run, to judge an upgrade against this environment");
+  option(command, "--baseline-ranks", "K", verify.baseline_ranks,
+         "The reference runs on so many processes, if the model does not fit one", CLI::Range(1, 4096));
+  option(command, "--at", "STEP", verify.at, "The first step to judge, counted from 0", CLI::Range(0, 100'000'000));
   option(command, "--python", "PATH", request.python, "The interpreter that has the script's packages");
   option(command, "--steps", "N", verify.steps, "Optimizer steps to judge. Default: 3", CLI::Range(1, 10000));
   option(command, "--timeout", "SECONDS", verify.timeout,
          "With no optimizer step for this long, the script has hung. Default: 120", CLI::Range(0.1, 1e6));
   command.add_option("--precision", verify.precision, "The script's coarsest arithmetic. Default: as it is seen")
-      ->check(CLI::IsMember({"fp64", "fp32", "tf32", "fp16", "bf16"}));
-  command.add_option("--accept", verify.accept, "A finding that is no mistake here; may be repeated")
-      ->check(CLI::IsMember({FindingCode(Code::BatchNorm).text(), FindingCode(Code::ExcessTraffic).text(),
-                             FindingCode(Code::RepeatedSamples).text(), FindingCode(Code::LossWeighting).text(),
-                             FindingCode(Code::LrScaled).text(), FindingCode(Code::SharedNoise).text()}))
-      ->allow_extra_args(false);
+      ->check(CLI::IsMember(script_precisions()));
+  add_accept(command, verify.accept);
   command.add_flag("--share-devices", request.devices.share_devices, "Allow several ranks on a GPU");
   command.add_flag("--keep-traces", request.keep_traces, "Keep the trace after a pass too");
   add_launch_options(command, request.devices.launch);

@@ -15,6 +15,7 @@ void add_format_options(CLI::App& command, FormatArguments& formats, const char*
 void add_compare_options(CLI::App& command, CompareArguments& compare);
 void add_accept_options(CLI::App& command, CompareArguments& accept);
 void add_selftest_options(CLI::App& command, SelftestArguments& selftest);
+void add_accept(CLI::App& command, Strings& accept);
 void add_verify_options(CLI::App& command, Script& verify, Request& request);
 void add_run_options(CLI::App& command, Request& run);
 void add_bench_options(CLI::App& command, BenchOptions& options);

@@ -31,6 +31,8 @@ Json overrides_of(const Selection& selection) {
       refuse("--set {}: {}", key, error.what());
     }
   }
+  if (!selection.command.empty()) overrides["command"] = selection.command;
+  if (!selection.accept.empty()) overrides["accept"] = selection.accept;
   require_keys(overrides, case_keys(), "a case");
   return overrides;
 }
@@ -48,8 +50,9 @@ Suite suite_of(const Json& overrides) {
 
 Suite Selection::load() const {
   const Json overrides = overrides_of(*this);
-  const bool one_case =
-      suite.empty() && (overrides.contains("model") || overrides.contains("layout") || overrides.contains("inject"));
+  if (!command.empty() && !suite.empty()) refuse("a suite and a command are both given; keep one");
+  const bool one_case = suite.empty() && (overrides.contains("command") || overrides.contains("model") ||
+                                          overrides.contains("layout") || overrides.contains("inject"));
   Suite result = one_case ? suite_of(overrides) : load_suite(suite.empty() ? "smoke" : suite, overrides);
   const size_t all = result.cases.size();
   for (const std::string& glob : filter_cases(result.cases, filters)) {

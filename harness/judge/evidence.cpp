@@ -2,6 +2,22 @@
 
 namespace isograd::judge {
 
+Fit Fit::of(const at::Tensor& subject, const at::Tensor& candidate) {
+  Fit fit{inner_product(subject, candidate), inner_product(candidate, candidate)};
+  fit.residual = l2(subject.sub(candidate, fit.factor()));
+  return fit;
+}
+
+void Fit::add(const Fit& other) {
+  const Fit own = *this;
+  along += other.along;
+  squares += other.squares;
+  const auto left = [&](const Fit& part) {
+    return std::hypot(part.residual, (part.factor() - factor()) * std::sqrt(part.squares));
+  };
+  residual = std::hypot(left(own), left(other));
+}
+
 std::string Evidence::key(const std::string& name) const { return piece_key(kind, name); }
 
 const Shape& Evidence::shape(const std::string& name) const { return pieces.entries().at(parameter_key(name)).shape; }

@@ -24,11 +24,29 @@ struct Slice {
 using Visit = std::function<void(const Slice&)>;
 using Gradients = std::function<void(const Visit&)>;
 
+/// The best multiple of a candidate for some of the subject's values, and what is left over.
+struct Fit {
+  static Fit of(const at::Tensor& subject, const at::Tensor& candidate);
+  /// What is left is kept beside each part's own factor. From the sums alone, it would be lost to cancellation.
+  void add(const Fit& other);
+
+  double factor() const { return squares > 0 ? along / squares : 0; }
+  /// Of that multiple.
+  double size() const { return std::abs(factor()) * std::sqrt(squares); }
+
+  double along = 0;
+  double squares = 0;
+  double residual = 0;
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(along, squares, residual); }
+};
+
 /// Another way of weighing the batch, with the gradients that one device gets from it.
 struct Hypothesis {
   Code code;
   std::string message;
   Gradients gradients;
+  std::optional<Fit> fit = {};  ///< In their place, if the trace has only this.
 };
 
 /// Which ranks' copies of a tensor must be equal to the last bit.

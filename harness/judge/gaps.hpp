@@ -41,6 +41,8 @@ struct Distance {
   double squares = 0;
   double element = 0;  ///< The largest.
   double along = 0;    ///< ⟨gradient - oracle, oracle⟩.
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(squares, element, along); }
 };
 
 struct TensorGaps {

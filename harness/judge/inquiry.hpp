@@ -14,23 +14,29 @@ std::optional<Case> second_run(const Case& c, const Verdict& verdict, bool is_fi
 struct Reruns {
   std::string purpose;
   Strings names;
-  std::string nudge_as;           ///< The precision that sets the size of the nudges.
-  std::optional<int> steps = {};  ///< If fewer than all will do.
-  Strings as_split = {};          ///< Differences of the parallel run's that they imitate, by their findings.
-  bool without_dropout = false;   ///< The parallel run is made again first.
+  std::string nudge_as;               ///< The precision that sets the size of the nudges.
+  std::optional<int> last_step = {};  ///< If fewer than all will do. The first is always made.
+  Strings as_split = {};              ///< Differences of the parallel run's that they imitate, by their findings.
+  std::string without = {};  ///< "dropout" or "compression": the parallel run is made again first, with that off.
+};
+
+/// What the runs of a script have shown so far.
+struct Seen {
+  bool has_masks = false;                       ///< The model drew random numbers in the parallel run.
+  std::optional<std::string> compression = {};  ///< Its communication hook.
+  bool is_grown = false;                        ///< One process had a larger batch than the script would have made.
+  bool is_joined = false;                       ///< It took several ranks' data in one pass.
 };
 
 /// Asks for a script's reruns, and for more as long as they can improve the verdict.
 class Inquiry {
  public:
-  /// `has_masks` says that the model drew random numbers in the parallel run.
-  explicit Inquiry(std::string precision, bool has_masks = false, Strings accepted = {});
+  explicit Inquiry(std::string precision, Strings accepted = {});
 
   /// Empty once the verdict is final.
   const std::optional<Reruns>& wanted() const { return wanted_; }
   /// The verdict on the trace, now that it has those runs too.
-  /// `is_grown` says that one process had a larger batch than the script would have made.
-  void take(Verdict verdict, bool is_grown = false);
+  void take(Verdict verdict, const Seen& seen = {});
   /// Those runs could not be made. Returns whether there is a verdict without them.
   bool do_without(const std::string& why);
 
@@ -40,9 +46,11 @@ class Inquiry {
   enum class Stage { First, SmallerNudges, Diagnosis };
 
   void start(const std::string& purpose);
+  bool start_without(const Seen& seen);
+  void diagnose(const Seen& seen);
 
   Stage stage_ = Stage::First;
-  bool has_masks_;
+  Strings without_;
   bool has_verdict_ = false;
   Strings accepted_;
   Strings as_split_;

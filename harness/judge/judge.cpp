@@ -9,11 +9,11 @@ namespace isograd::judge {
 namespace {
 
 /// Each phase of a step alone, with the copies of a tensor before its values.
-bool judge_step(StepReference& reference, Replicas& replicas, Ledger& ledger) {
+bool judge_step(StepReference& reference, bool is_first, Replicas& replicas, Ledger& ledger) {
   const Evidence& evidence = reference.evidence();
-  if (evidence.step == 0 && !replicas.check_first_parameters(evidence, ledger)) return false;
+  if (is_first && !replicas.check_first_parameters(evidence, ledger)) return false;
   if (!reference.check_parameters(ledger)) return false;
-  const Gaps gaps = measure(reference.gradients(/*with_reruns=*/true), &evidence);
+  const Gaps gaps = reference.gaps();
   const GradientTolerances tolerances(gaps, reference.rounding());
   if (!reference.check_forward(tolerances, ledger)) return false;
   if (!replicas.check_gradients(evidence, tolerances, ledger)) return false;
@@ -26,10 +26,11 @@ bool judge_step(StepReference& reference, Replicas& replicas, Ledger& ledger) {
 /// Stops at the first failure: it is the place of the fault, and the rest would be its consequences.
 void judge_steps(Reference& reference, Ledger& ledger) {
   Replicas replicas;
-  for (int step = 0; step < reference.steps() && !ledger.failed(); ++step) {
+  const int first = reference.first_step();
+  for (int step = first; step < first + reference.steps() && !ledger.failed(); ++step) {
     try {
       const std::unique_ptr<StepReference> current = reference.open(step, ledger);
-      if (!current || !judge_step(*current, replicas, ledger)) return;
+      if (!current || !judge_step(*current, step == first, replicas, ledger)) return;
     } catch (const trace::Damaged& error) {
       reject_damaged(error, step, ledger);
     }

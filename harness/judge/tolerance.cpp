@@ -65,14 +65,13 @@ double longest_adam_step(int count) {
   return first * std::sqrt((1 - std::pow(ratio, count)) / (1 - ratio) / second);
 }
 
-at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
+double coarse_update_share(double error, double update, double largest_parameter, double eps) {
+  return share(error, std::max(update / k, eps * largest_parameter));
+}
+
+at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right, double longest,
                          const std::vector<at::Tensor>& nudged, double eps) {
-  // In 16 bits an update is about one rounding of its parameter, so only a whole tensor's can be judged.
-  if (eps > fp32_eps)
-    return at::scalar_tensor(share(l2(error), std::max(l2(right) / k, eps * parameter.abs().max().item<double>())),
-                             at::kDouble);
-  const at::Tensor usual =
-      update_tolerance(eps < fp32_eps ? Precision::Fp64 : Precision::Fp32, parameter, right.abs().max().item<double>());
+  const at::Tensor usual = update_tolerance(eps < fp32_eps ? Precision::Fp64 : Precision::Fp32, parameter, longest);
   double yardstick = 0;
   // The last bit of the parameter is in the usual tolerance already.
   for (const at::Tensor& update : nudged)

@@ -76,9 +76,11 @@ at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, do
 /// The farthest that Adam's update number `count` can move an element, over the learning rate, whatever the gradients.
 double longest_adam_step(int count);
 
-/// The shares of their tolerance that the errors of a script's update use. Its optimizer is not known, so the longest
-/// move in the `right` update stands for the learning rate, and the `nudged` runs' updates show its own sensitivity.
-at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right,
+/// The share of its tolerance that a script's update of a 16-bit parameter uses, from the norms of it and its error.
+double coarse_update_share(double error, double update, double largest_parameter, double eps);
+/// The same for each element of a wider one. The optimizer is not known, so the `longest` move in the `right` update
+/// stands for the learning rate, and the `nudged` runs' updates show its own sensitivity.
+at::Tensor update_shares(const at::Tensor& error, const at::Tensor& parameter, const at::Tensor& right, double longest,
                          const std::vector<at::Tensor>& nudged, double eps);
 
 /// The share of a tolerance that is used, and its bounds. They differ only where it comes from a sketch.

@@ -247,7 +247,9 @@ Finding Launch::explain(const std::optional<int>& launcher_status, double patien
   const RankStates ranks = look(true);
   if (std::optional<Finding> mismatch = find_mismatch(ranks)) return *mismatch;
   if (std::optional<Finding> crash = find_crash(ranks)) return *crash;
-  const std::string output = last_output(folder_.launcher_log());
+  // A launcher's own traceback would bury that of a script which failed before it was a rank.
+  const fs::path early = folder_.path / "first-failure.log";
+  const std::string output = last_output(world_size_ == 0 && fs::exists(early) ? early : folder_.launcher_log());
   if (world_size_ == 0) {
     return {.code = Code::LaunchFailed,
             .message = fmt::format(

@@ -132,7 +132,35 @@ std::string make_id(const Case& c) {
   return join(parts, ".");
 }
 
+void add_expectation(KeyReader& keys, Case& c) {
+  if (!keys.has("expect")) return;
+  c.expect = blaming("expect", [&] { return read_expectation(keys.raw("expect")); });
+  keys.record("expect", keys.raw("expect"), false);
+}
+
+Case resolve_command(KeyReader& keys) {
+  static const EngineSpec engine{.name = script_engine, .cpu_backend = "gloo"};
+  Case c;
+  c.engine = &engine;
+  const std::string name = keys.text("name", "");
+  const Script& script = c.script.emplace(read_command(keys));
+  add_expectation(keys, c);
+  c.config = keys.resolved();
+  c.chosen = keys.chosen();
+  c.id = script.id();
+  for (const char* key : {"world", "args", "at", "baseline_ranks"}) {
+    if (name.empty() && contains(c.chosen, key)) c.id += '.' + id_part(key, c.config[key]);
+  }
+  if (!name.empty()) c.id += '.' + name;
+  return c;
+}
+
 }  // namespace
+
+bool takes_key(const Json& keys, const std::string& key) {
+  const bool is_shared = contains(Strings{"name", "expect", "world", "steps", "timeout", "precision"}, key);
+  return is_shared || contains(command_keys(), key) == !keys.value("command", Json()).is_null();
+}
 
 bool Case::sketches(const ParameterSpec& parameter) const {
   // A sketch has 4096 values. Copies that tp ranks each compute may differ by rounding, which no digest could tell.
@@ -148,6 +176,8 @@ const Strings& case_keys() {
     append(all, workload_keys());
     append(all, {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "sketch", "whole",
                  "gate_balance", "timeout", "inject", "expect"});
+    std::ranges::copy_if(command_keys(), std::back_inserter(all),
+                         [known = all](const std::string& key) { return !contains(known, key); });
     return all;
   }();
   return keys;
@@ -171,6 +201,12 @@ std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
 Case resolve_case(const Json& keys) {
   require_keys(keys, case_keys(), "a case");
   KeyReader reader(keys);
+  for (const auto& [key, value] : keys.items()) {
+    if (value.is_null() || takes_key(keys, key)) continue;
+    blame(key, "{} is given, but only a case with {} command has it; remove it", key,
+          reader.has("command") ? "no" : "a");
+  }
+  if (reader.has("command")) return resolve_command(reader);
   Case c;
   read_engine(reader, c);
   reader.text("name", "");
@@ -184,10 +220,7 @@ Case resolve_case(const Json& keys) {
     c.inject = fault_names()[reader.choice("inject", fault_names())];
     reader.record("inject", c.inject, false);
   }
-  if (reader.has("expect")) {
-    c.expect = blaming("expect", [&] { return read_expectation(reader.raw("expect")); });
-    reader.record("expect", reader.raw("expect"), false);
-  }
+  add_expectation(reader, c);
   c.config = reader.resolved();
   c.chosen = reader.chosen();
   c.id = make_id(c);

@@ -7,6 +7,7 @@
 #include "harness/plan/workload.hpp"
 #include "harness/spec/engines.hpp"
 #include "harness/spec/layout_string.hpp"
+#include "harness/spec/script.hpp"
 
 namespace isograd {
 
@@ -34,6 +35,7 @@ struct Case {
   double timeout = 0;
   std::string inject;
   Expectation expect;
+  std::optional<Script> script;  ///< A user's command. Such a case has no workload, and no layout until it has run.
 
   /// Every key with its value. Resolving it again gives the same case.
   Json config;
@@ -51,6 +53,8 @@ struct Case {
 };
 
 const Strings& case_keys();
+/// Whether a case with these keys can have that one too.
+bool takes_key(const Json& keys, const std::string& key);
 
 /// Gives `keys` the command line's `overrides`, once for each engine that they list. What the keys say of another
 /// engine, its options and what to expect of it, is left out. Throws UsageError.

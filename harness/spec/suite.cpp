@@ -68,8 +68,15 @@ class SuiteReader {
   }
 
   void add(size_t entry, WrittenCase written) {
-    Json keys = defaults_.keys;
-    keys.update(written.keys);
+    Json all = defaults_.keys;
+    all.update(written.keys);
+    // Commands and engines' cases may share a suite, and each takes the defaults that it can.
+    Json keys = Json::object();
+    for (const auto& [key, value] : all.items()) {
+      if (written.keys.contains(key) || takes_key(all, key)) keys[key] = value;
+    }
+    if (const Json folder = keys.value("folder", Json("")); takes_key(keys, "folder") && folder.is_string())
+      keys["folder"] = (folder_ / expand_home(folder.get<std::string>())).string();
     if (keys.contains("data") && keys["data"].is_string() && !is_synthetic(keys["data"].get<std::string>()))
       keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
     if (keys.contains("tokens") && keys["tokens"].is_string())

@@ -11,7 +11,7 @@
 
 namespace isograd::trace {
 
-/// Version 2 may have sketches, and digests for the first parameters. A trace with neither is written as version 1.
+/// Version 2 may have pieces in other forms than values. A trace with none is written as version 1.
 constexpr int newest_version = 2;
 
 /// A trace that is incomplete or malformed.
@@ -62,6 +62,14 @@ struct Sketched {
   static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(squares, norm); }
 };
 
+/// What clipping did to a gradient: the product is rounded to its dtype, and then limited.
+struct Scaled {
+  double factor = 1;
+  std::optional<double> limit;
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(factor, limit); }
+};
+
 struct Piece {
   std::string kind;
   std::string name;
@@ -69,6 +77,10 @@ struct Piece {
   Region region;
   std::optional<uint32_t> crc32;          ///< A copy may give this in place of its values.
   std::optional<Sketched> sketched = {};  ///< With this, a sketch and a sample stand beside the digest.
+  // Only the recorder of scripts writes these.
+  std::optional<Scaled> scaled = {};   ///< Its values are the gradient's, scaled.
+  std::optional<int> written_at = {};  ///< They are in the rank's file of that earlier step.
+  std::optional<Json> summary = {};    ///< A few numbers stand in for them.
 
   std::string key() const { return kind + "/" + name; }
 
@@ -78,6 +90,9 @@ struct Piece {
     field("extent", self.region.extent);
     field("range", self.region.range);
     ISOGRAD_FIELDS(crc32, sketched);
+    if constexpr (!std::is_const_v<std::remove_reference_t<decltype(self)>>) {
+      ISOGRAD_FIELDS(scaled, written_at, summary);
+    }
   }
 };
 

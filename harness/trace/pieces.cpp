@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <ranges>
+#include <span>
 
 #include "harness/support/slices.hpp"
 #include "harness/support/text.hpp"
@@ -33,7 +34,7 @@ int64_t place_of(int64_t position, const Region& region, const Shape& shape) {
 }
 
 /// "sketch/NAME" for "gradient/NAME".
-std::string beside(const char* kind, const std::string& key) { return kind + key.substr(key.find('/')); }
+std::string key_as(const char* kind, const std::string& key) { return kind + key.substr(key.find('/')); }
 
 }  // namespace
 
@@ -65,6 +66,15 @@ Region clip(const Region& region, const Shape& shape, Range span) {
            static_cast<int64_t>(std::ranges::partition_point(positions, is_before) - positions.begin());
   };
   return {region.offset, region.extent, {first_from(span.begin), first_from(span.end)}};
+}
+
+at::Tensor places_of(const at::Tensor& positions, const Region& region, const Shape& shape) {
+  at::Tensor places = positions.to(at::kLong).clone();
+  for (int64_t& place : std::span(places.data_ptr<int64_t>(), places.numel())) {
+    if (place < 0 || place >= region.range.size()) throw Damaged("a place lies outside its piece");
+    place = place_of(region.range.begin + place, region, shape);
+  }
+  return places;
 }
 
 at::Tensor extract(const at::Tensor& whole, const Region& region) {
@@ -127,14 +137,24 @@ PieceReader::PieceReader(const fs::path& folder, int ranks) {
   require_no_more(folder, "rank", ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Manifest& manifest = manifests_.emplace_back(read_manifest(folder, rank));
-    for (const Piece& piece : manifest.pieces) {
-      if (!piece.crc32 || piece.sketched) files_.try_emplace(rank, rank_file(folder, rank, ".safetensors"));
-      index(manifest, piece);
-    }
+    for (const Piece& piece : manifest.pieces) index(folder, manifest, piece);
   }
 }
 
-void PieceReader::index(const Manifest& manifest, const Piece& piece) {
+const SafetensorsFile& PieceReader::file_of(const Part::Holder& holder) const {
+  const auto file = files_.find({holder.rank, holder.step});
+  if (file == files_.end()) throw Damaged("rank {} has no safetensors file", holder.rank);
+  return file->second;
+}
+
+void PieceReader::index(const fs::path& folder, const Manifest& manifest, const Piece& piece) {
+  const Part::Holder holder{manifest.rank,  piece.summary ? 0 : piece.crc32,
+                            piece.sketched, piece.written_at.value_or(manifest.step),
+                            piece.scaled,   piece.summary};
+  const fs::path file = rank_file(piece.written_at ? step_folder(folder.parent_path(), holder.step) : folder,
+                                  holder.rank, ".safetensors");
+  if (!holder.crc32 || piece.sketched || (piece.summary && fs::exists(file)))
+    files_.try_emplace({holder.rank, holder.step}, file);
   const auto damaged = [&](const std::string& what) {
     return Damaged("rank {}'s {}{}", manifest.rank, printable(piece.key()), what);
   };
@@ -142,8 +162,10 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
   if (entry.shape != piece.shape) throw ShapesDiffer("{}", damaged(" has another shape than an earlier rank's").what());
   if (piece.sketched && (!piece.crc32 || piece.kind != gradient_kind || piece.shape.size() != 2))
     throw damaged(" is sketched, which only a matrix's gradient with a crc32 can be");
-  if (!piece.crc32) {
-    const SafetensorsFile::Entry* stored = files_.at(manifest.rank).find(piece.key());
+  if (piece.scaled && (!piece.crc32 || piece.kind == gradient_kind))
+    throw damaged(" is scaled, which only a clipped gradient with a crc32 can be");
+  if (!holder.crc32) {
+    const SafetensorsFile::Entry* stored = file_of(holder).find(piece.key());
     if (stored == nullptr) throw damaged(" is in its manifest, but not in its safetensors file");
     if (elements(stored->shape) != piece.region.range.size()) {
       throw damaged(
@@ -152,21 +174,21 @@ void PieceReader::index(const Manifest& manifest, const Piece& piece) {
   }
   auto part = std::ranges::find(entry.parts, piece.region, &Part::region);
   if (part == entry.parts.end()) part = entry.parts.insert(part, {piece.region, {}});
-  part->holders.push_back({manifest.rank, piece.crc32, piece.sketched});
+  part->holders.push_back(holder);
 }
 
 void PieceReader::require_form(const std::string& key, const Part& part, at::ScalarType dtype, Form form) const {
   if (form == Form::Values && first_with_values(part) == nullptr)
     throw Damaged("a part of {} has digests, but no rank wrote its values", key);
   for (const Part::Holder& holder : part.holders) {
-    const at::ScalarType stored = holder.crc32 ? dtype : files_.at(holder.rank).find(key)->dtype;
+    const at::ScalarType stored = holder.crc32 ? dtype : file_of(holder).find(key)->dtype;
     if (stored != dtype)
       throw Damaged("rank {}'s {} is {}, not {}", holder.rank, key, at::toString(stored), at::toString(dtype));
   }
   if (form != Form::Sketch) return;
-  const SafetensorsFile& file = files_.at(part.sketcher().rank);
-  const SafetensorsFile::Entry* sketch = file.find(beside("sketch", key));
-  const SafetensorsFile::Entry* sample = file.find(beside("sample", key));
+  const SafetensorsFile& file = file_of(part.sketcher());
+  const SafetensorsFile::Entry* sketch = file.find(key_as("sketch", key));
+  const SafetensorsFile::Entry* sample = file.find(key_as("sample", key));
   if (sketch == nullptr || sketch->dtype != at::kDouble || sketch->shape != Shape{sketch_size, sketch_size} ||
       sample == nullptr || sample->dtype != dtype) {
     throw Damaged("rank {}'s {} needs a sketch in F64 of [{}, {}], and a sample in {}", part.sketcher().rank, key,
@@ -207,25 +229,56 @@ at::Tensor PieceReader::values(const std::string& key, const Part& part, const R
     if (first.crc32 && !other.crc32 && &other != holder && digest_of(key, other) == *first.crc32) holder = &other;
   }
   const int64_t start = clipped.range.begin - part.region.range.begin;
-  return files_.at(holder->rank).read(key, {start, start + clipped.range.size()});
+  return file_of(*holder).read(key, {start, start + clipped.range.size()});
 }
 
 at::Tensor PieceReader::values(const std::string& key, const Part::Holder& holder) const {
-  return files_.at(holder.rank).read(key).flatten();
+  return file_of(holder).read(key).flatten();
 }
 
 uint32_t PieceReader::digest_of(const std::string& key, const Part::Holder& holder) const {
-  return holder.crc32 ? *holder.crc32 : files_.at(holder.rank).digest(key);
+  return holder.crc32 ? *holder.crc32 : file_of(holder).digest(key);
 }
 
 at::ScalarType PieceReader::dtype(const std::string& key) const {
+  if (entries_.at(key).parts.front().holders.front().scaled) return dtype(key_as(gradient_kind, key));
   const Part::Holder* holder = first_with_values(entries_.at(key).parts.front());
   if (holder == nullptr) throw Damaged("no rank wrote the values of a part of {}", key);
-  return files_.at(holder->rank).find(key)->dtype;
+  return file_of(*holder).find(key)->dtype;
 }
 
-at::Tensor PieceReader::read(const std::string& key, Range span) const {
+at::Tensor PieceReader::read_scaled(const std::string& key, Range span, const PieceReader& gradients) const {
   const auto& [shape, parts] = entries_.at(key);
+  const std::string source = key_as(gradient_kind, key);
+  if (!gradients.entries_.contains(source)) throw Damaged("{} is scaled, but there is no {}", key, source);
+  const at::Tensor gradient = gradients.read(source, span);
+  at::Tensor all = at::zeros_like(gradient);
+  for (const Part& part : parts) {
+    const std::optional<Scaled>& scaled = part.holders.front().scaled;
+    if (!scaled) {
+      paint(all, span.begin, key, part);
+      continue;
+    }
+    const at::Tensor values = gradient * scaled->factor;
+    if (const std::optional<double> limit = scaled->limit) values.clamp_(-*limit, *limit);
+    for (const Range& run : runs_of(clip(part.region, shape, span), shape)) {
+      const int64_t start = run.begin - span.begin;
+      std::memcpy(element(all, start), element(values, start), run.size() * all.element_size());
+    }
+  }
+  return all;
+}
+
+at::Tensor PieceReader::beside(const char* label, const std::string& key, const Part::Holder& holder) const {
+  const std::string name = key_as(label, key);
+  if (file_of(holder).find(name) == nullptr) throw Damaged("rank {} did not write {}", holder.rank, printable(name));
+  return file_of(holder).read(name).flatten();
+}
+
+at::Tensor PieceReader::read(const std::string& key, Range span, const PieceReader* gradients) const {
+  const auto& [shape, parts] = entries_.at(key);
+  if (std::ranges::any_of(parts, [](const Part& part) { return part.holders.front().scaled.has_value(); }))
+    return read_scaled(key, span, gradients != nullptr ? *gradients : *this);
   // Of parts that overlap, the last counts.
   const Region inside = clip(parts.back().region, shape, span);
   if (inside.range.size() == span.size()) return values(key, parts.back(), inside).to(dtype(key));
@@ -265,7 +318,7 @@ bool PieceReader::is_sketched(const std::string& key) const {
 }
 
 at::Tensor PieceReader::sketch(const std::string& key, const Part& part) const {
-  return files_.at(part.sketcher().rank).read(beside("sketch", key));
+  return file_of(part.sketcher()).read(key_as("sketch", key));
 }
 
 at::Tensor PieceReader::sample(const std::string& key, const Sketcher& sketcher) const {
@@ -273,7 +326,7 @@ at::Tensor PieceReader::sample(const std::string& key, const Sketcher& sketcher)
   at::Tensor all = at::empty({round_up(elements(shape), sample_stride) / sample_stride}, at::kDouble);
   for (const Part& part : parts) {
     const at::Tensor stretches = sketcher.sample(part.region).stretches;
-    const at::Tensor own = files_.at(part.sketcher().rank).read(beside("sample", key)).flatten();
+    const at::Tensor own = file_of(part.sketcher()).read(key_as("sample", key)).flatten();
     if (own.numel() != stretches.numel()) {
       throw Damaged("rank {}'s sample of {} has {} values, not {}", part.sketcher().rank, key, own.numel(),
                     stretches.numel());

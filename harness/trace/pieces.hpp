@@ -12,6 +12,8 @@ namespace isograd::trace {
 
 /// The ranges of the flattened whole tensor that a region covers, in the order of the region's own values.
 std::vector<Range> runs_of(const Region& region, const Shape& shape);
+/// Where these positions among a region's own values lie in the flattened tensor.
+at::Tensor places_of(const at::Tensor& positions, const Region& region, const Shape& shape);
 /// The values of `whole`, which is contiguous, in that region.
 at::Tensor extract(const at::Tensor& whole, const Region& region);
 /// The same, where `values` are only the flattened tensor's from element `first` on, and hold the region.
@@ -43,6 +45,9 @@ struct Part {
     int rank;
     std::optional<uint32_t> crc32;  ///< Empty if the rank wrote the values.
     std::optional<Sketched> sketched;
+    int step = 0;  ///< Whose file has its values.
+    std::optional<Scaled> scaled = {};
+    std::optional<Json> summary = {};
   };
 
   /// Of its first holder that has a sketch. Throws Damaged if none has.
@@ -81,8 +86,10 @@ class PieceReader {
   /// Of a holder that wrote them.
   at::Tensor values(const std::string& key, const Part::Holder& holder) const;
   uint32_t digest_of(const std::string& key, const Part::Holder& holder) const;
-  /// A span of the flattened tensor. Zero where no piece is.
-  at::Tensor read(const std::string& key, Range span) const;
+  /// A span of the flattened tensor. Zero where no piece is. Scaled pieces are of these gradients, or of its own.
+  at::Tensor read(const std::string& key, Range span, const PieceReader* gradients = nullptr) const;
+  /// An array that a holder wrote beside its summary, as "LABEL/NAME".
+  at::Tensor beside(const char* label, const std::string& key, const Part::Holder& holder) const;
   at::Tensor assemble(const std::string& key) const;
   /// Writes what a part has of them into the flattened tensor's elements from `first` on.
   void paint(const at::Tensor& elements, int64_t first, const std::string& key, const Part& part) const;
@@ -96,11 +103,13 @@ class PieceReader {
   at::Tensor sample(const std::string& key, const Sketcher& sketcher) const;
 
  private:
-  void index(const Manifest& manifest, const Piece& piece);
+  void index(const fs::path& folder, const Manifest& manifest, const Piece& piece);
+  const SafetensorsFile& file_of(const Part::Holder& holder) const;
+  at::Tensor read_scaled(const std::string& key, Range span, const PieceReader& gradients) const;
   void require_form(const std::string& key, const Part& part, at::ScalarType dtype, Form form) const;
 
   std::vector<Manifest> manifests_;
-  std::map<int, SafetensorsFile> files_;
+  std::map<std::pair<int, int>, SafetensorsFile> files_;  ///< By rank and step.
   std::map<std::string, Entry> entries_;
 };
 

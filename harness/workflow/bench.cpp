@@ -29,6 +29,10 @@ void run_gate(Driver& bench, const PlacedSuite& placed, Timing& timing) {
 }  // namespace
 
 ExitStatus bench_command(const Suite& suite, const Request& request, const BenchOptions& options) {
+  const auto is_command = [](const Case& c) { return c.script.has_value(); };
+  if ((!options.power_limits.empty() && std::ranges::any_of(suite.cases, is_command)) ||
+      ((options.limit || options.timeline || options.collectives) && std::ranges::all_of(suite.cases, is_command)))
+    refuse("--limit, --timeline, --collectives and --power-limits are for isograd's engines, and not for a command");
   const PlacedSuite placed(suite, request);
   supervise_signals();
   std::optional<PowerLimits> limits;

@@ -5,6 +5,7 @@
 #include "harness/judge/inquiry.hpp"
 #include "harness/spec/fault_catalog.hpp"
 #include "harness/workflow/engine_job.hpp"
+#include "harness/workflow/verification.hpp"
 
 namespace isograd {
 namespace {
@@ -74,7 +75,7 @@ class Conformance {
     Batch large;
     for (size_t index = 0; index < entries_.size(); ++index) {
       const Case& c = entries_[index].c;
-      if (entries_[index].stage != Stage::Waiting || !admit(index)) continue;
+      if (entries_[index].stage != Stage::Waiting || c.script || !admit(index)) continue;
       (is_large(c) ? large : batches[{c.engine->name, c.world_size(), has_coarse_matmul(c)}]).push_back(index);
     }
     for (const auto& [key, batch] : batches) launch(batch);
@@ -84,6 +85,19 @@ class Conformance {
       if (admit(index)) launch({index});
     }
     driver_.await_verdicts();
+    for (size_t index = 0; index < entries_.size(); ++index) {
+      if (const Entry& entry = entries_[index]; entry.stage == Stage::Waiting && entry.c.script)
+        verify(index, *entry.c.script);
+    }
+  }
+
+  void verify(size_t index, const Script& script) {
+    Entry& entry = entries_[index];
+    entry.stage = Stage::Running;
+    CaseResult result = placed_.describe(index, "run");
+    verify_script(driver_, script, result, [&](const std::string& stage) { listener_.on_progress(entry.c, stage); });
+    entry.stage = Stage::Traced;
+    listener_.on_result(index, driver_.publish(index, std::move(result)));
   }
 
   void launch(const Batch& batch) {

@@ -2,12 +2,20 @@
 
 #include <iostream>
 
+#include "harness/workflow/verification.hpp"
+
 namespace isograd {
 namespace {
 
 int widest_of(const Suite& suite) { return std::ranges::max_element(suite.cases, {}, &Case::world_size)->world_size(); }
 
 bool needs_python(const Case& c) { return c.engine->needs_python(); }
+
+void expect(const Expectation& expectation, CaseResult& result) {
+  result.expected = Json(expectation.status).get<Status>();
+  result.expected_findings = expectation.findings;
+  result.expected_reason = expectation.reason;
+}
 
 }  // namespace
 
@@ -17,7 +25,11 @@ PlacedSuite::PlacedSuite(const Suite& suite, const Request& request)
 
 PlacedSuite::PlacedSuite(const Suite& suite, const Request& request, Machine machine)
     : suite(suite), request(request), machine(std::move(machine)) {
-  for (const Case& c : suite.cases) placements.push_back(this->machine.place(request.devices, c));
+  for (const Case& c : suite.cases) {
+    placements.push_back(this->machine.place(request.devices, c));
+    // Bad input is refused before anything runs.
+    if (c.script) describe_script(*c.script, request);
+  }
 }
 
 int PlacedSuite::widest() const { return widest_of(suite); }
@@ -29,6 +41,10 @@ std::string PlacedSuite::backends() const {
 }
 
 void PlacedSuite::announce() const {
+  if (std::ranges::all_of(suite.cases, [](const Case& c) { return c.script.has_value(); })) {
+    std::cerr << printable(suite.name) << ": " << count_of(std::ssize(suite.cases), "command") << '\n';
+    return;
+  }
   const bool on_gpus = placements.front().device != "cpu";
   const Probe& first = machine.hosts.front().libraries;
   int64_t devices = 0;
@@ -61,6 +77,12 @@ void PlacedSuite::announce() const {
 
 CaseResult PlacedSuite::describe(size_t index, const std::string& command) const {
   const Case& c = suite.cases[index];
+  if (c.script) {
+    CaseResult result = describe_script(*c.script, request);
+    result.id = c.id;
+    expect(c.expect, result);
+    return result;
+  }
   const DeviceRequest& devices = request.devices;
   Strings words = reproduce_arguments(c);
   words.insert(words.begin(), command);
@@ -87,9 +109,7 @@ CaseResult describe_case(const Case& c) {
   result.layout = c.layout.text();
   result.precision = c.config.at("precision").get<std::string>();
   result.world_size = c.world_size();
-  result.expected = Json(c.expect.status).get<Status>();
-  result.expected_findings = c.expect.findings;
-  result.expected_reason = c.expect.reason;
+  expect(c.expect, result);
   result.workload = workload_hash(c);
   result.config = c.config;
   return result;

@@ -11,8 +11,10 @@
 #include "harness/bench/summary.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/statistics.hpp"
+#include "harness/support/system.hpp"
 #include "harness/telemetry/sampler.hpp"
 #include "harness/workflow/engine_job.hpp"
+#include "harness/workflow/script_job.hpp"
 
 namespace isograd {
 namespace {
@@ -45,15 +47,13 @@ bool is_limit_of(const Entry& limit, const Entry& entry) {
 }
 
 Verdict figures_of(const Entry& entry, const std::vector<Round>& rounds, Verdict verdict) {
+  if (entry.c.script) {
+    summarise_script(rounds, entry.result.oversubscribed && entry.result.device == "cpu", verdict);
+    return verdict;
+  }
   const bool on_cpu = entry.placement.device == "cpu";
   summarise({entry.c, on_cpu, on_cpu && entry.placement.shares_cores, rounds, entry.traced}, verdict);
   return verdict;
-}
-
-std::vector<std::vector<double>> seconds_of(const Entry& entry) {
-  std::vector<std::vector<double>> seconds;
-  for (const Round& round : entry.rounds) seconds.push_back(round.seconds());
-  return seconds;
 }
 
 void lose(Entry& entry, Finding finding) {
@@ -84,7 +84,7 @@ Timing::Timing(Driver& driver, const PlacedSuite& placed, const BenchOptions& op
 void Timing::add(size_t index, const CaseResult& judged) {
   Entry& entry = entries_[index] = {placed_.suite.cases[index], placed_.placements[index], judged};
   CaseResult& result = entry.result;
-  result.reproduce = placed_.describe(index, "bench").reproduce + options_.given;
+  if (!entry.c.script) result.reproduce = placed_.describe(index, "bench").reproduce + options_.given;
   if (judged.folder) result.folder = "gate/" + *judged.folder;
   Metrics& metrics = result.verdict.metrics;
   entry.step_estimate = metrics.step_seconds.value_or(StepSeconds{}).median;
@@ -93,17 +93,21 @@ void Timing::add(size_t index, const CaseResult& judged) {
     if (rank.bytes_sent) entry.traced.emplace_back().traffic = {{}, rank.groups, *rank.bytes_sent};
   }
   // The gate's few timed steps are no benchmark.
-  metrics = {.gradient_error = metrics.gradient_error};
+  metrics = {.samples_per_step = metrics.samples_per_step, .gradient_error = metrics.gradient_error};
   metrics.explain_gaps("the case did not come through its gate and its timed rounds");
   if (!entry.is_sound()) driver_.publish(index, result);
 }
 
-Case Timing::procedure(const Entry& entry, Mode mode) const {
+int Timing::steps_of_a_round(const Entry& entry) const {
   // Short rounds alternate finely, but a device's counters need seconds of steady work.
   const double counted = has_counters_ ? std::min(3.0, options_.seconds / fewest_rounds) : 0;
   const double seconds = std::max(options_.seconds / most_rounds, counted);
   const double wanted = entry.step_estimate > 0 ? std::ceil(seconds / entry.step_estimate) : 0;
-  const int steps = mode == Mode::Timeline ? 2 : static_cast<int>(std::clamp(wanted, 3.0, 2000.0));
+  return static_cast<int>(std::clamp(wanted, 3.0, 2000.0));
+}
+
+Case Timing::procedure(const Entry& entry, Mode mode) const {
+  const int steps = mode == Mode::Timeline ? 2 : steps_of_a_round(entry);
   // DDP rebuilds its buckets in the second step.
   return with_keys(entry.c, {{"warmup_steps", std::max(entry.c.warmup_steps, 2)}, {"timed_steps", steps}});
 }
@@ -126,8 +130,29 @@ void Timing::perform(const Entries& entries, Mode mode, const Take& take) {
   }
 }
 
+void Timing::time_command(Entry& entry, const Script& script) {
+  // The first timed step is still warm-up.
+  const int steps = steps_of_a_round(entry) + 1;
+  const fs::path folder = driver_.scratch() / fmt::format("pass-{}", passes_++);
+  const double started = seconds_now();
+  try {
+    Round round = ScriptJob(driver_, script, entry.result, folder, say).time(steps);
+    if (round.steps.size() < 2)
+      throw FindingError(
+          {Code::NoStep, "the job ends before its third step, so there is none to time. Let it train for longer."});
+    round.steps.erase(round.steps.begin());
+    entry.step_estimate = median(entry.rounds.emplace_back(std::move(round)).seconds());
+  } catch (const FindingError& error) {
+    lose(entry, error.finding());
+  }
+  entry.result.seconds += seconds_now() - started;
+  fs::remove_all(folder);
+}
+
 void Timing::time_round(const Entries& entries) {
-  perform(entries, Mode::Time, [](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding& ending) {
+  Entries on_engines;
+  for (Entry* entry : entries) entry->c.script ? time_command(*entry, *entry->c.script) : on_engines.push_back(entry);
+  perform(on_engines, Mode::Time, [](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding& ending) {
     const Round& round = entry.rounds.emplace_back(trace, c);
     entry.step_estimate = median(round.seconds());
     entry.result.seconds += ending.seconds;
@@ -139,7 +164,7 @@ void Timing::time_round(const Entries& entries) {
 }
 
 bool Timing::is_settled(const Entry& entry) const {
-  const std::optional<StepSeconds> step = step_seconds(seconds_of(entry));
+  const std::optional<StepSeconds> step = step_seconds(seconds_of(entry.rounds));
   return entry.rounds.size() >= fewest_rounds && step && step->interval &&
          step->interval->back() <= step->median * (1 + options_.margin);
 }
@@ -147,7 +172,7 @@ bool Timing::is_settled(const Entry& entry) const {
 void Timing::time_until_settled(Entries entries) {
   const auto needs_more = [&](const Entry* entry) {
     double spent = 0;
-    for (const std::vector<double>& round : seconds_of(*entry))
+    for (const std::vector<double>& round : seconds_of(entry->rounds))
       spent = std::accumulate(round.begin(), round.end(), spent);
     return entry->rounds.size() < fewest_rounds ||
            (!is_settled(*entry) && spent < options_.seconds && entry->rounds.size() < most_rounds);
@@ -190,7 +215,9 @@ void Timing::add_limits() {
   for (size_t i = 0, count = entries_.size(); i < count; ++i) {
     const auto known = [&](const Entry& other) { return is_limit_of(other, entries_[i]); };
     const Case& c = entries_[i].c;
-    if (!entries_[i].is_sound() || c.workload.batch < c.world_size() || std::ranges::any_of(entries_, known)) continue;
+    if (!entries_[i].is_sound() || c.script || c.workload.batch < c.world_size() ||
+        std::ranges::any_of(entries_, known))
+      continue;
     const Case replicas = replicas_of(c);
     Placement placement = entries_[i].placement;
     if (placement.backend == c.engine->cpu_backend) placement.backend = replicas.engine->cpu_backend;
@@ -220,6 +247,7 @@ void Timing::add_figures(Entry& entry) {
   BenchResult& bench = bench_of(entry.result);
   bench.rounds = static_cast<int>(entry.rounds.size());
   bench.settled = is_settled(entry);
+  if (entry.c.script) return;
   bench.flops_per_token = Architecture(entry.c.workload.model).flops_per_token(entry.c.workload.seq_len);
   bench.peak_flops = peak_flops(entry);
   const double speed = metrics.tokens_per_second.value_or(0);
@@ -234,7 +262,7 @@ void Timing::add_figures(Entry& entry) {
       options_.limit ? "plain replicas of this workload could not be timed" : "it was not asked for (--limit)";
   for (const Entry& limit : entries_) {
     const std::optional<StepSeconds> step =
-        is_limit_of(limit, entry) && limit.is_sound() ? step_seconds(seconds_of(limit)) : std::nullopt;
+        is_limit_of(limit, entry) && limit.is_sound() ? step_seconds(seconds_of(limit.rounds)) : std::nullopt;
     if (!step || !metrics.step_seconds) continue;
     metrics.share_of_limit = step->median / metrics.step_seconds->median;
     metrics.unmeasured.erase("share_of_limit");
@@ -290,7 +318,8 @@ void Timing::measure() {
   for (Entry* entry : limits_ != nullptr ? those(is_measured) : Entries{}) sweep(*entry);
   time_until_settled(those([](const Entry& entry) { return entry.rounds.empty(); }));
   for (Entry* entry : those(is_measured)) add_figures(*entry);
-  if (options_.timeline) add_timelines(those(is_measured));
+  if (options_.timeline)
+    add_timelines(those([&](const Entry& entry) { return is_measured(entry) && !entry.c.script; }));
   // Also after a failed gate, whose cause they may show.
   if (options_.collectives) {
     add_collectives(those([](const Entry& entry) {

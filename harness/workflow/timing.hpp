@@ -50,6 +50,8 @@ class Timing {
   /// One launch for each engine and world size. An entry that loses its job gets the error.
   void perform(const Entries& entries, Mode mode, const Take& take);
   Case procedure(const Entry& entry, Mode mode) const;
+  int steps_of_a_round(const Entry& entry) const;
+  void time_command(Entry& entry, const Script& script);
   void time_round(const Entries& entries);
   void time_until_settled(Entries entries);
   bool is_settled(const Entry& entry) const;

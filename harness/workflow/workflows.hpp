@@ -1,6 +1,5 @@
 #pragma once
 
-#include "harness/workflow/script.hpp"
 #include "harness/workflow/timing.hpp"
 
 // The commands that start processes. Each but `watch` and `export` is a short use of Driver.

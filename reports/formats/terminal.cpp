@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/spec/engines.hpp"
 #include "harness/support/table.hpp"
 #include "harness/support/text.hpp"
 #include "reports/formats/writers.hpp"
@@ -28,6 +29,19 @@ std::string expectation_text(const CaseResult& result) {
   return wrap(fmt::format("{} {}{}: {}", result.as_expected ? "expected" : "the suite expects",
                           status_name(result.expected), with, result.expected_reason),
               "  ");
+}
+
+/// Of a script.
+std::string speed_line(const CaseResult& result) {
+  const Metrics& metrics = result.verdict.metrics;
+  if (!metrics.step_seconds || !metrics.samples_per_step) return "";
+  std::optional<double> waits;
+  for (const RankResult& rank : result.verdict.ranks) waits = std::max(waits, rank.wait_share);
+  return '\n' +
+         wrap(fmt::format("A step takes {}{}, for {} samples a second. The fullest rank holds {}{}.",
+                          format_seconds(metrics.step_seconds->median), result.oversubscribed ? " on shared cores" : "",
+                          cell(metrics.tokens_per_second, format_count), cell(metrics.peak_memory_bytes, format_bytes),
+                          waits ? fmt::format(", and one waits for {} of the time", format_percent(*waits)) : ""));
 }
 
 }  // namespace
@@ -91,10 +105,12 @@ std::string checks_table(const CaseResult& result) {
                check.status == CheckStatus::NotRun || where.empty() ? check.note : where});
   }
   const std::optional<double>& error = result.verdict.metrics.gradient_error;
-  return fmt::format("{}: {}, {}, {}{}\n\n{}{}", printable(result.id), count_of(result.world_size, "rank"),
+  return fmt::format("{}: {}, {}, {}{}\n\n{}{}{}", printable(result.id), count_of(result.world_size, "rank"),
                      printable(result.layout), printable(result.precision),
-                     error ? fmt::format(", gradients within {} of one device's", significant(*error, 2)) : "",
-                     table.render(), unjudged_note({&result}));
+                     error ? fmt::format(", gradients within {} of {}", significant(*error, 2),
+                                         result.engine == script_engine ? "the reference's" : "one device's")
+                           : "",
+                     table.render(), unjudged_note({&result}), speed_line(result));
 }
 
 std::string findings_text(const Results& results, const fs::path& folder) {

@@ -56,6 +56,7 @@ struct StepSeconds {
 
 struct Metrics {
   std::optional<double> tokens_per_second = {};
+  std::optional<double> samples_per_step = {};  ///< Of a script. Its tokens are samples.
   std::optional<StepSeconds> step_seconds = {};
   std::optional<int64_t> peak_memory_bytes = {};  ///< Of the fullest rank.
   std::optional<double> device_utilisation = {};  ///< The mean over ranks.
@@ -72,8 +73,9 @@ struct Metrics {
   void explain_gaps(const std::string& reason);
 
   static void fields(auto& self, auto& field) {
-    ISOGRAD_FIELDS(tokens_per_second, step_seconds, peak_memory_bytes, device_utilisation, mfu, energy_joules,
-                   joules_per_token, bubble_share, scaling_efficiency, share_of_limit, gradient_error, unmeasured);
+    ISOGRAD_FIELDS(tokens_per_second, samples_per_step, step_seconds, peak_memory_bytes, device_utilisation, mfu,
+                   energy_joules, joules_per_token, bubble_share, scaling_efficiency, share_of_limit, gradient_error,
+                   unmeasured);
   }
 };
 

@@ -32,7 +32,7 @@ TEST(Inquiry, AMismatchAsksOnceForPartsOfTheBatchUpToItsStep) {
   Inquiry inquiry("fp32");
   inquiry.take(caused_by(Code::GradientMismatch));
   EXPECT_THAT(wanted(inquiry).names, ElementsAre("last-pass", "first-pass", "first-rank", "last-rank"));
-  EXPECT_EQ(wanted(inquiry).steps, 2);
+  EXPECT_EQ(wanted(inquiry).last_step, 1);
   inquiry.take(caused_by(Code::GradientMismatch));
   EXPECT_FALSE(inquiry.wanted());
 }
@@ -68,9 +68,9 @@ TEST(Inquiry, AVerdictOutlivesFurtherRunsThatFail) {
 }
 
 TEST(Inquiry, AMismatchWithMasksIsNoVerdictUntilDropoutIsOff) {
-  Inquiry inquiry("fp32", /*has_masks=*/true);
-  inquiry.take(caused_by(Code::GradientMismatch));
-  EXPECT_TRUE(wanted(inquiry).without_dropout);
+  Inquiry inquiry("fp32");
+  inquiry.take(caused_by(Code::GradientMismatch), {.has_masks = true});
+  EXPECT_EQ(wanted(inquiry).without, "dropout");
   EXPECT_FALSE(Inquiry(inquiry).do_without("interrupted by SIGINT"));
   inquiry.take(passed());
   EXPECT_EQ(inquiry.verdict().status, Status::Pass);
@@ -78,7 +78,7 @@ TEST(Inquiry, AMismatchWithMasksIsNoVerdictUntilDropoutIsOff) {
 
 TEST(Inquiry, AMeantDifferenceFailsUnlessItIsAcceptedAndHidesNothingElse) {
   const auto after = [](const Verdict& rest, const Strings& accepted) {
-    Inquiry inquiry("fp32", /*has_masks=*/false, accepted);
+    Inquiry inquiry("fp32", accepted);
     inquiry.take(caused_by(Code::LossWeighting));
     EXPECT_THAT(wanted(inquiry).as_split, ElementsAre("loss-weighting"));
     inquiry.take(rest);
@@ -89,6 +89,21 @@ TEST(Inquiry, AMeantDifferenceFailsUnlessItIsAcceptedAndHidesNothingElse) {
   EXPECT_EQ(after(passed(), {"loss-weighting"}).status, Status::Pass);
   EXPECT_TRUE(after(caused_by(Code::ClipNorm), {}).is_caused_by(Code::ClipNorm));
   EXPECT_TRUE(after(caused_by(Code::GradientMismatch), {"loss-weighting"}).is_caused_by(Code::GradientMismatch));
+}
+
+TEST(Inquiry, AHookIsBlamedOnlyIfTheMismatchGoesWithIt) {
+  const auto after = [](const Verdict& rest) {
+    const Seen seen{.compression = "top_k"};
+    Inquiry inquiry("fp32", {"compressed-gradients"});
+    inquiry.take(caused_by(Code::GradientMismatch), seen);
+    EXPECT_EQ(wanted(inquiry).without, "compression");
+    inquiry.take(rest, seen);
+    return inquiry.verdict();
+  };
+  EXPECT_EQ(after(passed()).status, Status::Pass);
+  EXPECT_NE(after(passed()).find(Code::CompressedGradients), nullptr);
+  EXPECT_TRUE(after(caused_by(Code::GradientMismatch)).is_caused_by(Code::GradientMismatch));
+  EXPECT_EQ(after(caused_by(Code::GradientMismatch)).find(Code::CompressedGradients), nullptr);
 }
 
 TEST(Inquiry, SketchesInDoubtAreWrittenWholeAndTheNextTimeAllAre) {

@@ -35,7 +35,8 @@ from isograd.record.hooks import Hooks
 from isograd.record.models import Models
 from isograd.record.noise import Noise
 from isograd.record.recorder import Recorder
-from isograd.record.runs import OneProcessRun, ParallelRun
+from isograd.record.reference import ReferenceRun, Rerun
+from isograd.record.runs import ParallelRun
 from isograd.trace.files import read_json, write_json
 from isograd.trace.findings import Code
 from isograd.trace.steps import StepReader
@@ -60,7 +61,7 @@ class Recording:
     PATCHED = (torch, torch.autograd, F, nn.utils, nn.utils.clip_grad, nn.Module, torch.optim.Optimizer)
 
     def __init__(self, trace, run=None):
-        self.trace, self.run, self.ending = trace, run or ParallelRun(trace, 0, 9, Mock(), stop), {}
+        self.trace, self.run, self.ending = trace, run or ParallelRun(trace, 0, range(9), Mock(), stop), {}
 
     def __enter__(self):
         gc.collect()
@@ -105,7 +106,9 @@ class Recording:
 def one_process(trace, headroom=1, precision="fp32"):
     """The run that follows the parallel run in `trace`."""
     write_json(trace / "trace.json", {"script": {"world_size": 1, "precision": precision}})
-    return Recording(trace / "one-process/plain", OneProcessRun(trace, "plain", headroom, 9, Mock(), stop))
+    return Recording(
+        trace / "one-process/plain", ReferenceRun(trace, Rerun("plain", headroom=headroom), range(9), Mock(), stop)
+    )
 
 
 @pytest.fixture

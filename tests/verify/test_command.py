@@ -25,6 +25,8 @@ SCRIPT = ROOT / "examples/ddp.py"
         (["-n", 2, "absent.py"], '"absent.py" is not a file'),
         (["-n", 2, "--baseline-script", "absent.py", SCRIPT], '"absent.py" is not a file'),
         (["-n", 2, "--baseline-args", "--name 'open", SCRIPT], "never closes it"),
+        (["-n", 2, "--baseline-python", "absent", SCRIPT], '"absent", which is no program'),
+        (["-n", 2, "--baseline-ranks", 3, SCRIPT], "use 2 at most"),
         (["-n", 2, "--accept", "gradient-scale", SCRIPT], "batchnorm"),
     ],
 )
@@ -92,7 +94,10 @@ def scale(kind, step, factor):
         for path in trace.glob(f"step-{step}/rank-*.json"):
             manifest = json.loads(path.read_text())
             for piece in (piece for piece in manifest["pieces"] if piece.get("crc32")):
-                piece["crc32"] = digests[f"{piece['kind']}/{piece['name']}"]
+                if "scaled" not in piece:
+                    piece["crc32"] = digests[f"{piece['kind']}/{piece['name']}"]
+                elif piece["kind"] == kind:
+                    piece["scaled"]["factor"] *= factor
             path.write_text(json.dumps(manifest))
 
     return change
@@ -125,6 +130,46 @@ def test_a_kept_trace_can_be_checked_again_and_small_errors_fail_it(kept, tmp_pa
     assert [finding["code"] for finding in result.cases[0]["findings"] if not finding["warning"]] == codes
 
 
+def test_the_trace_has_four_times_the_trained_parameters_a_step_and_the_frozen_ones_once(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\ntorch.distributed.init_process_group('gloo')\ntorch.manual_seed(torch.distributed.get_rank())\n"
+        "frozen, trained = torch.nn.Embedding(4096, 512).requires_grad_(False), torch.nn.Linear(512, 512, bias=False)\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(frozen, trained))\n"
+        "optimizer = torch.optim.AdamW(trained.parameters())\n"
+        "for _ in range(9):\n    optimizer.zero_grad()\n    model(torch.randint(4096, (8,))).square().mean().backward()\n"
+        "    torch.nn.utils.clip_grad_norm_(trained.parameters(), 0.01)\n    optimizer.step()\n"
+    )
+    result = run(tmp_path / "out", "-n", 2, "--keep-traces", "train.py", command="verify", cwd=tmp_path)
+    assert result.status == 0, result.output
+    size = sum(path.stat().st_size for path in (result.folder / "cases").rglob("*") if path.is_file())
+    assert 3 * 3 * 2**20 < size - 2**23 < 3 * 4 * 2**20
+
+
+def test_the_report_has_the_speed_and_memory_of_steps_that_were_not_recorded(kept):
+    [case] = kept[0].cases
+    metrics = case["metrics"]
+    assert metrics["tokens_per_second"] == pytest.approx(
+        metrics["samples_per_step"] / metrics["step_seconds"]["median"]
+    )
+    assert (metrics["samples_per_step"], metrics["step_seconds"]["samples"]) == (8, 3)
+    assert all(rank["peak_memory_bytes"] > 1e8 and 0 <= rank["wait_share"] < 1 for rank in case["ranks"])
+
+
+def test_a_reference_in_another_environment_shows_what_that_changes(tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path}/old exec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    (tmp_path / "train.py").write_text(
+        f"import os, sys, torch\nsys.path.append({str(SCRIPT.parent)!r})\nimport ddp\n"
+        "if os.environ.get('PYTHONPATH', '').endswith('old'):\n"
+        "    real = torch.nn.utils.clip_grad_norm_\n"
+        "    torch.nn.utils.clip_grad_norm_ = lambda parameters, limit: real(parameters, limit / 100)\n"
+        "ddp.main()\n"
+    )
+    result = run(tmp_path / "out", "-n", 2, "--baseline-python", python, "train.py", command="verify", cwd=tmp_path)
+    assert (result.status, result.cases[0]["findings"][0]["code"]) == (1, "clip-norm")
+
+
 def test_an_interruption_leaves_a_report_and_no_process(tmp_path):
     (tmp_path / "waits.py").write_text("import os, time\nopen(f'{os.getpid()}.pid', 'w').close()\ntime.sleep(1000)\n")
     with subprocess.Popen([BIN / "isograd", "verify", "-n", "2", "--out", "out", "waits.py"], cwd=tmp_path) as process:
@@ -146,5 +191,5 @@ def test_a_trace_that_will_not_fit_is_not_begun(tmp_path):
     )
     done = isograd("verify", *arguments, cwd=tmp_path)
     assert (done.returncode, read_report(tmp_path / "out")["summary"]["stopped"]) == (3, "the disk is full")
-    # Parameters and gradients, at each step of four runs.
-    assert "its trace needs 5.37 TB" in done.stderr
+    # The parameters and two runs' gradients, at each step.
+    assert "its trace needs 2.01 TB" in done.stderr

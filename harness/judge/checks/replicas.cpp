@@ -105,7 +105,8 @@ double redundant_distance(const trace::PieceReader& pieces, const std::string& k
 
 bool Replicas::check_first_parameters(const Evidence& evidence, Ledger& ledger) {
   const auto none = [](const std::string&) { return 0.0; };
-  return check(evidence.pieces, trace::parameter_kind, evidence.parameters, evidence.copies, none, 0, ledger);
+  return check(evidence.pieces, trace::parameter_kind, evidence.parameters, evidence.copies, none, evidence.step,
+               ledger);
 }
 
 bool Replicas::check_gradients(const Evidence& evidence, const GradientTolerances& tolerances, Ledger& ledger) {

@@ -11,33 +11,7 @@ std::string factor_text(double factor) {
   return std::abs(factor - 1) < 0.01 || std::abs(factor) < 0.01 ? significant(factor, 7) : fixed(factor, 3);
 }
 
-/// The best multiple of a candidate for some of the subject's values, and what is left over.
-struct Fit {
-  Fit() = default;
-  explicit Fit(const Pairing::Pair& pair)
-      : along(inner_product(pair.subject, pair.oracle)), squares(inner_product(pair.oracle, pair.oracle)) {
-    residual = l2(pair.subject.sub(pair.oracle, factor()));
-  }
-
-  /// What is left is kept beside each part's own factor. From the sums alone, it would be lost to cancellation.
-  void add(const Fit& other) {
-    const Fit own = *this;
-    along += other.along;
-    squares += other.squares;
-    const auto left = [&](const Fit& part) {
-      return std::hypot(part.residual, (part.factor() - factor()) * std::sqrt(part.squares));
-    };
-    residual = std::hypot(left(own), left(other));
-  }
-
-  double factor() const { return squares > 0 ? along / squares : 0; }
-  /// Of that multiple.
-  double size() const { return std::abs(factor()) * std::sqrt(squares); }
-
-  double along = 0;
-  double squares = 0;
-  double residual = 0;
-};
+Fit fit_of(const Pairing::Pair& pair) { return Fit::of(pair.subject, pair.oracle); }
 
 /// Where one gradient is off.
 struct Damage {
@@ -56,8 +30,8 @@ std::map<std::string, Fit> fit_each(const Evidence& evidence, const Gradients& c
     if (slice.span.begin == 0 || !pairing) pairing.emplace(evidence, slice.name);
     const Pairing::Pair elements = pairing->elements(slice);
     look(slice, *pairing, elements);
-    if (!pairing->is_sketched()) fits[slice.name].add(Fit(elements));
-    if (pairing->is_sketched() && slice.span.end == slice.size) fits[slice.name] = Fit(pairing->sketches());
+    if (!pairing->is_sketched()) fits[slice.name].add(fit_of(elements));
+    if (pairing->is_sketched() && slice.span.end == slice.size) fits[slice.name] = fit_of(pairing->sketches());
   });
   return fits;
 }
@@ -171,14 +145,18 @@ class Explainer {
       if (better) to_beat = candidate.residual * 0.8;
       return better;
     };
-    if (const Fit plain = sum_of(fits_); wins(plain) && plain.factor() != 0) {
+    const Fit plain = sum_of(fits_);
+    if (wins(plain) && plain.factor() != 0) {
       best = found(Code::GradientScale, fmt::format("all {} gradients are {} times the reference's at step {}.{}",
                                                     all_.size(), factor_text(plain.factor()), evidence_.step,
                                                     cause_of_factor(evidence_.partitioning, plain.factor())));
       best->tensors = all_;
     }
     for (const Hypothesis& hypothesis : reference_.hypotheses()) {
-      const Fit other = sum_of(fit_each(evidence_, hypothesis.gradients, [](const auto&...) {}));
+      const Fit other =
+          hypothesis.fit ? *hypothesis.fit : sum_of(fit_each(evidence_, hypothesis.gradients, [](const auto&...) {}));
+      // Rank by rank, one device also rounds as the ranks did, which is no coupling.
+      if (hypothesis.code == Code::CoupledSamples && plain.residual <= tolerances_.scale * plain.size()) continue;
       if (!wins(other)) continue;
       best = found(hypothesis.code,
                    fmt::format("the gradients at step {} are{} those of {}.", evidence_.step,

@@ -36,6 +36,7 @@ class StepReference {
 
   /// With reruns, for the yardsticks, or the oracle alone.
   virtual Gradients gradients(bool with_reruns) = 0;
+  virtual Gaps gaps() { return measure(gradients(/*with_reruns=*/true), &evidence()); }
   virtual GradientTolerances::Rounding rounding() const = 0;
   /// Once the reruns have been made: whether they can serve, and whatever else comes before the gradients.
   virtual bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) = 0;
@@ -69,6 +70,8 @@ class Reference {
 
   /// Returns a ledger with the checks of the whole trace that come first.
   virtual Ledger begin() = 0;
+  virtual int first_step() const { return 0; }
+  /// From that one on.
   virtual int steps() const = 0;
   /// Null if the ledger has got a finding instead. Throws trace::Damaged.
   virtual std::unique_ptr<StepReference> open(int step, Ledger& ledger) = 0;

@@ -27,8 +27,9 @@ def _is_launcher() -> bool:
 _run_the_hidden_one()
 if "ISOGRAD_ATTACH" in os.environ and sys.version_info >= (3, 10) and not _is_launcher():
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from isograd.runtime.attach import note_start, when_imported
+    from isograd.runtime.attach import note_failures, note_start, when_imported
 
     sys.path.append(sys.path.pop(0))
     note_start()
+    note_failures()
     when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())

@@ -55,7 +55,7 @@ def gradients() -> None:
 def step(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Around an update of these parameters that no torch.optim optimizer makes."""
     if _recorder is not None:
-        _recorder.before_step([{"params": list(parameters)}], {})
+        _recorder.before_step([{"params": list(parameters)}], None)
     yield
     if _recorder is not None:
         _recorder.after_step()

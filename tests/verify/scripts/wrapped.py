@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
@@ -64,6 +64,14 @@ if options.wrap in ("fsdp", "hsdp"):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if options.mixed else MixedPrecisionPolicy()
     for module in [*blocks, model]:
         fully_shard(module, mesh=shards, mp_policy=policy)
+elif options.wrap in ("flat", "flat-views"):
+    model = FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=lambda module, recurse, **_: recurse or module in blocks,
+        mixed_precision=MixedPrecision(torch.bfloat16, torch.float32) if options.mixed else None,
+        device_id=torch.device("cpu"),
+        use_orig_params=options.wrap == "flat-views",
+    )
 elif options.wrap in ("ddp", "zero"):
     model = DistributedDataParallel(model, device_mesh=mesh["dp"] if tp > 1 else None)
     if mistake == "sum-not-mean":
@@ -82,9 +90,11 @@ elif options.compile == "in-place":
     model.compile(backend="aot_eager")
 
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+# A flat shard has one dim, whatever its parameter has.
+by_dim = not options.wrap.startswith("flat") or mistake == "decay-by-dim"
 groups = [
-    {"params": [p for p in trained if p.dim() > 1]},
-    {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
+    {"params": [p for p in trained if p.dim() > 1 or not by_dim]},
+    {"params": [p for p in trained if p.dim() == 1 and by_dim], "weight_decay": 0},
 ]
 kind, settings = (torch.optim.SGD, {"momentum": 0.9}) if options.optimizer == "sgd" else (torch.optim.AdamW, {})
 if options.optimizer == "muon":
@@ -137,6 +147,8 @@ for step in range(1000):
         squares = sum(parameter.grad.to_local().square().sum() for parameter in trained)
         dist.all_reduce(squares)
         torch.nn.utils.clip_grads_with_norm_(trained, 0.1, squares.sqrt())
+    elif options.wrap.startswith("flat") and mistake != "clips-shards":
+        model.clip_grad_norm_(0.1)
     elif options.tp == 1:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()

@@ -21,13 +21,20 @@ std::map<int, double> misclipped(const Step& step, double norm, double tolerance
 UpdateError update_error(const Step& step, const RunStep& next, const std::string& name);
 std::string cause_of_update(const Step& step, const RunStep& next, const std::string& name);
 
+/// Moving averages must move as one process's do.
+bool check_averages(const Step& step, Ledger& ledger);
+/// The first buffer that a rank starts the step with other values in than one process, with that rank.
+std::optional<std::pair<std::string, int>> find_differing_buffer(const Step& step, int ranks);
+
 /// Gradients that agree only since both runs clipped them by hand, by factors that differ by a degree.
 std::optional<Finding> find_hidden_scale(const Step& step);
 
 /// Participation, noise and traffic.
 void check_ranks(const Step& step, const Samples& samples, Ledger& ledger);
 void describe_ranks(const RunStep& parallel, Verdict& verdict);
-/// What the ranks' GPUs showed while the steps were recorded.
-void add_telemetry(const fs::path& trace, Verdict& verdict);
+/// Those that ranks share count once.
+double count_samples(const Step& step);
+/// From the steps that were timed after the judged ones, which had so many samples each.
+void add_figures(const Script& script, const std::vector<double>& samples, Verdict& verdict);
 
 }  // namespace isograd::judge::script

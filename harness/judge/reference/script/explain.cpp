@@ -1,5 +1,7 @@
 // Why a script's gradients differ from one process's.
 
+#include <ranges>
+
 #include "harness/judge/reference/script/checks.hpp"
 #include "harness/support/statistics.hpp"
 
@@ -37,30 +39,34 @@ std::optional<std::string> first_wrong_output(const Step& step) {
   return first;
 }
 
+Finding not_comparable(const Step& step, const std::string& why) {
+  return finding_of({Code::NotComparable, step.index}, "the gradients differ at step {}, but that need be no fault: {}",
+                    step.index, why);
+}
+
 /// Buffers are not anchored, since a wrongly filled one is a mistake of the parallel run's.
 std::optional<Finding> explain_buffers(const Step& step) {
-  const std::vector<Sums>& rights = step.plain.records.front().buffers;
-  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
-    for (const Sums& own : step.parallel.records[rank].buffers) {
-      const auto right = std::ranges::find(rights, own.name, &Sums::name);
-      if (right == rights.end() || right->elements != own.elements) continue;
-      if (std::abs(own.squares - right->squares) <= k * step.script.working_eps() * right->squares) continue;
-      return finding_of({Code::ForwardMismatch, step.index, {rank}, {own.name}},
-                        "the gradients differ from one process's at step {}. The buffer {} starts with other "
-                        "values on rank {} than in one process, so check how it is filled.",
-                        step.index, printable(own.name), rank);
-    }
-  }
-  return std::nullopt;
+  const auto buffer = find_differing_buffer(step, static_cast<int>(step.readers.size()));
+  if (!buffer) return std::nullopt;
+  return finding_of({Code::ForwardMismatch, step.index, {buffer->second}, {buffer->first}},
+                    "the gradients differ from one process's at step {}. The buffer {} starts that step with other "
+                    "values on rank {} than in one process, so check how it is {}.",
+                    step.index, printable(buffer->first), buffer->second,
+                    step.index == 0 ? "filled" : "updated: probably from the rank's own samples alone");
 }
 
 std::optional<Finding> explain_forward(const Step& step) {
   const std::optional<std::string> module = first_wrong_output(step);
   if (!module) return std::nullopt;
+  if (const Replay& replay = step.plain.records.front().replay; replay.fed && !replay.in_turns)
+    return not_comparable(
+        step,
+        "the ranks' inputs were joined along their first dim, and the outputs differ, so that may not "
+        "be the samples'. Read the data with a DataLoader.");
   std::string cause =
       "Look at what is computed there or just before it, such as a bias that every rank adds before a sum, "
       "a missing collective, or statistics over the rank's own batch.";
-  if (step.index > 0)
+  if (step.index > step.script.run.at)
     cause =
         "The earlier steps were right, so forward probably reads a stale copy of the weights, or other state that has "
         "come apart.";
@@ -68,6 +74,32 @@ std::optional<Finding> explain_forward(const Step& step) {
       {Code::ForwardMismatch, step.index},
       "with the same parameters and samples at step {}, the outputs differ from one process's, from {} on. {}",
       step.index, module->empty() ? "the model's own forward" : "the module " + quote(*module), cause);
+}
+
+/// Backward goes through the modules in the reverse of the order in which they ended.
+std::string where_backward_parts(const Step& step, const Names& failing) {
+  const std::vector<Sums>& modules = step.plain.records.front().outputs;
+  std::set<std::string> wrong;
+  std::set<std::string> trained;
+  for (const std::string& name : step.plain.names(trace::gradient_kind)) {
+    const std::string owner = name.substr(0, name.rfind('.'));
+    trained.insert(owner);
+    if (contains(failing, name)) wrong.insert(owner);
+  }
+  std::optional<std::string> right;
+  for (const Sums& module : modules | std::views::reverse) {
+    if (!wrong.contains(module.name)) {
+      right = trained.contains(module.name) ? module.name : right;
+      continue;
+    }
+    if (!right)
+      return fmt::format(" The outputs agree, and backward differs from its first module on, {}.", quote(module.name));
+    return fmt::format(
+        " The outputs agree. Backward is right through the module {}, and first differs in {}, so look there and "
+        "between them.",
+        quote(*right), quote(module.name));
+  }
+  return "";
 }
 
 std::optional<Finding> explain_discards(const Step& step) {
@@ -143,8 +175,8 @@ std::optional<Finding> explain_fading(const Step& step) {
 
 /// Whether a rank's samples weigh as much in one process that has no others, so that the loss knows nothing of ranks.
 bool ignores_ranks(const Step& step) {
-  const RunStep own = step.script.alone("own-batch", 0);
-  const RunStep parallel = step.script.parallel(0);
+  const RunStep own = step.script.alone("own-batch", step.script.run.at);
+  const RunStep parallel = step.script.parallel(step.script.run.at);
   for (const Pass* pass : feeding_passes(own, 0)) {
     for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
       for (const Pass* theirs : feeding_passes(parallel, rank)) {
@@ -169,28 +201,24 @@ double factor_of(const Step& step, const Names& names) {
   return along / squares;
 }
 
-bool scales_several(const Finding& finding) {
-  return finding.code == Code::GradientScale && finding.tensors.size() > 1;
-}
-
-std::optional<Finding> explain_told_batch(const Step& step, const Finding& general) {
-  const double times = 1 / factor_of(step, general.tensors);
-  if (!step.script.has_rerun("own-batch", 0) || !step.partitioning().degree_named(times) || !ignores_ranks(step))
+std::optional<Finding> explain_told_batch(const Step& step, const Finding& /*general*/, double factor) {
+  if (!step.script.has_rerun("own-batch", step.script.run.at) || !step.partitioning().degree_named(1 / factor) ||
+      !ignores_ranks(step))
     return std::nullopt;
-  return finding_of({Code::NotComparable, step.index},
-                    "the gradients differ at step {}, but that need be no fault: on the ranks' joined batch, one "
-                    "process gets {} times their gradients. So the loss is a sum, or is divided by a batch size that "
-                    "the script was told. Give the one-process run the global batch size with --baseline-args.",
-                    step.index, fixed(times, 0));
+  return not_comparable(
+      step,
+      fmt::format("on the ranks' joined batch, one process gets {} times their gradients. So the loss is a sum, or is "
+                  "divided by a batch size that the script was told. Give the one-process run the global batch size "
+                  "with --baseline-args.",
+                  fixed(1 / factor, 0)));
 }
 
 /// A scale that is all in the factors by which the runs clipped by hand.
-std::optional<Finding> explain_hand_clipping(const Step& step, const Finding& general) {
+std::optional<Finding> explain_hand_clipping(const Step& step, const Finding& /*general*/, double factor) {
   const std::optional<double> theirs = step.parallel.records.front().factor_by_hand;
   const std::optional<double> own = step.plain.records.front().factor_by_hand;
   if (!theirs && !own) return std::nullopt;
   const double ratio = theirs.value_or(1) / own.value_or(1);
-  const double factor = factor_of(step, general.tensors);
   if (!(std::abs(ratio - factor) < std::abs(factor - 1) / 10)) return std::nullopt;
   return finding_of(
       {Code::ClipNorm, step.index},
@@ -201,7 +229,7 @@ std::optional<Finding> explain_hand_clipping(const Step& step, const Finding& ge
 }
 
 /// Ranks that all read data, and share some parameters but not others, are no pipeline.
-std::optional<Finding> explain_experts(const Step& step, const Finding& general) {
+std::optional<Finding> explain_experts(const Step& step, const Finding& general, double factor) {
   const auto holders = [&](const std::string& name) {
     std::set<int> ranks;
     add_holders(ranks, step.parallel.pieces, parameter_key(name));
@@ -215,7 +243,6 @@ std::optional<Finding> explain_experts(const Step& step, const Finding& general)
   if (step.parallel.records.front().degrees.contains("fsdp") ||
       !std::ranges::all_of(general.tensors, [&](const std::string& name) { return holders(name) < most; }))
     return std::nullopt;
-  const double factor = factor_of(step, general.tensors);
   const std::optional<std::string> degree = step.partitioning().degree_named(factor);
   if (!degree) return std::nullopt;
   return finding_of(
@@ -230,27 +257,36 @@ std::optional<Finding> explain_experts(const Step& step, const Finding& general)
 }  // namespace
 
 std::vector<Hypothesis> hypotheses_of(const Step& step, const Names& names) {
-  const std::vector<std::pair<std::string, std::string>> known = {
-      {"last-pass", "each rank's last micro-batch alone. Accumulation probably overwrites instead of adding"},
-      {"first-pass", "each rank's first micro-batch alone. Later ones are probably never added"},
-      {"first-rank", "the first rank's samples alone. The reduction probably copies instead of summing"},
-      {"last-rank", "the last rank's samples alone. The reduction probably copies instead of summing"}};
+  const std::vector<std::tuple<std::string, Code, std::string>> known = {
+      {"last-pass", Code::PartialBatch,
+       "each rank's last micro-batch alone. Accumulation probably overwrites instead of adding"},
+      {"first-pass", Code::PartialBatch, "each rank's first micro-batch alone. Later ones are probably never added"},
+      {"first-rank", Code::PartialBatch,
+       "the first rank's samples alone. The reduction probably copies instead of summing"},
+      {"last-rank", Code::PartialBatch,
+       "the last rank's samples alone. The reduction probably copies instead of summing"},
+      {"by-rank", Code::CoupledSamples,
+       "each rank's batch taken alone, averaged, and not those of the joined batch. So a sample's loss depends on the "
+       "others in its batch, as with in-batch negatives or a Dice loss, and the training on the number of processes. "
+       "Gather what is shared over the ranks, or add --accept coupled-samples"}};
   std::vector<Hypothesis> hypotheses;
-  for (const auto& [rerun, message] : known) {
-    if (!step.script.has_rerun(rerun, step.index)) continue;
-    hypotheses.push_back({Code::PartialBatch, message, [&step, &names, rerun](const Visit& visit) {
-                            const RunStep run = step.script.alone(rerun, step.index);
-                            read_gradients({&run}, names, visit);
-                          }});
+  for (const auto& [rerun, code, message] : known) {
+    if (!step.script.has_rerun(rerun, step.index) || step.script.imitates(Code::CoupledSamples)) continue;
+    const auto run = std::make_shared<RunStep>(step.script.alone(rerun, step.index));
+    Hypothesis& hypothesis = hypotheses.emplace_back(
+        code, message, [run, &names](const Visit& visit) { read_gradients({run.get()}, names, visit); });
+    if (step.script.header.version == 1) continue;
+    Fit& whole = hypothesis.fit.emplace();
+    for (const std::string& name : names) {
+      const std::vector<Fit> parts = run->summaries<Fit>(trace::gradient_kind, name);
+      for (const Fit& part : parts) whole.add(part);
+      if (parts.empty()) whole.add({0, 0, l2(step.parallel.tensor(trace::gradient_kind, name))});
+    }
   }
   return hypotheses;
 }
 
 Finding explain_mismatch(const Step& step, const Samples& samples, Finding general) {
-  const auto not_comparable = [&](const std::string& why) {
-    return finding_of({Code::NotComparable, step.index},
-                      "the gradients differ at step {}, but that need be no fault: {}", step.index, why);
-  };
   if (samples.relation == Samples::Relation::Other) return samples.finding;
   // These reproduce the parallel run's numbers, so nothing else was different.
   if (general.code != Code::GradientMismatch && general.code != Code::GradientScale) return general;
@@ -258,25 +294,28 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
     general.message += " Only one of the two runs was seen to clip its gradients.";
   if (const Replay& replay = step.plain.records.front().replay; replay.fed && !replay.has_labels) {
     return not_comparable(
+        step,
         "one process was given the ranks' inputs, but its loss has labels or counts of its own. Read the data with a "
         "DataLoader, or make each step's global batch independent of the number of processes.");
   }
   if (general.code == Code::GradientScale) {
+    const double factor = factor_of(step, general.tensors);
     for (const auto explain : {explain_told_batch, explain_hand_clipping, explain_experts}) {
-      if (std::optional<Finding> finding = explain(step, general)) return *finding;
+      if (std::optional<Finding> finding = explain(step, general, factor)) return *finding;
     }
+    if (general.tensors.size() > 1) return explain_weights(step).value_or(general);
   }
-  if (scales_several(general)) return explain_weights(step).value_or(general);
   if (samples.relation == Samples::Relation::Unseeded)
     return not_comparable(
-        "the model's inputs depend on parameters, so they cannot be paired. Name the data with isograd.samples.");
+        step, "the model's inputs depend on parameters, so they cannot be paired. Name the data with isograd.samples.");
   if (step.any(&Record::random)) {
-    return not_comparable(
-        "the forward pass draws random numbers, and a sample gets other ones on another rank. Switch "
-        "that noise off, or draw it for the global batch and pass each rank its part.");
+    return not_comparable(step,
+                          "the forward pass draws random numbers, and a sample gets other ones on another rank. Switch "
+                          "that noise off, or draw it for the global batch and pass each rank its part.");
   }
   if (samples.differing_input) {
     return not_comparable(
+        step,
         fmt::format("the model's {} is not the same in both runs. Make it independent of the number of processes.",
                     printable(*samples.differing_input)));
   }
@@ -290,14 +329,9 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
                       step.index, printable(some_of(norms)));
   }
   for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_fading, explain_weights}) {
-    const std::optional<Finding> finding = explain(step);
-    if (const Replay& replay = step.plain.records.front().replay;
-        finding && explain == explain_forward && replay.fed && !replay.in_turns)
-      return not_comparable(
-          "the ranks' inputs were joined along their first dim, and the outputs differ, so that may not be the "
-          "samples'. Read the data with a DataLoader.");
-    if (finding) return *finding;
+    if (const std::optional<Finding> finding = explain(step)) return *finding;
   }
+  if (general.code == Code::GradientMismatch) general.message += where_backward_parts(step, general.tensors);
   return general;
 }
 

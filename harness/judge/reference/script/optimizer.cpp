@@ -13,10 +13,52 @@ double eps_of(const RunStep& run, const char* kind, const std::string& name) {
   return dtype == at::kHalf ? fp16_eps : bf16_eps;
 }
 
+/// What one process made of the parallel run's gradient by clipping it.
+at::Tensor clipped_alone(const Step& step, const std::string& name) {
+  const Shape& shape = step.plain.shape(name);
+  const at::Tensor values =
+      step.plain.pieces.read(piece_key(applied_kind, name), {0, elements(shape)}, &step.parallel.pieces);
+  return values.to(at::kDouble).view(shape);
+}
+
+/// Some elements of the update that one process made, or all of them.
+struct Update {
+  UpdateSummary whole;
+  std::optional<at::Tensor> places;
+  at::Tensor moves;
+};
+
+Update update_of(const RunStep& run, const RunStep& plain, const std::string& name) {
+  const std::string key = piece_key(update_kind, name);
+  const std::vector<UpdateSummary> summaries = plain.summaries<UpdateSummary>(update_kind, name);
+  if (summaries.empty()) {
+    const at::Tensor moves = run.tensor(update_kind, name).flatten();
+    return {{moves.abs().max().item<double>(), l2(moves)}, std::nullopt, moves};
+  }
+  Update update;
+  for (const UpdateSummary& part : summaries) {
+    raise_to(update.whole.longest, part.longest);
+    update.whole.norm = std::hypot(update.whole.norm, part.norm);
+    update.whole.error = std::hypot(update.whole.error, part.error);
+  }
+  std::vector<at::Tensor> places;
+  std::vector<at::Tensor> moves;
+  const auto& [shape, parts] = plain.pieces.entries().at(key);
+  for (const trace::Part& part : parts) {
+    places.push_back(trace::places_of(plain.pieces.beside("places", key, part.holders.front()), part.region, shape));
+    moves.push_back(run.pieces.beside("moves", key, part.holders.front()).to(at::kDouble));
+    if (moves.back().numel() != places.back().numel())
+      throw trace::Damaged("{} has more or fewer moves than places", printable(key));
+  }
+  update.places = at::cat(places);
+  update.moves = at::cat(moves);
+  return update;
+}
+
 /// The norm by which a rank would have had to clip, for its gradients to shrink as they did.
 double implied_norm(const Step& step, const std::string& name, double right) {
   const at::Tensor gradient = step.parallel.tensor(trace::gradient_kind, name);
-  return right * inner_product(step.plain.tensor(applied_kind, name), gradient) /
+  return right * inner_product(clipped_alone(step, name), gradient) /
          inner_product(step.parallel.tensor(applied_kind, name), gradient);
 }
 
@@ -41,7 +83,7 @@ std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence) {
   const Names clipped = step.plain.names(applied_kind);
   if (clipped.empty()) return std::nullopt;
   const double eps = eps_of(step.parallel, trace::gradient_kind, clipped.front());
-  const std::optional<trace::Clipping>& right = step.plain.pieces.manifests().front().clipping;
+  const std::optional<trace::Clipping>& right = step.plain.pieces.manifests().back().clipping;
   // Both runs have PyTorch's error in their norms.
   return ClipRule{
       right ? std::optional(right->norm) : std::nullopt,
@@ -51,7 +93,7 @@ std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence) {
 std::map<int, double> misclipped(const Step& step, double norm, double tolerance, Ledger& ledger) {
   std::map<int, double> wrong;
   for (const std::string& name : step.plain.names(applied_kind)) {
-    const at::Tensor expected = step.plain.tensor(applied_kind, name);
+    const at::Tensor expected = clipped_alone(step, name);
     const at::Tensor error = step.parallel.tensor(applied_kind, name) - expected;
     if (ledger.score("grad_norm", share(l2(error), tolerance * l2(expected)), step.index, name)) continue;
     std::set<int> ranks;
@@ -76,15 +118,32 @@ std::optional<Finding> find_hidden_scale(const Step& step) {
 }
 
 UpdateError update_error(const Step& step, const RunStep& next, const std::string& name) {
-  const at::Tensor before = step.parallel.tensor(trace::parameter_kind, name);
-  const at::Tensor right = step.plain.tensor(update_kind, name);
-  const at::Tensor errors = (next.tensor(trace::parameter_kind, name) - before - right).abs_();
-  std::vector<at::Tensor> nudged;
-  for (const RunStep& run : step.nudged) nudged.push_back(run.tensor(update_kind, name));
-  const at::Tensor used =
-      update_shares(errors, before, right, nudged, eps_of(step.parallel, trace::parameter_kind, name));
-  UpdateError error{used.max().item<double>()};
-  add_holders(error.ranks, next.pieces, parameter_key(name), used.le(1).logical_not().expand_as(errors));
+  const std::string key = parameter_key(name);
+  if (!next.has(trace::parameter_kind, name)) throw trace::Damaged("no rank has {} after the step", printable(key));
+  const Update right = update_of(step.plain, step.plain, name);
+  const at::Tensor all_before = step.parallel.pieces.assemble(key).flatten();
+  const auto chosen = [&](const at::Tensor& all) {
+    return (right.places ? all.index_select(0, *right.places) : all).to(at::kDouble);
+  };
+  const at::Tensor before = chosen(all_before);
+  const at::Tensor errors = (chosen(next.pieces.read(key, {0, all_before.numel()})) - before - right.moves).abs_();
+  UpdateError error;
+  // In 16 bits an update is about one rounding of its parameter, so only a whole tensor's can be judged.
+  if (const double eps = eps_of(step.parallel, trace::parameter_kind, name); eps > fp32_eps) {
+    double size = right.whole.error;
+    raise_to(size, l2(errors));
+    error.used = coarse_update_share(size, right.whole.norm, all_before.abs().max().item<double>(), eps);
+    add_holders(error.ranks, next.pieces, key);
+  } else {
+    std::vector<at::Tensor> nudged;
+    for (const RunStep& run : step.nudged) nudged.push_back(update_of(run, step.plain, name).moves);
+    const at::Tensor used = update_shares(errors, before, right.moves, right.whole.longest, nudged, eps);
+    error.used = used.max().item<double>();
+    if (error.used <= 1) return error;
+    at::Tensor marked = used.le(1).logical_not();
+    if (right.places) marked = at::zeros({all_before.numel()}, at::kBool).index_copy_(0, *right.places, marked);
+    add_holders(error.ranks, next.pieces, key, marked);
+  }
   return error;
 }
 
@@ -96,7 +155,7 @@ std::string cause_of_update(const Step& step, const RunStep& next, const std::st
   return fmt::format(
       "The optimizer's settings are the same, and {} moves {} times as far, so suspect its state, or what changes "
       "parameters after the step.",
-      printable(name), significant(share(moved, l2(step.plain.tensor(update_kind, name)))));
+      printable(name), significant(share(moved, update_of(step.plain, step.plain, name).whole.norm)));
 }
 
 }  // namespace isograd::judge::script

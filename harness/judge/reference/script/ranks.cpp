@@ -4,6 +4,7 @@
 #include "harness/bench/summary.hpp"
 #include "harness/judge/checks/checks.hpp"
 #include "harness/judge/reference/script/checks.hpp"
+#include "harness/support/statistics.hpp"
 
 namespace isograd::judge::script {
 namespace {
@@ -83,12 +84,21 @@ void describe_ranks(const RunStep& parallel, Verdict& verdict) {
   for (const trace::Manifest& manifest : parallel.pieces.manifests()) verdict.ranks.push_back(describe_rank(manifest));
 }
 
-void add_telemetry(const fs::path& trace, Verdict& verdict) {
-  if (fs::exists(telemetry_path(trace)) && !verdict.ranks.empty()) add_device_use({Round(trace)}, verdict);
-  const char* untimed = "a script is judged, not timed";
-  for (RankResult& rank : verdict.ranks) rank.explain_gaps(untimed);
-  verdict.metrics.unmeasured.clear();
-  verdict.metrics.explain_gaps(untimed);
+double count_samples(const Step& step) {
+  size_t samples = 0;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    if (step.readers[rank] != rank) continue;
+    for (const Pass* pass : feeding_passes(step.parallel, rank)) samples += pass->inputs.front().views.front().size();
+  }
+  return static_cast<double>(samples);
+}
+
+void add_figures(const Script& script, const std::vector<double>& samples, Verdict& verdict) {
+  if (verdict.ranks.empty()) return verdict.metrics.explain_gaps("the ranks' steps could not be read");
+  if (!samples.empty() && mean(samples) > 0) verdict.metrics.samples_per_step = mean(samples);
+  std::vector<Round> rounds = {Round(script.folder, script.run.world_size)};
+  if (rounds.front().steps.empty() && fs::exists(telemetry_path(script.folder))) add_device_use(rounds, verdict);
+  summarise_script(rounds, script.header.goes_by_cpu_time(), verdict);
 }
 
 }  // namespace isograd::judge::script

@@ -12,6 +12,7 @@ constexpr const char* update_kind = "update";
 
 struct Run {
   int world_size = 0;
+  int at = 0;  ///< The first step that is judged.
   int steps = 0;
   std::string precision;
   Strings accept;
@@ -19,7 +20,7 @@ struct Run {
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_FIELDS(world_size, steps, precision);
-    ISOGRAD_OPTIONAL_FIELDS(accept, as_split);
+    ISOGRAD_OPTIONAL_FIELDS(at, accept, as_split);
   }
 };
 
@@ -72,11 +73,37 @@ struct Replay {
   }
 };
 
+/// How a step moved a moving average: sums over some elements of its move, of its way to the new parameters, of their
+/// product, and of itself.
+struct Average {
+  std::string name;
+  double moved = 0;
+  double way = 0;
+  double along = 0;
+  double size = 0;
+  double eps = 0;
+  bool is_shard = false;
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(name, moved, way, along, size, eps, is_shard); }
+};
+
+/// Of a whole piece of the kind `update`, where only some of its elements were written.
+struct UpdateSummary {
+  double longest = 0;
+  double norm = 0;
+  double error = 0;  ///< The norm of its difference from the parallel run's.
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(longest, norm, error); }
+};
+
 /// One rank's step.
 struct Record {
   std::vector<Pass> passes;
   std::vector<Sums> outputs;  ///< In the order in which the modules end.
   std::vector<Sums> buffers;
+  std::vector<Average> averages;
+  Strings unused_averages;             ///< Parameters that are moving averages, and that no forward pass has read.
+  Strings own_state;                   ///< Parameters whose optimizer's state could not be handed on after this step.
   std::vector<int> peers;              ///< Ranks with which it splits tensors, and so may share samples.
   std::map<std::string, int> degrees;  ///< Of the parallelisms that were seen, by name.
   std::vector<Strings> tied;
@@ -99,7 +126,7 @@ struct Record {
   static void fields(auto& self, auto& field) {
     ISOGRAD_OPTIONAL_FIELDS(passes, outputs, buffers, peers, degrees, tied, settings, batchnorms, backward_calls, clips,
                             dropout, random, rescaled, replay, factor_by_hand, faded, clipped_at_scale, unused_by_model,
-                            lr_factor, takes_schedule, coarse_updates);
+                            lr_factor, takes_schedule, coarse_updates, averages, unused_averages, own_state);
   }
 };
 

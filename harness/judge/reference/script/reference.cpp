@@ -30,13 +30,29 @@ std::optional<std::string> why_unpaired(const Step& step) {
 
 bool is_sharp(const GradientTolerances& tolerances) { return tolerances.baseline_error <= sharp_baseline; }
 
+/// A nudged run has measured it itself, a part at a time.
+Distance distance_of(const RunStep& nudged, const std::string& name, const TensorGaps& oracle) {
+  const std::vector<Distance> parts = nudged.summaries<Distance>(trace::gradient_kind, name);
+  const auto squares = static_cast<double>(oracle.oracle_squares);
+  if (parts.empty() && squares > 0) throw trace::Damaged("a nudged run has no gradient of {}", printable(name));
+  Distance whole;
+  for (const Distance& part : parts) {
+    whole.squares += part.squares;
+    whole.along += part.along;
+    raise_to(whole.element, part.element);
+  }
+  return whole;
+}
+
 Evidence evidence_of(const Step& step) {
   // Where only the parallel run's clipping was seen, one process gives what is left after it.
   const bool is_applied = step.plain.names(applied_kind).empty() && !step.parallel.names(applied_kind).empty();
   const char* kind = is_applied ? applied_kind : trace::gradient_kind;
   const auto is_empty = [&](const std::string& name) { return elements(step.parallel.shape(name)) == 0; };
   Names parameters = step.parallel.names(trace::parameter_kind);
-  std::erase_if(parameters, is_empty);
+  // Ranks may start such an average from their own first weights, which changes no training.
+  const Names& averages = step.parallel.records.front().unused_averages;
+  std::erase_if(parameters, [&](const std::string& name) { return is_empty(name) || contains(averages, name); });
   Names names = step.plain.names(update_kind);
   std::erase_if(names, [&](const std::string& name) {
     return is_empty(name) || !(step.parallel.has(kind, name) || step.plain.has(trace::gradient_kind, name));
@@ -47,8 +63,11 @@ Evidence evidence_of(const Step& step) {
 
 class ScriptStep : public StepReference {
  public:
-  ScriptStep(Step step, Samples samples)
-      : step_(std::move(step)), samples_(std::move(samples)), evidence_(evidence_of(step_)) {}
+  ScriptStep(Step step, Samples samples, const Names& unjudged_updates)
+      : step_(std::move(step)),
+        samples_(std::move(samples)),
+        evidence_(evidence_of(step_)),
+        unjudged_updates_(unjudged_updates) {}
 
   const Evidence& evidence() const override { return evidence_; }
   at::Tensor parameter(const std::string& name, Range span) const override {
@@ -64,6 +83,15 @@ class ScriptStep : public StepReference {
     std::vector<const RunStep*> runs = {&step_.plain};
     if (with_reruns) append(runs, {&step_.nudged.front(), &step_.nudged.back()});
     return [this, runs](const Visit& visit) { read_gradients(runs, evidence_.names, visit); };
+  }
+
+  Gaps gaps() override {
+    if (step_.script.header.version == 1) return StepReference::gaps();
+    Gaps gaps = measure(gradients(/*with_reruns=*/false), &evidence_);
+    for (auto& [name, tensor] : gaps) {
+      for (const RunStep& run : step_.nudged) tensor.reruns.push_back(distance_of(run, name, tensor));
+    }
+    return gaps;
   }
 
   GradientTolerances::Rounding rounding() const override {
@@ -103,14 +131,14 @@ class ScriptStep : public StepReference {
   }
 
   UpdateError update_error(const std::string& name, double /*norm*/) override {
-    return script::update_error(step_, next(), name);
+    return contains(unjudged_updates_, name) ? UpdateError{} : script::update_error(step_, next(), name);
   }
   std::pair<std::string, std::string> explain_update(const Names& failing, double /*norm*/) override {
     return {"one process makes of the same gradients", cause_of_update(step_, next(), failing.front())};
   }
 
   bool check_ranks(Ledger& ledger) override {
-    script::check_ranks(step_, samples_, ledger);
+    if (check_averages(step_, ledger)) script::check_ranks(step_, samples_, ledger);
     // Last, since a rank that really has no gradient has shown a better cause by now.
     if (!ledger.failed()) require_gradients(evidence_.pieces, evidence_.kind, /*may_be_partitioned=*/true);
     return !ledger.failed();
@@ -170,6 +198,7 @@ class ScriptStep : public StepReference {
   Step step_;
   Samples samples_;
   Evidence evidence_;
+  const Names& unjudged_updates_;
   std::unique_ptr<RunStep> next_;
 };
 
@@ -182,10 +211,11 @@ class ScriptReference : public Reference {
     ledger.note("init", "the one-process run takes the parallel run's parameters");
     ledger.note("loss", "scripts scale a rank's loss in many ways, so it is judged through the gradients");
     ledger.note("curve", "no one-process run trains on its own");
-    ledger.note("memory", "a script's memory is not measured");
+    ledger.note("memory", "a script's memory is measured, but not judged");
     return ledger;
   }
 
+  int first_step() const override { return script_.run.at; }
   int steps() const override { return script_.run.steps; }
 
   std::unique_ptr<StepReference> open(int index, Ledger& ledger) override {
@@ -203,7 +233,12 @@ class ScriptReference : public Reference {
     }
     // Last, since it is often meant, and all else was judged with the parallel run's rate.
     if (scaled_lr_ && (!ledger.failed() || scaled_lr_->warning)) ledger.reject("update", *scaled_lr_);
-    add_telemetry(script_.folder, ledger.verdict);
+    if (!own_state_.empty())
+      notice(ledger, Code::UpdateNotJudged,
+             fmt::format("the optimizer's state of {} could not be handed to the one-process run, so their update is "
+                         "not judged from step {} on.",
+                         printable(some_of(own_state_)), script_.run.at));
+    add_figures(script_, samples_, ledger.verdict);
   }
 
  private:
@@ -231,6 +266,13 @@ class ScriptReference : public Reference {
                   fmt::format("one process was given the ranks' {}, {}", alone.replay.fed ? "inputs" : "batches",
                               alone.replay.in_turns ? "in turn" : "joined"));
     }
+    // A wrapper may overwrite the other ranks' buffers with the first's, so only that one's tell.
+    if (const auto buffer = step.index > 0 ? find_differing_buffer(step, 1) : std::nullopt) {
+      notice(ledger, Code::BuffersDiffer,
+             fmt::format("at step {}, the buffer {} has other values on rank 0 than in one process. It is probably "
+                         "updated from the rank's own samples alone.",
+                         step.index, printable(buffer->first)));
+    }
     if (alone.takes_schedule) ledger.note("update", "one process was given the parallel run's learning rate");
     if (!alone.coarse_updates.empty())
       ledger.note("update", fmt::format("the optimizer computes in {}, and is judged at that",
@@ -257,8 +299,20 @@ class ScriptReference : public Reference {
     return nullptr;
   }
 
+  void note_own_state(int step) {
+    std::set<std::string> names;
+    for (const RunStep& run : {script_.parallel(step), script_.alone("plain", step)}) {
+      for (const Record& record : run.records) names.insert(record.own_state.begin(), record.own_state.end());
+    }
+    own_state_.assign(names.begin(), names.end());
+  }
+
   std::unique_ptr<StepReference> pair_runs(Step step, Ledger& ledger) {
-    if (step.index == 0) describe_ranks(step.parallel, ledger.verdict);
+    if (step.index == script_.run.at) {
+      describe_ranks(step.parallel, ledger.verdict);
+      if (step.index > 0) note_own_state(step.index - 1);
+    }
+    samples_.push_back(count_samples(step));
     give_notices(step, ledger);
     if (!check_alone(step.parallel, step.index, ledger)) return nullptr;
     if (const std::optional<std::string> why = why_unpaired(step)) return abstain_unpaired(*why, step.index, ledger);
@@ -272,11 +326,13 @@ class ScriptReference : public Reference {
     clips_ = clips_ || !step.plain.names(applied_kind).empty();
     stages_ = step.stages;
     for (trace::Manifest& manifest : timings_.emplace_back(step.parallel.pieces.manifests())) manifest.pieces = {};
-    return std::make_unique<ScriptStep>(std::move(step), std::move(samples));
+    return std::make_unique<ScriptStep>(std::move(step), std::move(samples), own_state_);
   }
 
   Script script_;
   bool clips_ = false;
+  Names own_state_;
+  std::vector<double> samples_;  ///< Of each step.
   std::optional<Finding> scaled_lr_;
   std::vector<int> stages_;
   std::vector<std::vector<trace::Manifest>> timings_;

@@ -45,6 +45,27 @@ std::vector<int> find_stages(const trace::PieceReader& pieces) {
   return stages;
 }
 
+Record joined(const std::vector<Record>& records) {
+  const std::vector<int> readers = find_readers(records);
+  Record all = records.front();
+  for (int rank = 1; rank < std::ssize(records); ++rank) {
+    const Record& own = records[rank];
+    all.settings.insert(own.settings.begin(), own.settings.end());
+    append(all.tied, own.tied);
+    all.random = all.random || own.random;
+    all.dropout = all.dropout || own.dropout;
+    if (readers[rank] != rank) continue;
+    append(all.passes, own.passes);
+    for (const Sums& sums : own.outputs) {
+      auto known = std::ranges::find(all.outputs, sums.name, &Sums::name);
+      if (known == all.outputs.end()) known = all.outputs.insert(known, {sums.name});
+      known->elements += sums.elements;
+      known->squares += sums.squares;
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 RunStep::RunStep(const fs::path& trace, int step, int ranks) : pieces(trace::step_folder(trace, step), ranks) {
@@ -101,8 +122,17 @@ void read_gradients(const std::vector<const RunStep*>& runs, const Names& names,
 
 Script::Script(fs::path folder, trace::Header header)
     : folder(std::move(folder)), header(std::move(header)), run(decode<Run>(this->header.script.value_or(Json()))) {
-  if (run.world_size < 1 || run.world_size > largest_world || run.steps < 1)
+  if (run.world_size < 1 || run.world_size > largest_world || run.steps < 1 || run.at < 0)
     throw trace::Damaged("trace.json gives no rank or no step");
+}
+
+RunStep Script::alone(const std::string& rerun, int step) const {
+  const fs::path own = folder / "one-process" / rerun;
+  int ranks = 1;
+  while (fs::exists(trace::rank_file(trace::step_folder(own, step), ranks, ".json"))) ++ranks;
+  RunStep run(own, step, ranks);
+  run.records = {joined(run.records)};
+  return run;
 }
 
 bool Script::has_rerun(const std::string& rerun, int step) const {

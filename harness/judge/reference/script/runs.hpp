@@ -19,8 +19,23 @@ struct RunStep {
   /// From whichever kind the run has.
   const Shape& shape(const std::string& name) const;
 
+  /// Each part's summary of a tensor. Empty if the run has its values, or nothing of it.
+  template <class Summary>
+  std::vector<Summary> summaries(const char* kind, const std::string& name) const {
+    std::vector<Summary> all;
+    if (!has(kind, name)) return all;
+    for (const trace::Part& part : pieces.entries().at(piece_key(kind, name)).parts) {
+      try {
+        if (const std::optional<Json>& summary = part.holders.front().summary) all.push_back(decode<Summary>(*summary));
+      } catch (const Json::exception& error) {
+        throw trace::Damaged("the summary of {} is malformed: {}", printable(name), printable(error.what()));
+      }
+    }
+    return all;
+  }
+
   trace::PieceReader pieces;
-  std::vector<Record> records;  ///< By rank.
+  std::vector<Record> records;  ///< By rank. A reference run's are joined into one.
 };
 
 /// The gradients of one-process runs. The first is the oracle, and the others are reruns.
@@ -31,7 +46,8 @@ struct Script {
   Script(fs::path folder, trace::Header header);
 
   RunStep parallel(int step) const { return {folder, step, run.world_size}; }
-  RunStep alone(const std::string& rerun, int step) const { return {folder / "one-process" / rerun, step, 1}; }
+  /// A reference run, as if one process had done all its work.
+  RunStep alone(const std::string& rerun, int step) const;
   bool has_rerun(const std::string& rerun, int step) const;
   bool accepts(const FindingCode& code) const { return contains(run.accept, code.text()); }
   bool imitates(const FindingCode& code) const { return contains(run.as_split, code.text()); }

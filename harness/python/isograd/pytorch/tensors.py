@@ -10,11 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from isograd.trace.files import Json
 from isograd.trace.safetensors import Array
-from isograd.trace.steps import Region
+from isograd.trace.steps import Region, Scaled
 
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
 _NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()} | {"I64": torch.int64, "BOOL": torch.bool}
+_NAMES |= {torch.int64: "I64", torch.bool: "BOOL"}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -81,14 +82,23 @@ def to_tensor(loaded: Array) -> Tensor:
     return torch.frombuffer(memory, dtype=_DTYPES[loaded.dtype]).view(loaded.shape)
 
 
-def assemble(pieces: dict[Region, Array], shape: tuple[int, ...]) -> Tensor | None:
-    """None unless there are pieces, and all belong to a tensor of that shape."""
+def scale(gradient: Tensor, scaled: Scaled) -> Tensor:
+    product = gradient * scaled.factor
+    return product if scaled.limit is None else product.clamp_(-scaled.limit, scaled.limit)
+
+
+def assemble(pieces: dict[Region, Array | tuple[Array, Scaled]], shape: tuple[int, ...]) -> Tensor | None:
+    """None unless there are pieces, and all belong to a tensor of that shape. It may be a view of a mapped file."""
     if {region.shape for region in pieces} != {shape}:
         return None
-    result = torch.zeros(shape, dtype=_DTYPES[next(iter(pieces.values())).dtype], device="cpu")
-    for region, values in pieces.items():
-        flat = result[region.slices].reshape(-1).clone()
-        flat[region.begin : region.end] = to_tensor(values).reshape(-1)
+    result = None
+    for region, piece in pieces.items():
+        values = to_tensor(piece) if isinstance(piece, Array) else scale(to_tensor(piece[0]), piece[1])
+        if len(pieces) == 1 and values.numel() == math.prod(shape):
+            return values.view(shape)
+        result = torch.zeros(shape, dtype=values.dtype, device="cpu") if result is None else result
+        flat = result[region.slices].reshape(-1)
+        flat[region.begin : region.end] = values.reshape(-1)
         result[region.slices] = flat.view(region.extent)
     return result
 

@@ -57,7 +57,10 @@ class Process:
     claims_gpus: bool  # Whether it is told that there are any, if it asks.
     on_gpu_question: Callable[[], None]
     on_gpu_use: Callable[[], None]
-    give_up: Callable[[str], NoReturn] | None  # Only in a one-process run: ends it with no verdict, for that reason.
+    give_up: Callable[[str], NoReturn] | None  # Only in a reference run: ends it with no verdict, for that reason.
+    ranks: int = 1  # Of a reference run.
+    without: tuple[str, ...] = ()  # What is switched off in all runs.
+    on_compression: Callable[[str], None] = lambda _: None  # Gets the name of a hook that may compress gradients.
 
 
 class Adapter:
@@ -93,6 +96,22 @@ class Adapter:
     def stand_ins(self, module: nn.Module) -> dict[int, Tensor]:
         """The trained parameters, by the id of each copy that the module may have in a parameter's place."""
         return {}
+
+    def flattened(self, module: nn.Module, paths: dict[nn.Module, str]) -> list[Holder]:
+        """Holders with their parts, where the module keeps its own or its children's parameters in a flat one."""
+        return []
+
+    def replaces(self, parameter: Tensor) -> bool:
+        """Whether `flattened` stands in for it."""
+        return False
+
+    def splits(self, module: nn.Module) -> Iterable[tuple[Tensor, int, Any]]:
+        """Its plain parameters that are parts of larger ones, each with the dim and the group, as isograd.split has."""
+        return ()
+
+    def averages(self, objects: list[Any]) -> Iterable[tuple[str, list[Tensor]]]:
+        """Moving averages that are no modules: each one's name, and its tensors in the optimizer's order."""
+        return ()
 
     def hides(self, parameter: Tensor) -> bool:
         """Whether the parameter is still trained after its module has ceased to list it."""

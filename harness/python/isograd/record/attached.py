@@ -28,7 +28,8 @@ class AttachedRank(ParallelRank):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self._has_joined = self._has_failed = self._is_exiting = False
-        self.recorder.finished = True
+        if self.hooks is not None:
+            self.hooks.recorder.finished = True
         patch_group_start(self._start_group)
 
     def _start_group(self, real: Function, *arguments: Any, **options: Any) -> Any:
@@ -42,13 +43,14 @@ class AttachedRank(ParallelRank):
             self.stop(Code.NOT_COMPARABLE.finding("error", _ALONE))
         self._has_joined = True
         if rank == 0:
-            write_json(self.launch.folder / "done-start", one_process_start(world_size))
+            write_json(self.launch.folder / "done-start", one_process_start())
         # What this rank starts, such as a loader's workers, is no rank.
         del os.environ[FOLDER]
         self.launch.join(rank, world_size)
         self.take_rank()
-        self.hooks.thread = threading.get_ident()
-        self.recorder.finished = False
+        if self.hooks is not None:
+            self.hooks.thread = threading.get_ident()
+            self.hooks.recorder.finished = False
         self._pid, report = os.getpid(), sys.excepthook
 
         def fail(kind: Any, error: BaseException, frames: Any) -> None:
@@ -66,19 +68,14 @@ class AttachedRank(ParallelRank):
     def _finish(self) -> None:
         if os.getpid() == self._pid and not self._has_failed:
             self._is_exiting = True
-            self.recorder.finish()
+            self.finish()
 
     def end(self, ending: dict[str, Any]) -> None:
         # Only the command's status will tell whether the script ended well.
-        if self._is_exiting:
-            self.launch.done(self.launch.rank, ending | {"exits": True})
-        else:
-            super().end(ending)
+        super().end(ending | {"exits": True} if self._is_exiting else ending)
 
     def step_past_end(self) -> None:
-        if self._has_joined:
-            super().step_past_end()
-        elif FOLDER in os.environ:
+        if not self._has_joined and FOLDER in os.environ:
             self.stop(Code.NOT_COMPARABLE.finding("error", _ALONE))
 
 

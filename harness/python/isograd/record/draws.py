@@ -115,7 +115,8 @@ class RecordedDraws(Draws):
     def inside(self, values: Tensor, place: Place, number: int, operator: str) -> bool:
         self._forward[values.shape][_digest(values)] = place.module
         kept = values.bool() if operator == "bernoulli_" else values
-        self._tape.add(("mask", place.number, place.module, operator), kept.cpu())
+        if not self._tape.is_brief:
+            self._tape.add(("mask", place.number, place.module, operator), kept.cpu())
         return True
 
     def again(self, values: Tensor) -> bool:

@@ -48,6 +48,8 @@ class Facts:
         self.degrees: dict[str, int] = {}
         self.peers: set[int] = set()  # The ranks with which this one splits its computation.
         self._backend = self._layout = "unknown"
+        self.compression: str | None = None  # A communication hook.
+        self.communicates = False  # Whether it has reduced or sent anything much in a step.
         self.stands_in = False  # The CPU does, for a GPU that the script names.
 
     def note_models(self) -> None:
@@ -82,6 +84,8 @@ class Facts:
         coarsest = next((name for name in ("bf16", "fp16", "tf32", "fp32", "fp64") if name in self.precisions), "fp32")
         return {
             "stands_in": self.stands_in,
+            "compression": self.compression,
+            "communicates": self.communicates,
             "layout": self._layout,
             "device": self.device.type,
             "backend": self._backend,

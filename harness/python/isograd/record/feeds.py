@@ -61,7 +61,7 @@ def _is_padded(whole: Tensor, parts: list[Tensor | None]) -> bool:
 class Feeds:
     def __init__(self) -> None:
         self.number = -1  # Of the latest pass.
-        self._labels = 0
+        self.step = self._labels = 0
 
     def install(self, is_active: Callable[[], bool]) -> None:
         def loss(real: Function, input: Tensor, target: Any, *arguments: Any, **options: Any) -> Any:
@@ -98,11 +98,13 @@ class RecordedFeeds(Feeds):
         return super().inputs(given)
 
     def labels(self, target: Tensor, number: int, is_summed: bool) -> Tensor:
-        self._tape.add(("labels", self.number, number), _data_in(target)[""].cpu())
+        if not self._tape.is_brief:
+            self._tape.add(("labels", self.number, number), _data_in(target)[""].cpu())
         return target
 
     def origins(self, current: Pass) -> None:
         self._tape.add("samples", [] if current.derived else current.samples)
+        self._tape.add("step", self.step)
         self._tape.add("views", {found["name"]: found["views"][0] for found in current.inputs})
 
 
@@ -119,12 +121,12 @@ class ReplayedFeeds(Feeds):
     def __init__(self, tape: Tape, feeders: list[int], in_turns: bool, overwrites: bool) -> None:
         super().__init__()
         self._tape, self._feeders, self._in_turns, self._overwrites = tape, feeders, in_turns, overwrites
-        self._origins: dict[int, deque[Origin]] = defaultdict(deque)
+        self._origins: dict[tuple[int, int], deque[Origin]] = defaultdict(deque)  # By step and sample.
         for number in range(max((tape.count("samples", rank) for rank in feeders), default=0)):
             for rank in feeders:
-                samples = tape.get("samples", rank, number) or []
+                samples, step = tape.get("samples", rank, number) or [], tape.get("step", rank, number)
                 for row, sample in enumerate(samples):
-                    self._origins[sample].append(Origin(rank, number, row, len(samples)))
+                    self._origins[step, sample].append(Origin(rank, number, row, len(samples)))
         self.fed = self.grown = False
         self.has_labels = False  # They were overwritten too, in a way that leaves nothing of the script's own.
         self._counts_differ = False
@@ -192,10 +194,10 @@ class ReplayedFeeds(Feeds):
             return None
         padded = {f"{('args', 'kwargs')[int(name[1])]}{name[3:]}" for name in self._padded}
         for found in (found for found in current.inputs if found["name"] in padded):
-            theirs = [self._tape.get("views", *at).get(found["name"], []) for at in self._share()]
+            theirs = [(self._tape.get("views", *at) or {}).get(found["name"], []) for at in self._share()]
             found["views"] = [[sample for samples in theirs for sample in samples]]
-        if all(len(self._origins[sample]) >= current.samples.count(sample) for sample in current.samples):
-            return [self._origins[sample].popleft() for sample in current.samples]
+        if all(len(self._origins[self.step, sample]) >= current.samples.count(sample) for sample in current.samples):
+            return [self._origins[self.step, sample].popleft() for sample in current.samples]
         # Inputs that were computed differ by rounding, and are then taken to be in the ranks' order.
         sizes = [(at, len(self._tape.get("samples", *at) or [])) for at in self._share()]
         origins = [Origin(*at, row, rows) for at, rows in sizes for row in range(rows)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-BLOCK = 1 << 22
+BLOCK = 1 << 18
 
 
 def _blocks(values: Tensor) -> Iterator[Tensor]:
@@ -23,6 +23,12 @@ def square_sum(values: Tensor) -> float:
     return sum(float(torch.linalg.vector_norm(block.cpu().double())) ** 2 for block in _blocks(values))
 
 
+def paired_blocks(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Copies in fp64 of the blocks of two flat tensors."""
+    for pair in zip(a.split(BLOCK), b.split(BLOCK), strict=True):
+        yield pair[0].to("cpu", torch.float64, copy=True), pair[1].to("cpu", torch.float64, copy=True)
+
+
 def row_norms(rows: Tensor) -> list[float]:
     if rows.numel() <= BLOCK:
         return list(torch.linalg.vector_norm(rows.cpu().double(), dim=1).tolist())
@@ -33,5 +39,5 @@ def nudge(values: Tensor, share: float, seed: int) -> None:
     """Moves each element by that share of itself, with a random sign."""
     random = torch.Generator("cpu").manual_seed(seed)
     for block in _blocks(values):
-        signs = torch.randint(2, block.shape, generator=random, device="cpu").double() * 2 - 1
-        block.copy_((block.cpu().double() * (1 + share * signs)).to(values.dtype))
+        factors = torch.randint(2, block.shape, generator=random, dtype=torch.float64, device="cpu")
+        block.copy_(factors.mul_(2 * share).add_(1 - share).mul_(block.cpu()).to(values.dtype))

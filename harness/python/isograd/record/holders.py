@@ -4,10 +4,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from isograd.pytorch.tensors import assemble, local, reduced_gradient, region_of
 from isograd.record.passes import sums_of
 from isograd.trace.steps import Region, StepReader
+
+
+def join_path(path: str, leaf: str) -> str:
+    return f"{path}.{leaf}" if path else leaf
 
 
 class Part(NamedTuple):
@@ -18,6 +23,11 @@ class Part(NamedTuple):
     def cut(self, values: Tensor) -> Tensor:
         return values.reshape(-1)[self.start : self.start + self.region.end - self.region.begin]
 
+    def read(self, source: StepReader, kind: str) -> Tensor | None:
+        """The same elements of the source's tensor of this name, flattened. They must not be changed."""
+        whole = assemble(source.pieces(kind, self.name), self.region.shape)
+        return None if whole is None else whole[self.region.slices].reshape(-1)[self.region.begin : self.region.end]
+
 
 class Holder:
     def __init__(self, tensor: Tensor) -> None:
@@ -27,6 +37,13 @@ class Holder:
     @property
     def names(self) -> list[str]:
         return [part.name for part in self.parts]
+
+    def ties(self) -> list[list[str]]:
+        """The names that the same elements have, where they have several."""
+        names: dict[int, list[str]] = {}
+        for part in (part for part in self.parts if part.region.begin < part.region.end):
+            names.setdefault(part.start, []).append(part.name)
+        return [tied for tied in names.values() if len(tied) > 1]
 
     def region(self) -> Region:
         return region_of(self.tensor)
@@ -42,11 +59,13 @@ class Holder:
         return sums[1] if (gradient := self.gradient()) is not None and (sums := sums_of(gradient)) else 0
 
     def set_values(self, values: Tensor) -> None:
-        local(self.tensor).copy_(values)
+        self.values().copy_(values)
 
     def set_gradient(self, values: Tensor) -> None:
-        """Only the one-process run calls it, so this rank's part is the whole gradient."""
         gradient = self.tensor.grad
+        if isinstance(gradient, DTensor) and isinstance(self.tensor, DTensor):
+            # `values` are of the reduced gradient, and DTensor may have put that sum off.
+            self.tensor.grad = gradient = gradient.redistribute(placements=self.tensor.placements)
         if gradient is not None and gradient.is_sparse:
             self.tensor.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
         elif gradient is not None:
@@ -57,6 +76,6 @@ class Holder:
         result = values.clone(memory_format=torch.contiguous_format)
         # Of a tied weight's names, the first counts.
         for part in reversed(self.parts):
-            if (whole := assemble(source.pieces(kind, part.name), part.region.shape)) is not None:
-                part.cut(result).copy_(whole[part.region.slices].reshape(-1)[part.region.begin : part.region.end])
+            if (theirs := part.read(source, kind)) is not None:
+                part.cut(result).copy_(theirs)
         return result

@@ -23,12 +23,12 @@ from isograd.trace.files import Json
 
 
 class Hooks:
-    def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None] = lambda: None) -> None:
         self.recorder, self._on_step_past_end = recorder, on_step_past_end
         self._models, self._adapters = recorder.models, recorder.models.adapters
         self.thread = threading.get_ident()
         self._pass: Pass | None = None
-        self._in_framework_step = False
+        self._in_framework_step = self._is_clipping = False
         self._attached: set[int] = set()
 
     @property
@@ -55,8 +55,10 @@ class Hooks:
             if not torch.compiler.is_compiling():
                 self.after_forward(module, result)
 
-        nn.modules.module.register_module_forward_pre_hook(before_forward)
-        nn.modules.module.register_module_forward_hook(after_forward, with_kwargs=True, always_call=True)
+        self._handles = [
+            nn.modules.module.register_module_forward_pre_hook(before_forward),
+            nn.modules.module.register_module_forward_hook(after_forward, with_kwargs=True, always_call=True),
+        ]
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         patch(torch.autograd, "backward", self._backward)
@@ -67,6 +69,11 @@ class Hooks:
             patch(nn.utils, name, self._clip_parameters)
             if hasattr(nn.utils.clip_grad, name):
                 setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+
+    def leave_modules(self) -> None:
+        """Once the recording has ended, so that calls of modules cost what they do without isograd."""
+        for handle in self._handles:
+            handle.remove()
 
     def _ignores_forward(self) -> bool:
         return threading.get_ident() != self.thread or any(a.ignores_forward(self.depth) for a in self._adapters)
@@ -127,11 +134,15 @@ class Hooks:
     @not_compiled
     def clip(self, tensors: list[Tensor], real: Function, /, *arguments: Any, **options: Any) -> Any:
         """Calls `real`, which takes the limit first, clips these tensors' gradients and may return their norm."""
-        if self._in_framework_step:
+        if self._in_framework_step or self._is_clipping:
             return real(*arguments, **options)
         limit = float(arguments[0] if arguments else options.get("max_norm", options.get("clip_value", math.inf)))
         self.recorder.before_clipping(tensors, limit)
-        norm = real(*arguments, **options)
+        self._is_clipping = True
+        try:
+            norm = real(*arguments, **options)
+        finally:
+            self._is_clipping = False
         # With no limit, the call only measures, and may be meant to measure a part.
         if norm is not None and math.isfinite(limit):
             self.recorder.after_clipping(norm)
@@ -142,7 +153,7 @@ class Hooks:
         """Around a framework's own update of these groups. Clipping and optimizers inside it are not recorded."""
         if self.recorder.finished:
             self._on_step_past_end()
-        self.recorder.before_step(groups, {})
+        self.recorder.before_step(groups, None)
         self._in_framework_step = True
         try:
             yield

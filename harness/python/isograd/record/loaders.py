@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, _utils, dataloader
 
 from isograd.record.adapter import Function, patch
 from isograd.record.passes import pads_left, paste, tensors_in
-from isograd.record.tape import Tape, TapeWriter, call_site, pack, share_of
+from isograd.record.tape import Share, Tape, TapeWriter, call_site, pack, share_of
 
 _END = "end"
 
@@ -99,35 +99,39 @@ class RecordedLoaders(Loaders):
         try:
             collated = fetch()
         except StopIteration:
-            self._tape.add(key, _END)
+            self._tape.add(key, _END, is_needed=True)
             raise
         self._tape.add(key, collated)
         return collated.batch
 
 
+def _is_same(a: Collated, b: Collated) -> bool:
+    return _are_equal(a.batch, b.batch) if any(tensors_in(a.batch)) else a.samples == b.samples
+
+
+def readers_of(tape: Tape, key: Any) -> dict[int, int]:
+    """For each rank that has this loader, the first that reads the same batches, as ranks that split a model do."""
+    firsts = {rank: first for rank in tape.ranks(key) if isinstance(first := tape.get(key, rank), Collated)}
+    return {
+        rank: next(other for other in firsts if other == rank or _is_same(firsts[other], own))
+        for rank, own in firsts.items()
+    }
+
+
 class ReplayedLoaders(Loaders):
-    def __init__(self, tape: Tape, in_turns: bool, on_change: Callable[[], None]) -> None:
+    def __init__(self, tape: Tape, share: Share, in_turns: bool, on_change: Callable[[], None]) -> None:
         super().__init__()
-        self._tape, self._in_turns, self._on_change = tape, in_turns, on_change
+        self._tape, self._share, self._in_turns, self._on_change = tape, share, in_turns, on_change
         self._taken: Counter[Any] = Counter()
         self._readers: dict[Any, list[int]] = {}
         self.replayed = False
         self.grown = False  # A batch is larger than the script would have made it.
 
     def _readers_of(self, key: Any) -> list[int]:
-        """Ranks that split a model read the same batches, and count once."""
         if key not in self._readers:
-            firsts = {rank: self._tape.get(key, rank) for rank in self._tape.ranks(key)}
-            readers: list[int] = []
-            for rank, first in firsts.items():
-                if isinstance(first, Collated) and not any(self._is_same(first, firsts[other]) for other in readers):
-                    readers.append(rank)
-            self._readers[key] = readers
+            readers = sorted(set(readers_of(self._tape, key).values()))
+            self._readers[key] = self._share.of(readers)
         return self._readers[key]
-
-    @staticmethod
-    def _is_same(a: Collated, b: Collated) -> bool:
-        return _are_equal(a.batch, b.batch) if any(tensors_in(a.batch)) else a.samples == b.samples
 
     def take(self, iterator: Any, fetch: Callable[[], Collated], key: Any, collate: Function) -> Any:
         readers = self._readers_of(key)
@@ -143,7 +147,7 @@ class ReplayedLoaders(Loaders):
         samples = [pickle.loads(part.samples) for part in [own, *parts]]
         own_count, *counts = (len(some) if iterator._auto_collation else 1 for some in samples)
         # Ranks that all read one part of the script's global batch leave the rest out, which must show.
-        if len(readers) == 1 and own_count > counts[0] and iterator._num_yielded == 1:
+        if len(readers) * self._share.parts == 1 and own_count > counts[0] and iterator._num_yielded == 1:
             self._readers[key] = []
             return own.batch
         if not self.replayed:

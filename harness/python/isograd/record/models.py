@@ -11,14 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from isograd.record.adapter import Adapter, parameters_of
-from isograd.record.holders import Holder, Part
+from isograd.record.holders import Holder, Part, join_path
 from isograd.record.passes import sums_of
 from isograd.trace.files import Json
 from isograd.trace.steps import Region
-
-
-def _join(path: str, leaf: str) -> str:
-    return f"{path}.{leaf}" if path else leaf
 
 
 class Models:
@@ -49,6 +45,11 @@ class Models:
         shape[dim], offset[dim] = sum(sizes), sum(sizes[: dist.get_rank(group)])
         self._splits[id(parameter)] = parameter, Region.block(shape, offset, parameter.shape)
         self.split_peers.update(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+    def _declare_splits(self, root: nn.Module) -> None:
+        for parameter, dim, group in (s for m in root.modules() for a in self.adapters for s in a.splits(m)):
+            if id(parameter) not in self._splits:
+                self.declare_split(parameter, dim, group)
 
     def declare_flat(self, shard: Tensor, parameters: list[Tensor], start: int) -> None:
         self._flats[id(shard)] = shard, parameters, start
@@ -83,6 +84,7 @@ class Models:
                 # A wrapper that was made and then left unused is passed over for the one that is called.
                 self.roots.append(max(around, key=lambda m: (any(c is called for c in m.modules()), len(owned[m]))))
                 known |= owned[self.roots[-1]]
+                self._declare_splits(self.roots[-1])
 
     def add(self, called: nn.Module) -> list[Holder]:
         """Adds a model that is first called in the middle of a step, and returns its parameters."""
@@ -128,16 +130,21 @@ class Models:
         for name, child in module._modules.items():
             if child is not None:
                 wraps = any(adapter.wraps(module, name) for adapter in self.adapters)
-                yield from self._walk(child, path if wraps else _join(path, name))
+                yield from self._walk(child, path if wraps else join_path(path, name))
 
     def _named(self, root: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
         trained = {key: p for m in root.modules() for a in self.adapters for key, p in a.stand_ins(m).items()}
         return [
-            (self._names.get(id(parameter), (None, _join(path, leaf)))[1], trained.get(id(parameter), parameter))
+            (self._names.get(id(parameter), (None, join_path(path, leaf)))[1], trained.get(id(parameter), parameter))
             for path, module in self._walk(root, prefix)
             for leaf, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
+            if not any(adapter.replaces(parameter) for adapter in self.adapters)
         ]
+
+    def _flattened(self, root: nn.Module, prefix: str) -> list[Holder]:
+        paths = {module: path for path, module in self._walk(root, prefix)}
+        return [holder for module in paths for adapter in self.adapters for holder in adapter.flattened(module, paths)]
 
     def _add_parameter(self, name: str, tensor: Tensor, kind: type[Holder]) -> None:
         if tensor.is_floating_point() and not tensor.is_meta:
@@ -150,10 +157,15 @@ class Models:
             taken = {name for holder in self.holders.values() for name in holder.names}
             known = self.holders.keys() | self._names.keys()
             # Pipeline chunks keep the whole model's names. Models whose names clash are told apart by their order.
-            clash = any(name in taken and id(tensor) not in known for name, tensor in self._named(root, self._prefix))
+            named = self._named(root, self._prefix)
+            named += [(name, holder.tensor) for holder in self._flattened(root, self._prefix) for name in holder.names]
+            clash = any(name in taken and id(tensor) not in known for name, tensor in named)
             prefix = f"model{number}" if clash else self._prefix
             self.paths |= {module: path for path, module in self._walk(root, prefix)}
-            for name, tensor in self._named(root, prefix):
+            flat = {id(holder.tensor): holder for holder in self._flattened(root, prefix)}
+            covered = {name for holder in flat.values() for name in holder.names}
+            self.holders |= flat
+            for name, tensor in (entry for entry in self._named(root, prefix) if entry[0] not in covered):
                 self._add_parameter(name, tensor, self._holder_type(root) or Holder)
 
     def _parts_of_shard(self, shard: Tensor) -> Iterator[Part]:
@@ -175,16 +187,25 @@ class Models:
                 if begin < end:
                     yield Part(name, region._replace(begin=begin - start, end=end - start), begin - shard_start)
 
+    def _buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for module, path in self.paths.items():
+            yield from ((join_path(path, leaf), buffer) for leaf, buffer in module.named_buffers(recurse=False))
+
     def buffer_sums(self) -> list[Json]:
-        return [
-            {"name": _join(path, leaf), "elements": sums[0], "squares": sums[1]}
-            for module, path in self.paths.items()
-            for leaf, buffer in module.named_buffers(recurse=False)
-            if (sums := sums_of(buffer))
-        ]
+        named = ((name, sums_of(buffer)) for name, buffer in self._buffers())
+        return [{"name": name, "elements": sums[0], "squares": sums[1]} for name, sums in named if sums]
+
+    def changed_buffers(self, first: list[Json]) -> Iterator[Holder]:
+        """Those that no longer have these sums."""
+        changed = {entry["name"] for entry in self.buffer_sums() if entry not in first}
+        for name, buffer in self._buffers():
+            if name in changed:
+                holder = Holder(buffer)
+                holder.parts.append(Part(name, holder.region()))
+                yield holder
 
     def json(self) -> Json:
-        tied: Json = {"tied": [holder.names for holder in self.holders.values() if len(holder.parts) > 1]}
+        tied: Json = {"tied": [names for holder in self.holders.values() for names in holder.ties()]}
         # With no backward calls to count, the judge does not look for excess traffic.
         by_design = any(adapter.reduces_every_pass(root) for adapter in self.adapters for root in self.roots)
         return tied | ({"backward_calls": 0} if by_design else {})

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from isograd.pytorch.collectives import CollectiveHook, not_compiled
 from isograd.pytorch.tensors import device_keys, local, whole
 from isograd.record.adapter import parameters_of
+from isograd.record.averages import Averages
 from isograd.record.by_hand import HandScaling
 from isograd.record.clock import Clock
 from isograd.record.facts import Facts
@@ -39,7 +40,8 @@ class Recorder:
         self.optimizer_steps = 0
         self.finished = self.working = False
         self.modules: list[Any] = []  # Those whose calls are in progress.
-        self._by_hand = HandScaling()
+        self._by_hand, self._averages = HandScaling(), Averages(models)
+        self._first_buffers: list[Json] = []
         self.on_training: Callable[[], None] = lambda: None
         self._after_update: list[Callable[[], None]] = []
 
@@ -72,25 +74,38 @@ class Recorder:
             self.models.discover(called)
         self.models.index()
         self.run.open(index, self.models)
-        self.run.parameters(list(self.models.holders.values()), list(self.models.shards.values()))
         self.step = Step(index, training=index > 0)
+        if self.run.is_judged:
+            self.run.parameters(list(self.models.holders.values()), list(self.models.shards.values()))
+        if index == self.run.judged.start:
+            self._averages.discover()
+        if index == 0 or self.run.is_judged:
+            self.step.buffers = self.models.buffer_sums()
+            self._averages.begin_step()
+        if index == 0:
+            self.facts.note_models()
+            self._first_buffers = self.step.buffers
+        if self.run.replay is not None:
+            self.run.replay.open_step(index, self.run.judged)
         self.run.flight.reach(index)
         self.on_training()
         self._clock.take()
-        if index == 0:
-            self.facts.note_models()
-            self.step.buffers = self.models.buffer_sums()
 
     def _advance(self, step: Step, called: nn.Module | None, ending: bool = False) -> None:
         self.run.drop_gradients(step.skipped or [])
         facts, timing = self.facts, self._clock.take()
         script = {"degrees": facts.degrees, "peers": sorted(facts.peers), **self.models.json(), **self._noise.json()}
+        script |= {"averages": self._averages.json(), "unused_averages": self._averages.unused(step.called())}
+        script["compression"] = facts.compression
+        if step.index == self.run.judged.start - 1:
+            for holder in self.models.changed_buffers(self._first_buffers):
+                self.run.carry("buffer", holder, holder.values())
         if self.run.replay is not None:
             script["replay"] = self.run.replay.close_step(step.index, step.passes)
         keys = device_keys(facts.device) | {"timing": timing if facts.device.type == "cpu" else None}
         self.run.close(keys | step.manifest(self.models.paths, script))
         self._open(step.index + 1, called)
-        if ending or step.index + 1 == self.run.steps:
+        if ending or step.index + 1 == self.run.judged.stop:
             self.finish()
 
     def finish(self) -> None:
@@ -106,6 +121,7 @@ class Recorder:
             self._by_hand.rest()
             ending = {"steps": self.step.index if self.step else 0, "called": self.step is not None}
             ending["grown"] = self.run.replay is not None and self.run.replay.grown
+            ending["readers"] = self.run.replay.readers if self.run.replay is not None else 0
             ending["masks"] = self.run.replay is not None and self.run.replay.draws.masks
             self._on_end(ending | self.facts.json() | {"skipped": self.run.skips.count})
 
@@ -121,7 +137,9 @@ class Recorder:
         elif step.stepped and training:
             self._advance(step, called)
         elif not step.stepped and called is not None and called not in self.models.paths:
-            self.run.parameters(self.models.add(called), [])
+            added = self.models.add(called)
+            if self.run.is_judged:
+                self.run.parameters(added, [])
         if self.finished or self.step is None or not training:
             return None
         self.step.training |= bool(self.models.optimized())
@@ -132,6 +150,8 @@ class Recorder:
         self._clock.communicated = True
         if self.step is not None:
             self.step.traffic.add(call)
+            # A loss or a count that is summed for a log is no sign of parallel training.
+            self.facts.communicates |= call.bytes > 16 and call.operation != "broadcast"
             if call.operation in ("all_reduce", "reduce_scatter") and call.precision in ("bf16", "fp16"):
                 self.facts.precisions.add(call.precision)
 
@@ -249,7 +269,8 @@ class Recorder:
             # A whole factor comes from dividing by a count or a loss scale. Any other suggests clipping by hand.
             factor = step.norm_after_backward / max(self._gradient_norm(), 1e-300)
             step.rescaled = math.isfinite(factor) and abs(factor - round(factor)) > 1e-4 * factor
-        self.run.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
+        if self.run.is_judged:
+            self.run.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
         step.recorded.update(holders)
 
     def before_clipping(self, tensors: list[Tensor] | None, limit: float = math.inf) -> None:
@@ -281,15 +302,21 @@ class Recorder:
             )
             holders = self.models.holders_of(parameters_of(groups))
             self._record_gradients(step, holders, last=not step.clipping)
-            if step.clipping:
+            if step.clipping and self.run.is_judged:
                 self.run.gradients("applied", holders, last=True)
             for group in groups:
                 own = self.models.holders_of(group["params"])
                 step.note_settings(group, own, states)
-                if replaced := self.run.follow_settings(group, own, step.notes):
+                if self.run.is_judged and (replaced := self.run.follow_settings(group, own, step.notes)):
                     self._after_update.append(partial(group.update, replaced))
-        if self.run.watches_updates:
+        if step.index == self.run.judged.start - 1:
+            self._after_update.append(partial(self._carry_states, step, holders, states))
+        if self.run.watches_updates and self.run.is_judged:
             self._watch_update(step, [name for holder in holders if holder.width > 2 for name in holder.names])
+
+    def _carry_states(self, step: Step, holders: list[Holder], states: Any) -> None:
+        with self.own_work():
+            step.notes.setdefault("own_state", []).extend(self.run.carry_states(holders, states))
 
     def _watch_update(self, step: Step, names: list[str]) -> None:
         watch = RoundingWatch()

@@ -13,9 +13,9 @@ from torch import Tensor
 from isograd.record.adapter import Function
 from isograd.record.draws import Draws, Place, RecordedDraws, ReplayedDraws
 from isograd.record.feeds import Feeds, RecordedFeeds, ReplayedFeeds, feeders_of
-from isograd.record.loaders import Loaders, RecordedLoaders, ReplayedLoaders
+from isograd.record.loaders import Loaders, RecordedLoaders, ReplayedLoaders, readers_of
 from isograd.record.passes import Pass, pads_left
-from isograd.record.tape import Tape, TapeWriter
+from isograd.record.tape import Share, Tape, TapeWriter
 from isograd.trace.files import Json
 
 
@@ -31,6 +31,8 @@ UNAIDED = Plan(loads=False)
 
 class Replay:
     """What both runs do. `recorder` says where the script is."""
+
+    readers = 0  # How many ranks' different data one process has taken together, in the same passes.
 
     def __init__(self, loaders: Loaders | None, draws: Draws, feeds: Feeds) -> None:
         self._loaders, self.draws, self._feeds = loaders, draws, feeds
@@ -75,6 +77,9 @@ class Replay:
     def end_pass(self) -> None:
         self._place = None
 
+    def open_step(self, index: int, judged: range) -> None:
+        self._feeds.step = index
+
     def close_step(self, index: int, passes: list[Pass]) -> Json:
         return self.draws.close_step()
 
@@ -87,6 +92,23 @@ class Replay:
 class Recording(Replay):
     def __init__(self, tape: TapeWriter) -> None:
         super().__init__(RecordedLoaders(tape), RecordedDraws(tape), RecordedFeeds(tape))
+        self._tape = tape
+
+    def open_step(self, index: int, judged: range) -> None:
+        super().open_step(index, judged)
+        # Loaders may fetch a few steps ahead.
+        self._tape.is_brief = 0 < index < judged.start - 4
+
+
+def share_in(probe: Tape, rank: int) -> Share:
+    """Of a rank of the reference run, from the record of its probe."""
+    feeders = [probe.get("samples", feeder) for feeder in feeders_of(probe)]
+    if (own := probe.get("samples", rank)) in feeders:
+        return Share(feeders.index(own), len(feeders))
+    # A later pipeline stage gets only labels.
+    loaders = (readers_of(probe, key) for key in reversed(probe.keys()) if rank in probe.ranks(key))
+    readers = next(filter(None, loaders), {rank: 0})
+    return Share(sorted(set(readers.values())).index(readers[rank]), len(set(readers.values())))
 
 
 def _samples_in(passes: list[Json]) -> list[list[int]]:
@@ -94,11 +116,15 @@ def _samples_in(passes: list[Json]) -> list[list[int]]:
 
 
 class Playing(Replay):
-    def __init__(self, trace: Path, manifests: list[Json], plan: Plan, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, trace: Path, manifests: list[Json], plan: Plan, share: Share, on_change: Callable[[], None]
+    ) -> None:
         """`manifests` are the ranks' of the first step. `on_change` is called before the script gets other data."""
         tape = Tape(trace, len(manifests))
-        self._manifests, self._plan, self._feeders = manifests, plan, feeders_of(tape)
-        self._replayed = ReplayedLoaders(tape, plan.in_turns, on_change)
+        self._manifests, self._plan, self._feeders = manifests, plan, share.of(feeders_of(tape))
+        self.readers = 1 if plan.in_turns else len(self._feeders)
+        self._is_part = share.parts > 1
+        self._replayed = ReplayedLoaders(tape, share, plan.in_turns, on_change)
         self._fed = ReplayedFeeds(tape, self._feeders, plan.in_turns, plan.feeds)
         self.on_better: Callable[[Plan], None] = lambda _: None
         if plan.feeds:
@@ -133,7 +159,11 @@ class Playing(Replay):
         ours, wanted = (
             {s for samples in passes for s in samples} for passes in (own, [p for rank in theirs for p in rank])
         )
-        if not own or not wanted or (wanted <= ours and not (self._replayed.replayed and wanted < ours)):
+        if (
+            not own
+            or not wanted
+            or (wanted <= ours and not ((self._replayed.replayed or self._is_part) and wanted < ours))
+        ):
             return None
         plan, total = self._plan, sum(map(len, theirs))
         if not plan.in_turns and len(theirs) > 1 and len(own) == total:

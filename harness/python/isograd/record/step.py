@@ -47,8 +47,11 @@ class Step:
     def note_settings(self, group: Json, holders: list[Holder], states: Any) -> None:
         settings = {key: _setting(value) for key, value in group.items() if key not in KERNEL_SETTINGS}
         for holder in holders:
-            count = {"the step count": _setting(states.get(holder.tensor, {}).get("step", 0))}
+            count = {"the step count": _setting((states or {}).get(holder.tensor, {}).get("step", 0))}
             self.settings |= dict.fromkeys(holder.names, settings | count)
+
+    def called(self) -> set[nn.Module]:
+        return {module for found in self.passes for module in found.outputs}
 
     def manifest(self, paths: dict[nn.Module, str], script: Json) -> Json:
         """`script` holds what the manifest says of the whole run."""

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,12 +49,16 @@ def call_site() -> str:
 class TapeWriter:
     def __init__(self, trace: Path) -> None:
         self._folder = trace / "replay"
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         self.rank: int | None = None  # Nothing is written until it is known.
+        self.is_brief = False  # In steps far from the judged ones, only a key's first value is kept.
+        self._keys: set[Hashable] = set()
 
-    def add(self, key: Hashable, value: Any) -> None:
+    def add(self, key: Hashable, value: Any, is_needed: bool = False) -> None:
         if self.rank is None:
             return
+        value = None if self.is_brief and key in self._keys and not is_needed else value
+        self._keys.add(key)
         with (self._folder / f"rank-{self.rank}.pickle").open("ab") as file:
             file.write(pickle.dumps((key, pack(value))))
 
@@ -93,6 +97,21 @@ class Tape:
             file.seek(self._places[key][rank][index])
             data = pickle.load(file)[1]
         return None if data is None else pickle.loads(data)
+
+    def keys(self) -> list[Hashable]:
+        return list(self._places)
+
+
+class Share(NamedTuple):
+    """One of so many equal parts of the parallel run's data-parallel ranks."""
+
+    place: int = 0
+    parts: int = 1
+
+    def of(self, ranks: list[int]) -> list[int]:
+        """None of them, if they cannot be divided so."""
+        each, rest = divmod(len(ranks), self.parts)
+        return [] if rest else ranks[self.place * each : (self.place + 1) * each]
 
 
 def share_of(number: int, ranks: list[int], in_turns: bool) -> list[tuple[int, int]]:

@@ -28,6 +28,11 @@ def imitate_torchrun(launch: Launch, run: str) -> None:
         ("GROUP_", hosts.index(own), len(hosts)),
     ]:
         variables |= {f"{scope}RANK": rank, f"{scope}WORLD_SIZE": size}
+    # Rank 0 of the parallel run may have had these from Slurm or DeepSpeed.
+    others = dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), launch.world_size)
+    others |= {"SLURM_PROCID": launch.rank, "SLURM_LOCALID": launch.local_rank, "SLURM_NNODES": len(hosts)}
+    others |= {"LOCAL_SIZE": launch.hosts.count(own), "CROSS_SIZE": len(hosts)}
+    variables |= {name: value for name, value in others.items() if name in os.environ and launch.job["is_derived"]}
     os.environ.update({name: str(value) for name, value in variables.items()})
     if not launch.on_one_host:
         return

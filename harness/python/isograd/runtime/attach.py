@@ -1,10 +1,12 @@
 """A process that the user's own command started: how it was started, and when it imports what."""
 
+import contextlib
 import importlib.abc
 import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +20,7 @@ _START = "ISOGRAD_START"
 COUNTS_RANKS = re.compile(
     r"(?i)(^|[-_.])(world[-_]?size|n(um)?[-_]?(procs?|processes|gpus?|ranks|devices)|gpus|devices)([-_]per[-_]node)?$"
 )
+_IS_RANK = re.compile(r"^--(local[-_])?rank$")
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
@@ -60,19 +63,33 @@ def note_start() -> None:
         os.environ[_START] = str(path)
 
 
-def _for_one(arguments: list[str], world_size: int) -> list[str]:
-    """With 1 in options such as --world_size."""
+def note_failures() -> None:
+    """A launcher's own traceback would bury that of a script that fails before it is a rank."""
+    report = sys.excepthook
+
+    def fail(kind: Any, error: BaseException, frames: Any) -> None:
+        if FOLDER in os.environ:
+            with contextlib.suppress(OSError), (Path(os.environ[FOLDER]) / "first-failure.log").open("x") as file:
+                traceback.print_exception(kind, error, frames, file=file)
+        report(kind, error, frames)
+
+    sys.excepthook = fail
+
+
+def for_ranks(arguments: list[str], world_size: int, rank: int, ranks: int) -> list[str]:
+    """Rank 0's arguments for a rank of a smaller run, with its numbers in options such as --world_size."""
     changed = list(arguments)
     for index, word in enumerate(arguments):
         name, equals, value = word.partition("=")
-        if COUNTS_RANKS.search(name) and value == str(world_size):
-            changed[index] = f"{name}=1"
-        elif COUNTS_RANKS.search(word) and not equals and arguments[index + 1 : index + 2] == [str(world_size)]:
-            changed[index + 1] = "1"
+        for pattern, old, new in ((COUNTS_RANKS, world_size, ranks), (_IS_RANK, 0, rank)):
+            if pattern.search(name) and value == str(old):
+                changed[index] = f"{name}={new}"
+            elif pattern.search(word) and not equals and arguments[index + 1 : index + 2] == [str(old)]:
+                changed[index + 1] = str(new)
     return changed
 
 
-def one_process_start(world_size: int) -> Json:
+def one_process_start() -> Json:
     """How to start this rank's script on one process. Its `script` is empty if Python was given none."""
     start: Json = read_json(Path(os.environ[_START]))
     words = start.pop("words")
@@ -81,18 +98,9 @@ def one_process_start(world_size: int) -> Json:
     is_module = bool(words) and words[0].startswith("-m")
     if is_module:
         words[:1] = filter(None, [words[0][2:]])
-    # The one-process run has a launcher of its own, and one rank.
+    # The reference run has a launcher of its own.
     theirs = ("ISOGRAD_", "OMPI_", "PMI", "PRTE_", "HYDRA_", "TORCHELASTIC_")
     variables = {name: value for name, value in start["variables"].items() if not name.startswith(theirs)}
-    for name in variables.keys() & {
-        "SLURM_NTASKS",
-        "SLURM_NPROCS",
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_NNODES",
-        "LOCAL_SIZE",
-        "CROSS_SIZE",
-    }:
-        variables[name] = "1"
     script = words[0] if words and not words[0].startswith("-") else ""
-    command = {"script": script, "is_module": is_module, "arguments": _for_one(words[1:], world_size)}
+    command = {"script": script, "is_module": is_module, "arguments": words[1:]}
     return start | command | {"variables": variables, "interpreter": sys.executable}

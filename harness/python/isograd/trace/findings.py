@@ -9,6 +9,7 @@ from isograd.trace.files import Json
 
 class Code(Enum):
     BATCHNORM = "batchnorm"
+    COUPLED_SAMPLES = "coupled-samples"
     LOSS_WEIGHTING = "loss-weighting"
     NOT_COMPARABLE = "not-comparable"
     NO_STEP = "no-step"

@@ -7,8 +7,9 @@ import shutil
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from isograd.trace.files import Json, read_json, write_json
 from isograd.trace.safetensors import Array, load, save
@@ -92,6 +93,20 @@ def drop_claims(trace: Path) -> None:
         shutil.rmtree(claims)
 
 
+class Scaled(NamedTuple):
+    """A clipped gradient, as what clipping did to the gradient."""
+
+    factor: float
+    limit: float | None = None  # On each element's size.
+
+
+class Earlier(NamedTuple):
+    """A frozen parameter's piece, as a rank has listed it."""
+
+    digest: int
+    step: int | None  # At which it wrote the values. None if another rank did.
+
+
 class StepWriter:
     """One rank's files of one step."""
 
@@ -99,6 +114,8 @@ class StepWriter:
         self._folder = trace / f"step-{step}"
         self._step, self._rank, self._on_progress = step, rank, on_progress
         self.whole_bytes: dict[str, int] = {}  # What all ranks together write of each tensor that this one adds.
+        self.frozen: dict[str, Earlier] = {}  # The frozen parameters whose values are in this step.
+        self._frozen: set[str] = set()
         self._drops: Counter[str] = Counter()
         self._pieces: dict[str, Json] = {}
         self._pending: dict[str, Array] = {}
@@ -126,6 +143,29 @@ class StepWriter:
             self._list(kind, name, region)["crc32"] = values.crc32()
             self._on_progress()
 
+    def add_frozen(self, name: str, region: Region, values: Array, earlier: Earlier | None) -> None:
+        """A parameter, whose values are left out if an earlier step has them."""
+        if earlier is None or earlier.digest != values.crc32():
+            self.add("parameter", name, region, values)
+            self.whole_bytes.pop(f"parameter/{name}", None)
+            self._frozen.add(name)
+        elif earlier.step is None:
+            self._list("parameter", name, region)["crc32"] = earlier.digest
+        else:
+            self._list("parameter", name, region)["written_at"] = earlier.step
+
+    def add_scaled(self, name: str, region: Region, values: Array, scaled: Scaled) -> None:
+        self.add_digest("applied", name, region, values)
+        if self.has("applied", name):
+            self._pieces[f"applied/{name}"]["scaled"] = scaled._asdict()
+
+    def add_summary(self, kind: str, name: str, region: Region, summary: Json, **arrays: Array) -> None:
+        """A few numbers stand in for the values."""
+        if region.begin < region.end:
+            self._list(kind, name, region)["summary"] = summary
+            self._values |= {f"{label}/{name}": array for label, array in arrays.items()}
+            self._on_progress()
+
     def claim_sketch(self, name: str, region: Region, gradient: Array) -> bool:
         """Adds the gradient's digest. Of the ranks that hold equal copies, one gets True and must add the sketch."""
         self.add_digest("gradient", name, region, gradient)
@@ -150,6 +190,8 @@ class StepWriter:
                 self._values[key] = values
             else:
                 self._pieces[key]["crc32"] = digest
+            if (name := key.removeprefix("parameter/")) in self._frozen:
+                self.frozen[name] = Earlier(digest, self._step if key in self._values else None)
             self._on_progress()
         self._pending = {}
 
@@ -177,25 +219,31 @@ class StepReader:
     """All ranks' files of one step."""
 
     def __init__(self, trace: Path, step: int, ranks: int) -> None:
-        paths = [trace / f"step-{step}" / f"rank-{rank}.json" for rank in range(ranks)]
-        self.manifests: list[Json] = [read_json(path) for path in paths]
-        # For each key and region, the first holder's digest if it wrote none, and the copies that were written.
-        self._parts: dict[str, dict[Region, tuple[int | None, list[Array]]]] = {}
-        for path, manifest in zip(paths, self.manifests, strict=True):
-            file = path.with_suffix(".safetensors")
-            values = load(file) if file.exists() else {}
+        @cache
+        def file_of(rank: int, written_at: int) -> dict[str, Array]:
+            path = trace / f"step-{written_at}" / f"rank-{rank}.safetensors"
+            return load(path) if path.exists() else {}
+
+        self.manifests: list[Json] = [read_json(trace / f"step-{step}" / f"rank-{rank}.json") for rank in range(ranks)]
+        self.files = [file_of(rank, step) for rank in range(ranks)]
+        # For each key and region, the first holder's piece, and the copies that were written.
+        self._parts: dict[str, dict[Region, tuple[Json, list[Array]]]] = {}
+        for rank, manifest in enumerate(self.manifests):
             for piece in manifest["pieces"]:
-                key = f"{piece['kind']}/{piece['name']}"
+                key, values = f"{piece['kind']}/{piece['name']}", file_of(rank, piece.get("written_at", step))
                 region = Region(tuple(piece["shape"]), tuple(piece["offset"]), tuple(piece["extent"]), *piece["range"])
-                copies = self._parts.setdefault(key, {}).setdefault(region, (piece.get("crc32"), []))[1]
+                copies = self._parts.setdefault(key, {}).setdefault(region, (piece, []))[1]
                 copies += [values[key]] if key in values else []
 
     def names(self, kind: str) -> set[str]:
         return {key.removeprefix(f"{kind}/") for key in self._parts if key.startswith(f"{kind}/")}
 
-    def pieces(self, kind: str, name: str) -> dict[Region, Array]:
-        """Of copies that differ, the first holder's counts."""
-        return {
-            region: next(copy for copy in copies if len(copies) == 1 or digest in (None, copy.crc32()))
-            for region, (digest, copies) in self._parts.get(f"{kind}/{name}", {}).items()
-        }
+    def pieces(self, kind: str, name: str) -> dict[Region, Array | tuple[Array, Scaled]]:
+        """Of copies that differ, the first holder's counts. A clipped gradient may come as the gradient, scaled."""
+        found: dict[Region, Any] = {}
+        for region, (first, copies) in self._parts.get(f"{kind}/{name}", {}).items():
+            if "scaled" in first:
+                found[region] = self.pieces("gradient", name)[region], Scaled(**first["scaled"])
+            elif copies:
+                found[region] = next(c for c in copies if len(copies) == 1 or first.get("crc32") in (None, c.crc32()))
+        return found

@@ -21,10 +21,10 @@ from isograd.engines.pytorch.groups import GroupCache
 from isograd.engines.pytorch.inputs import Inputs, Layout
 from isograd.engines.pytorch.kernels import bf16_products_through_fp32, configure_kernels
 from isograd.engines.pytorch.limits import why_unsupported
-from isograd.engines.pytorch.meter import Meter
 from isograd.engines.pytorch.timeline import Timeline
 from isograd.engines.pytorch.trainer import Trainer
 from isograd.pytorch.collectives import CollectiveHook
+from isograd.pytorch.meter import Meter
 from isograd.pytorch.sketch import sketch_of
 from isograd.pytorch.tensors import device_keys, local, reduced_gradient, region_of, to_array
 from isograd.runtime.flight import Activity

@@ -5,8 +5,10 @@ from isograd.record.adapters.compile import Compile
 from isograd.record.adapters.ddp import Ddp
 from isograd.record.adapters.deepspeed import DeepSpeed
 from isograd.record.adapters.fairscale import FairScale
+from isograd.record.adapters.flat_fsdp import FlatFsdp
 from isograd.record.adapters.fsdp import Fsdp
 from isograd.record.adapters.grad_scaler import GradScaler
+from isograd.record.adapters.hugging_face import HuggingFace
 from isograd.record.adapters.leftovers import Leftovers
 from isograd.record.adapters.lightning import Lightning
 from isograd.record.adapters.no_gpu import NoGpu
@@ -19,8 +21,10 @@ ADAPTERS = (
     Ddp,
     DeepSpeed,
     FairScale,
+    FlatFsdp,
     Fsdp,
     GradScaler,
+    HuggingFace,
     Leftovers,
     Lightning,
     NoGpu,

@@ -1,12 +1,26 @@
 """DistributedDataParallel and ZeroRedundancyOptimizer, and the wrappers that other libraries model on them."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isograd.record.adapter import Adapter, Parallelism
+from isograd.record.adapter import Adapter, Function, Parallelism, Process, patch
 
 
 class Ddp(Adapter):
+    def prepare(self, process: Process) -> None:
+        def register(real: Function, wrapper: Any, state: Any, hook: Function) -> None:
+            name = getattr(hook, "__name__", type(hook).__name__)
+            # DDP's own hooks for mixed precision and for optimizers do more than reduce.
+            is_needed = any(word in getattr(hook, "__module__", "") for word in ("mixed_precision", "overlap", "zero"))
+            if is_needed or "compression" not in process.without:
+                real(wrapper, state, hook)
+            if not is_needed:
+                process.on_compression(name)
+
+        patch(nn.parallel.DistributedDataParallel, "register_comm_hook", register)
+
     def wraps(self, module: nn.Module, child: str) -> bool:
         return child == "module" and sum(other is not None for other in module._modules.values()) == 1
 

@@ -14,8 +14,6 @@ def _groups(module: nn.Module) -> list[Any]:
 
 
 class Fsdp(Adapter):
-    wrapped_attribute = "_fsdp_wrapped_module"
-
     def stand_ins(self, module: nn.Module) -> dict[int, Tensor]:
         # After an evaluation, FSDP leaves gathered copies in the place of the parameters that the optimizer has.
         entries = (entry for group in _groups(module) for entry in group.fsdp_params)

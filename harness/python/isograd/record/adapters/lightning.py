@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric, which choose their devices and start their processes themselves."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,12 @@ class Lightning(Adapter):
                 devices = options.get("devices")
                 count = len(devices) if isinstance(devices, list) else devices
                 options |= {"accelerator": "cpu", "devices": process.gpus if count in ("auto", -1) else count}
-            real(connector, **(options | ({} if process.give_up is None else {"devices": 1, "num_nodes": 1})))
+            if process.give_up is not None:
+                options |= {"devices": process.ranks, "num_nodes": 1}
+                # `fabric run` gives them as variables, which must not disagree.
+                for name in ("LT_DEVICES", "LT_NUM_NODES"):
+                    os.environ.pop(name, None)
+            real(connector, **options)
 
         def follow(kind: str, module: Any) -> None:
             patch(getattr(module, kind), "__init__", connect)

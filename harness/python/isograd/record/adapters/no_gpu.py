@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from isograd.record.adapter import Adapter, Function, Process, patch, patch_group_start
@@ -124,9 +125,13 @@ class NoGpu(Adapter):
         *more: Any,
         **options: Any,
     ) -> None:
-        if device_ids:
+        if any(map(_is_gpu, device_ids or ())):
             self._use()
         real(wrapper, module, None, None, *more, **options)
+
+    def _shard(self, real: Function, *arguments: Any, **options: Any) -> None:
+        self._device(options.get("device_id", 0))
+        real(*arguments, **(options | {"device_id": _CPU}))
 
     def _autocast(
         self, real: Function, context: Any, device_type: str, dtype: Any = None, *more: Any, **options: Any
@@ -160,6 +165,7 @@ class NoGpu(Adapter):
         patch(dist, "new_group", self._new_group)
         patch(dist.device_mesh.DeviceMesh, "__init__", self._takes_device(1, "device_type"))
         patch(nn.parallel.DistributedDataParallel, "__init__", self._wrap)
+        patch(FullyShardedDataParallel, "__init__", self._shard)
         patch(torch.amp.autocast_mode.autocast, "__init__", self._autocast)
         patch(torch.amp.GradScaler, "__init__", self._scaler)
         patch(torch, "load", self._takes_device(1, "map_location"))
@@ -172,7 +178,7 @@ class NoGpu(Adapter):
         for module, name in [(torch.cuda, "set_device"), (torch.accelerator, "set_device_index")]:
             self._answer(module, name, None, uses=True)
         for module in (torch.cuda, torch.accelerator):
-            self._answer(module, "device_count", process.gpus)
+            self._answer(module, "device_count", max(process.gpus, int(os.environ.get("LOCAL_WORLD_SIZE", 0))))
             patch(module, "is_available", self._is_available)
         self._answer(torch.accelerator, "device_index", contextlib.nullcontext())
         self._answer(torch.accelerator, "current_accelerator", torch.device("cuda"), uses=True)

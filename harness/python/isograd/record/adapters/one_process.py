@@ -1,6 +1,7 @@
-"""Makes a script that starts its own processes train in this one."""
+"""Makes a script that starts its own processes train in those of the reference run."""
 
 import inspect
+import os
 from typing import Any
 
 import torch.multiprocessing
@@ -10,16 +11,17 @@ from isograd.runtime.attach import COUNTS_RANKS
 
 
 def _spawn(real: Function, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
     names = [*list(inspect.signature(fn).parameters)[1:], *[""] * len(args)]
     for holder in args:
         for name, value in list(vars(holder).items()) if hasattr(holder, "__dict__") else ():
             if type(value) is int and value == nprocs and COUNTS_RANKS.search(name):
-                setattr(holder, name, 1)
+                setattr(holder, name, ranks)
     counts = [
         type(value) is int and value == nprocs and (name == "size" or COUNTS_RANKS.search(name))
         for name, value in zip(names, args, strict=False)
     ]
-    fn(0, *(1 if is_count else value for is_count, value in zip(counts, args, strict=True)))
+    fn(rank, *(ranks if is_count else value for is_count, value in zip(counts, args, strict=True)))
 
 
 class OneProcess(Adapter):
@@ -29,7 +31,7 @@ class OneProcess(Adapter):
 
         def start_group(real: Function, *arguments: Any, **options: Any) -> Any:
             wanted = inspect.signature(real).bind(*arguments, **options).arguments.get("world_size", -1)
-            if wanted > 1:
+            if wanted > process.ranks:
                 give_up(
                     f"the one-process run asks for a group of {wanted} all the same. Give it the script's own "
                     "option for one process with --baseline-args, or another script with --baseline-script."

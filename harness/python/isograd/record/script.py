@@ -1,0 +1,104 @@
+"""Runs a script in this process, under the recorder or not."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import isograd
+from isograd.record.adapter import Adapter, Process
+from isograd.record.adapters import ADAPTERS
+from isograd.record.hooks import Hooks
+from isograd.record.models import Models
+from isograd.record.noise import Noise
+from isograd.record.recorder import Recorder
+from isograd.record.runs import Run
+from isograd.runtime.flight import Activity
+from isograd.runtime.journal import Journal
+from isograd.runtime.launch import Launch
+from isograd.trace.files import Json
+
+
+def _stop_children() -> None:
+    for child in multiprocessing.active_children():
+        # A data loader would take its worker's end for a crash.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        child.terminate()
+
+
+def leave(status: int) -> NoReturn:
+    """Skips the script's exit handlers and PyTorch's destructors, which may wait for other ranks."""
+    _stop_children()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def wait_to_be_ended(launch: Launch) -> NoReturn:
+    """Exiting now would break the connections that slower ranks still need."""
+    launch.flight.progress(Activity.AT_BARRIER)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _stop_children()
+    while True:
+        threading.Event().wait()
+
+
+def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
+    """Stands in for GPUs that are not there, and keeps the script from leaving anything behind."""
+    job, adapters = launch.job, [adapter() for adapter in ADAPTERS]
+    journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
+    asked = partial(launch.done, "asks-for-gpus", {})
+    process = Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, lambda: None, None)
+    for adapter in adapters:
+        adapter.prepare(replace(process, without=tuple(job["without"]), **facts))
+    return adapters, journal
+
+
+def record(
+    launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None], **facts: Any
+) -> Hooks:
+    """Puts the hooks in place. `facts` are those of `Process`."""
+    facts["on_gpu_use"] = lambda: setattr(recorder.facts, "stands_in", True)
+    facts["on_compression"] = lambda name: setattr(recorder.facts, "compression", name)
+    noise = Noise(launch.job["accept"], "dropout" not in launch.job["without"])
+    adapters, journal = surround(launch, **facts)
+    recorder = isograd._recorder = Recorder(run, Models(adapters), noise, on_end)
+    recorder.on_training = lambda: setattr(journal, "is_training", True)
+    hooks = Hooks(recorder, past_end)
+    hooks.install()
+    return hooks
+
+
+def run_script(launch: Launch, on_end: Callable[[], None]) -> NoReturn:
+    job = launch.job
+    sys.argv = [job["script"], *job["arguments"]]
+    sys.path.append(sys.path.pop(0))
+    sys.path.insert(0, str(Path.cwd() if job["is_module"] else Path(job["script"]).resolve().parent))
+    try:
+        if job["is_module"]:
+            runpy.run_module(job["script"], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(job["script"], run_name="__main__")
+    except SystemExit as ending:
+        if ending.code not in (0, None):
+            print("" if isinstance(ending.code, int) else f"{ending.code}\n", end="", file=sys.stderr)
+            leave(ending.code if isinstance(ending.code, int) else 1)
+    except BaseException as error:
+        launch.flight.note_failure(error)
+        frames = error.__traceback__
+        # The traceback starts at the script.
+        while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        leave(1)
+    on_end()
+    leave(0)
