@@ -148,6 +148,7 @@ def choose(seed: int) -> dict[str, Any]:
     c["average"] &= is_whole
     c["clip"] = "" if c["wrapper"] == "tp" or (c["clip"] == "value" and not (is_whole or is_flat)) else c["clip"]
     c["precision"] = "bf16" if c["precision"] == "fp16" and not is_whole else c["precision"]
+    c["clip"] = "value" if is_flat and (c["clip"], c["precision"]) == ("norm", "fp64") else c["clip"]
     c["style"] = "function" if c["style"] == "closure" and c["precision"] == "fp16" else c["style"]
     # Rows that are drawn have one length, as nanoGPT's do.
     c["length"] = "9" if c["loader"] == "drawn" else "5 + index % 6"

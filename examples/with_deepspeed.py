@@ -13,6 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--stage", type=int, default=2)
     parser.add_argument("--mistake", action="store_true", help="forget that DeepSpeed averages over the ranks")
+    parser.add_argument("--local_rank", help="as the deepspeed launcher gives it")
     options = parser.parse_args()
 
     deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")

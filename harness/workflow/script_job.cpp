@@ -147,6 +147,7 @@ RankProgram ScriptJob::program(const Strings& reruns, int steps) const {
                     {"reruns", reruns},
                     {"without", without_},
                     {"gpus", std::max(alone ? result_.world_size : script_.world_size, 2)},
+                    {"threads", std::min<int>(result_.world_size, driver_.machine.local.cores()) / reference_ranks_},
                     {"claims_gpus", claims_gpus_}};
   Python python = driver_.machine.programs.python;
   if (!command.interpreter.empty()) python.interpreter = command.interpreter;

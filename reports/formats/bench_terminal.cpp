@@ -47,7 +47,7 @@ std::string speed_table(const Results& results) {
       {">scaling", &Metrics::scaling_efficiency, two_places},
       {">J/token", &Metrics::joules_per_token, [](double joules) { return significant(joules); }}};
   std::erase_if(columns, [&](const Column& column) { return !any_has(results, column.figure); });
-  Strings headings = {"case", "result", ">step", ">95%", ">tokens/s", ">memory"};
+  Strings headings = {"case", "result", ">step", ">95%", speed_heading(results), ">memory"};
   for (const Column& column : columns) headings.emplace_back(column.heading);
   Table table(headings);
   std::set<std::string> notes;

@@ -71,7 +71,8 @@ Strings short_ids(const Results& results) {
 }
 
 Table results_grid(const Results& results) {
-  Table table({"case", ">ranks", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy"});
+  Table table(
+      {"case", ">ranks", "result", "tolerance used", ">grad error", speed_heading(results), ">memory", ">busy"});
   for (const CaseResult* result : results) {
     const Metrics& metrics = result->verdict.metrics;
     const bool marked = result->oversubscribed && metrics.tokens_per_second;
@@ -81,6 +82,11 @@ Table results_grid(const Results& results) {
                cell(metrics.peak_memory_bytes, format_bytes), cell(metrics.device_utilisation, format_percent)});
   }
   return table;
+}
+
+std::string speed_heading(const Results& results) {
+  const auto scripts = std::ranges::count(results, script_engine, &CaseResult::engine);
+  return scripts == 0 ? ">tokens/s" : (scripts == std::ssize(results) ? ">samples/s" : ">tokens or samples/s");
 }
 
 std::string results_table(const Results& results) {

@@ -12,6 +12,8 @@ std::string headline(const Verdict& verdict);
 
 Table results_grid(const Results& results);
 /// The same, with its notes.
+/// A script's speed is in samples.
+std::string speed_heading(const Results& results);
 std::string results_table(const Results& results);
 /// One case in full: what was seen of it, and each check.
 std::string checks_table(const CaseResult& result);

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 from conftest import NAMES, hosts_by_rank, wait_until
@@ -97,6 +98,15 @@ def test_srun_starts_the_ranks(slurm, tmp_path, engine):
 def test_verify_in_an_allocation(slurm, tmp_path):
     done = slurm.run(tmp_path, "verify", "-n", 2, ROOT / "examples/ddp.py", before=("salloc", "--nodes=2"))
     assert done.status == 0, done.output
+    assert hosts_by_rank(done.cases[0]) == list(NAMES)
+
+
+@pytest.mark.parametrize(("script", "status"), [("ddp.py", 0), ("ddp_mistake.py", 1)])
+def test_verify_takes_an_srun_command(slurm, tmp_path, script, status):
+    torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --node-rank $SLURM_NODEID --master-addr node1"
+    command = ("srun", "sh", "-c", f'GLOO_SOCKET_IFNAME=eth0 {torchrun} "$0"', ROOT / "examples" / script)
+    done = slurm.run(tmp_path, "verify", "--", *command, before=("salloc", "--nodes=2"))
+    assert done.status == status, done.output
     assert hosts_by_rank(done.cases[0]) == list(NAMES)
 
 

@@ -63,7 +63,8 @@ function listSection(cases, link) {
     count(c.metrics.tokens_per_second) + (c.oversubscribed ? "*" : ""), bytes(c.metrics.peak_memory_bytes),
     percent(c.metrics.device_utilisation), percent(c.metrics.mfu), digits(c.metrics.joules_per_token),
   ];
-  const headings = ["case", "result", "tolerance used", ">grad error", ">tokens/s", ">memory", ">busy", ">MFU", ">J/token"];
+  const units = new Set(cases.map((c) => (c.engine === "script" ? "samples" : "tokens")));
+  const headings = ["case", "result", "tolerance used", ">grad error", `>${[...units].join(" or ")}/s`, ">memory", ">busy", ">MFU", ">J/token"];
   return section("cases", "All cases", caseList(cases, (c) => `${c.id} ${c.layout} ${c.outcome} ${c.headline}`, orders, headings, cells),
     cases.some((c) => c.oversubscribed) && faint("* Ranks shared cores or GPUs, so this is not the layout's speed."));
 }

@@ -1,6 +1,7 @@
 // A script's clipping and update.
 
 #include "harness/judge/reference/script/checks.hpp"
+#include "harness/support/slices.hpp"
 
 namespace isograd::judge::script {
 namespace {
@@ -14,11 +15,8 @@ double eps_of(const RunStep& run, const char* kind, const std::string& name) {
 }
 
 /// What one process made of the parallel run's gradient by clipping it.
-at::Tensor clipped_alone(const Step& step, const std::string& name) {
-  const Shape& shape = step.plain.shape(name);
-  const at::Tensor values =
-      step.plain.pieces.read(piece_key(applied_kind, name), {0, elements(shape)}, &step.parallel.pieces);
-  return values.to(at::kDouble).view(shape);
+at::Tensor clipped_alone(const Step& step, const std::string& name, Range span) {
+  return step.plain.pieces.read(piece_key(applied_kind, name), span, &step.parallel.pieces).to(at::kDouble);
 }
 
 /// Some elements of the update that one process made, or all of them.
@@ -58,7 +56,7 @@ Update update_of(const RunStep& run, const RunStep& plain, const std::string& na
 /// The norm by which a rank would have had to clip, for its gradients to shrink as they did.
 double implied_norm(const Step& step, const std::string& name, double right) {
   const at::Tensor gradient = step.parallel.tensor(trace::gradient_kind, name);
-  return right * inner_product(clipped_alone(step, name), gradient) /
+  return right * inner_product(clipped_alone(step, name, {0, gradient.numel()}), gradient) /
          inner_product(step.parallel.tensor(applied_kind, name), gradient);
 }
 
@@ -93,11 +91,18 @@ std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence) {
 std::map<int, double> misclipped(const Step& step, double norm, double tolerance, Ledger& ledger) {
   std::map<int, double> wrong;
   for (const std::string& name : step.plain.names(applied_kind)) {
-    const at::Tensor expected = clipped_alone(step, name);
-    const at::Tensor error = step.parallel.tensor(applied_kind, name) - expected;
-    if (ledger.score("grad_norm", share(l2(error), tolerance * l2(expected)), step.index, name)) continue;
+    const Range whole{0, elements(step.plain.shape(name))};
+    double error = 0;
+    double size = 0;
+    for (const Range& span : slices_of(whole)) {
+      const at::Tensor expected = clipped_alone(step, name, span);
+      error = std::hypot(error, l2(step.parallel.read(applied_kind, name, span) - expected));
+      size = std::hypot(size, l2(expected));
+    }
+    if (ledger.score("grad_norm", share(error, tolerance * size), step.index, name)) continue;
     std::set<int> ranks;
-    add_holders(ranks, step.parallel.pieces, parameter_key(name), error.ne(0));
+    add_holders(ranks, step.parallel.pieces, parameter_key(name),
+                step.parallel.read(applied_kind, name, whole).ne(clipped_alone(step, name, whole)));
     for (const int rank : ranks) wrong.try_emplace(rank, implied_norm(step, name, norm));
   }
   return wrong;

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -72,8 +71,11 @@ class Holder:
             local(gradient).copy_(values)
 
     def filled(self, values: Tensor, source: StepReader, kind: str) -> Tensor:
-        """A copy of `values`, with each part taken from the source's tensor of its name, where there is one."""
-        result = values.clone(memory_format=torch.contiguous_format)
+        """`values`, with each part taken from the source's tensor of its name, where there is one.
+
+        It may change them in place.
+        """
+        result = values.contiguous()
         # Of a tied weight's names, the first counts.
         for part in reversed(self.parts):
             if (theirs := part.read(source, kind)) is not None:

@@ -23,6 +23,8 @@ from isograd.trace.steps import StepReader
 
 # How far a nudge moves each parameter, relative to it. docs/verify.md has the measurements.
 NUDGES = {"fp64": 16 * 2.0**-52, "fp32": 16 * 2.0**-23, "tf32": 2.0**-18, "fp16": 2.0**-18, "bf16": 2.0**-15}
+# With fewer parameters, more threads cost more than they save.
+_LARGE = 1 << 22
 
 
 def _weights_in(manifest: Json) -> list[list[tuple[int, float]]]:
@@ -38,6 +40,7 @@ class Rerun(NamedTuple):
     ranks: int = 1
     sums: Path | None = None  # If they work in turn: where each adds its gradients for the next.
     headroom: int = 1  # As in ForcedSkips.
+    threads: int = 1  # The cores that it has, of those of the parallel run.
 
 
 class ReferenceRun(Run):
@@ -57,6 +60,8 @@ class ReferenceRun(Run):
     def open(self, step: int, models: Models) -> None:
         super().open(step, models)
         self._before = []
+        if sum(parameter.numel() for parameter in models.parameters()) > _LARGE:
+            torch.set_num_threads(max(torch.get_num_threads(), self._rerun.threads))
         if not self.is_written:
             return
         self._parallel = StepReader(self._trace, step, self._header["world_size"])
@@ -167,7 +172,7 @@ class ReferenceRun(Run):
         if not self._has_results or self._writer.has("gradient", part.name):
             return
         if self._rerun.name == "plain":
-            self._writer.add("gradient", part.name, part.region, to_array(own))
+            self._writer.add("gradient", part.name, part.region, to_array(own.clone()))
             return
         other = part.read(self._plain if self._direction else self._parallel, "gradient")
         other = torch.zeros_like(own) if other is None else other
@@ -179,7 +184,7 @@ class ReferenceRun(Run):
         for holder in holders:
             if (own := holder.gradient()) is None:
                 continue
-            for part, values in cuts(holder, own):
+            for part, values in cuts(holder, own, copy=False):
                 if kind == "gradient":
                     self._write_gradient(part, values)
                 elif self._rerun.name == "plain" and self._has_results:
@@ -212,7 +217,7 @@ class ReferenceRun(Run):
     def close(self, manifest: Json) -> None:
         following = StepReader(self._trace, self._step + 1, self._header["world_size"]) if self._before else None
         for holder, before in self._before:
-            for part, after in cuts(holder, holder.values()):
+            for part, after in cuts(holder, holder.values(), copy=False):
                 if following is not None and not self._writer.has("update", part.name):
                     self._write_update(part, part.cut(before), after, following)
         super().close(manifest)

@@ -76,6 +76,7 @@ class Reruns:
             tape.rank, run = launch.rank, ProbeRun(folder, launch.rank, launch.flight, stop)
             run.replay = Recording(tape)
             return run
+        rerun = rerun._replace(threads=job["threads"])
         run = ReferenceRun(self._trace, rerun, range(job["at"], job["at"] + job["steps"]), launch.flight, stop)
         manifests = StepReader(self._trace, 0, self._header["world_size"]).manifests
         replay = run.replay = Playing(self._trace, manifests, plan, share, self._file("changed").touch)
@@ -88,6 +89,10 @@ class Reruns:
     def _be_child(self, rerun: Rerun, plan: Plan, share: Share) -> NoReturn:
         launch, set_parent_death_signal = self._launch, 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        # Memory that the allocator keeps need not be faulted in again for each large tensor.
+        trim_threshold, map_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(map_threshold, 1 << 25)
         imitate_torchrun(launch, f"attempt-{self._attempt}")
         run = self._make(rerun, plan, share)
         launch.flight.begin()

@@ -19,11 +19,11 @@ from isograd.trace.files import Json
 from isograd.trace.steps import Earlier, StepWriter
 
 
-def cuts(holder: Holder, values: Tensor | None) -> Iterator[tuple[Part, Tensor]]:
-    """Each part that has elements, with a copy of them on the host."""
+def cuts(holder: Holder, values: Tensor | None, copy: bool = True) -> Iterator[tuple[Part, Tensor]]:
+    """Each part that has elements, with those on the host."""
     for part in holder.parts:
         if values is not None and part.region.begin < part.region.end:
-            yield part, part.cut(values).detach().to("cpu", copy=True)
+            yield part, part.cut(values).detach().to("cpu", copy=copy)
 
 
 class Run:
@@ -102,7 +102,7 @@ class Run:
         ):
             self._writer.add_scaled(part.name, part.region, to_array(clipped), scaled)
         else:
-            self._writer.add("applied", part.name, part.region, to_array(clipped))
+            self._writer.add("applied", part.name, part.region, to_array(clipped.clone()))
 
     def drop_gradients(self, holders: Iterable[Holder]) -> None:
         for name in {name for holder in holders for name in holder.names} if self.is_judged else ():
@@ -138,7 +138,7 @@ class ParallelRun(Run):
 
     def gradients(self, kind: str, holders: list[Holder], last: bool) -> None:
         for holder in holders:
-            for part, values in cuts(holder, holder.gradient()):
+            for part, values in cuts(holder, holder.gradient(), copy=kind != "applied"):
                 if self._writer.has(kind, part.name):
                     continue
                 if kind == "applied":

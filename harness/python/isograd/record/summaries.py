@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isograd.pytorch.tensors import scale
-from isograd.record.fp64 import paired_blocks, square_sum
+from isograd.record.fp64 import BLOCK, paired_blocks, square_sum
 from isograd.trace.files import Json
 from isograd.trace.steps import Scaled
 
@@ -14,7 +14,8 @@ _MOST_PICKS = 256  # Of each sort.
 
 
 def _largest(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, math.inf))
+    least, most = values.aminmax()
+    return float(most.maximum(-least))
 
 
 def distance(values: Tensor, oracle: Tensor) -> Json:
@@ -46,7 +47,8 @@ class Clipping:
 
     def of(self, gradient: Tensor, clipped: Tensor) -> Scaled | None:
         def holds(scaled: Scaled) -> bool:
-            return all(torch.equal(scale(gradient[:end], scaled), clipped[:end]) for end in (1024, None))
+            blocks = zip(gradient.split(BLOCK), clipped.split(BLOCK), strict=True)
+            return all(torch.equal(scale(before, scaled), after) for before, after in blocks)
 
         if holds(self._latest):
             return self._latest

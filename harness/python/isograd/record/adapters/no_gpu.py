@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from isograd.record.adapter import Adapter, Function, Process, patch, patch_group_start
@@ -34,6 +36,14 @@ class _OnCpu(TorchFunctionMode):
             options = options | {"device": _CPU}
         if options.get("pin_memory"):
             options = options | {"pin_memory": False}
+        # DTensor knows how to shard a GPU's attention kernels, but not the CPU's.
+        if (
+            getattr(function, "__name__", "") == "scaled_dot_product_attention"
+            and arguments
+            and isinstance(arguments[0], DTensor)
+        ):
+            with sdpa_kernel(SDPBackend.MATH):
+                return function(*arguments, **options)
         return function(*arguments, **options)
 
 
