@@ -229,7 +229,7 @@ def write_script(path: Path, c: dict[str, Any], seed: int) -> list[str]:
     body, port = "\n".join(training_lines(c, seed)), free_port()
     if c["start"] == "spawn":
         meeting = f'"gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=world_size'
-        body = f"def train(rank, world_size):\n{textwrap.indent(body.replace('"gloo"', meeting), '    ')}\n"
+        body = "def train(rank, world_size):\n" + textwrap.indent(body.replace('"gloo"', meeting), "    ") + "\n"
         body += f'if __name__ == "__main__":\n    torch.multiprocessing.spawn(train, ({c["world"]},), {c["world"]})'
     path.write_text(f"# {c}\n{head}\n{body}\n")
     torchrun = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={c['world']}"]

@@ -105,7 +105,8 @@ class Job:
     def seconds_alone(self) -> float | None:
         """To its third step or its end, with no isograd. None if it fails, as one that names CUDA does with no GPU."""
         (mark := self.out / "third-step").unlink(missing_ok=True)
-        paths = [HERE / "stopwatch", HERE.parents[1] / "harness/python", self.variables.get("PYTHONPATH")]
+        (self.out / "sitecustomize.py").write_text((HERE / "third_step.py").read_text())
+        paths = [self.out, HERE.parents[1] / "harness/python", self.variables.get("PYTHONPATH")]
         variables = self.variables | {"STOPWATCH": str(mark), "PYTHONPATH": ":".join(map(str, filter(None, paths)))}
         variables |= {"ACCELERATE_USE_CPU": "true", "PYTHONDONTWRITEBYTECODE": "1"}
         before, started = set(self.folder.iterdir()), time.monotonic()

@@ -5,6 +5,7 @@ import struct
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import diffusers
 import huggingface_hub
@@ -78,7 +79,12 @@ def models(out: Path) -> None:
         "HuggingFaceTB/SmolLM2-135M-Instruct", local_dir=out / "llama", allow_patterns=wanted[:2]
     )
     torch.manual_seed(0)
-    small = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    small: dict[str, Any] = {
+        "hidden_size": 48,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     llama = transformers.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **small)
     transformers.LlamaForCausalLM(llama).save_pretrained(out / "llama")
     transformers.BertModel(transformers.BertConfig(vocab_size=28996, **small)).save_pretrained(out / "bert")

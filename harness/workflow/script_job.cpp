@@ -5,90 +5,6 @@
 #include "harness/support/system.hpp"
 
 namespace isograd {
-namespace {
-
-int steps_of(const Json& ending) { return ending.at("steps").get<int>(); }
-
-Finding idle_finding(const std::vector<int>& idle, int world_size) {
-  return finding_of({Code::IdleRanks, {}, idle},
-                    "{} of {} never called the model, while the others trained without them. The parallel setting "
-                    "probably has no effect there.",
-                    numbered("rank", idle), world_size);
-}
-
-/// In a script's terms. Ranks that the others finished without are no hang, but idle.
-Finding explain(Finding finding, const Launch& ranks, int world_size, bool alone) {
-  std::vector<int> idle;
-  int finished = 0;
-  const RankStates states = ranks.look(false);
-  for (int rank = 0; rank < world_size; ++rank) {
-    const std::optional<Json> ending = ranks.done(rank);
-    const std::optional<FlightRecord>& record = states[rank].record;
-    finished += static_cast<int>(ending && steps_of(*ending) > 0);
-    if (record && record->activity != FlightRecord::Activity::Starting && record->step < 0) idle.push_back(rank);
-  }
-  if (finding.code == Code::Hang && finished > 0 && finished + std::ssize(idle) == world_size)
-    return idle_finding(idle, world_size);
-  if (alone) {
-    finding.message = fmt::format(
-        "the parallel run ended well, but the one-process run did not. If the script cannot start on one process, give "
-        "one that can with --baseline-script, or try --baseline-ranks. There, {}",
-        finding.message);
-  } else if (ranks.failed_of(FlightRecord::Failure::MissingModule)) {
-    finding.message =
-        "a module is missing; --python picks the interpreter that has the script's packages. There, " + finding.message;
-  }
-  return finding;
-}
-
-/// For a reason that the recorder has given: a finding, or too little room for the trace.
-[[noreturn]] void stop_for(const Json& reason) {
-  if (!reason.contains("needed_bytes")) {
-    const Finding finding{reason.at("code").get<FindingCode>(), reason.at("message"), reason.at("ranks")};
-    if (reason.at("status").get<Status>() == Status::Fail) throw FindingError(finding);
-    throw NoVerdict(finding);
-  }
-  std::cerr << fmt::format("its trace needs {}, but only {} are free; put --out on a larger disk, or lower --steps\n",
-                           format_bytes(reason.at("needed_bytes")), format_bytes(reason.at("free_bytes")));
-  raise_disk_full();
-}
-
-/// Adds what further ranks have said of a part of the job, and returns whether all have.
-bool gather(const Launch& ranks, const std::string& part, std::vector<Json>& endings) {
-  for (std::optional<Json> ending;
-       std::ssize(endings) < ranks.world_size() && (ending = ranks.done(fmt::format("{}{}", part, endings.size())));)
-    endings.push_back(*ending);
-  return !endings.empty() && std::ssize(endings) == ranks.world_size();
-}
-
-/// The steps from `at` on that all ranks made.
-int common_steps(const std::vector<Json>& endings, int at, const std::string& who) {
-  std::vector<int> idle;
-  for (int rank = 0; rank < std::ssize(endings); ++rank) {
-    if (!endings[rank].at("called").get<bool>()) idle.push_back(rank);
-  }
-  const auto [fewest, most] = std::ranges::minmax_element(endings, {}, steps_of);
-  if (steps_of(*most) == 0) {
-    throw FindingError(finding_of({Code::NoStep},
-                                  "{} ended with no optimizer step{}. Check that its arguments make it train. If it "
-                                  "updates parameters by hand, put that inside `with isograd.step(parameters):`.",
-                                  who, idle.empty() ? ", though it called a model" : " and no call of a model"));
-  }
-  if (!idle.empty()) throw FindingError(idle_finding(idle, static_cast<int>(endings.size())));
-  if (steps_of(*most) <= at)
-    throw FindingError(finding_of({Code::NoStep},
-                                  "{} ended after {}, so there is no step {}. Lower --at, which counts from 0.", who,
-                                  count_of(steps_of(*most), "optimizer step"), at));
-  if (steps_of(*fewest) == steps_of(*most)) return steps_of(*most) - at;
-  const auto rank = static_cast<int>(fewest - endings.begin());
-  throw FindingError(
-      finding_of({Code::UnevenSteps, {}, {rank}},
-                 "rank {} ended after {}, while rank {} made {}. Give every rank as many batches, or lower --steps.",
-                 rank, count_of(steps_of(*fewest), "optimizer step"), most - endings.begin(), steps_of(*most)));
-}
-
-}  // namespace
-
 ScriptJob::ScriptJob(Driver& driver, const Script& script, CaseResult& result, fs::path trace, Say say)
     : driver_(driver),
       script_(script),
@@ -189,7 +105,7 @@ std::vector<Json> ScriptJob::launch_parallel() {
   if (const std::optional<Json> start = ranks.done("start")) first_rank_ = decode<ScriptCommand>(*start);
   ranks.keep_logs(trace_);
   if (stop) stop_for(*stop);
-  if (trouble) throw FindingError(explain(*trouble, ranks, ranks.world_size(), /*alone=*/false));
+  if (trouble) throw FindingError(explain_trouble(*trouble, ranks, ranks.world_size(), /*alone=*/false));
   fs::create_directories(telemetry_path(trace_).parent_path());
   write_json(telemetry_path(trace_), encode(ranks.telemetry(INFINITY)));
   return endings;
@@ -207,7 +123,7 @@ std::vector<Json> ScriptJob::launch_reference(const Strings& reruns, int steps) 
   const std::optional<Finding> trouble = driver_.supervise(ranks, {is_done, [&] { return script_.timeout; }, 0.02});
   ranks.keep_logs(trace_ / "one-process");
   if (stop) stop_for(*stop);
-  if (trouble) throw FindingError(explain(*trouble, ranks, ranks.world_size(), /*alone=*/true));
+  if (trouble) throw FindingError(explain_trouble(*trouble, ranks, ranks.world_size(), /*alone=*/true));
   return endings;
 }
 
@@ -284,7 +200,8 @@ bool ScriptJob::widen_reference(const Finding& trouble) {
   int ranks = 2;
   while (ranks < result_.world_size && result_.world_size % ranks != 0) ++ranks;
   if (ranks >= result_.world_size) return false;
-  say_(fmt::format("it does not start on one process, so the reference now runs on {}", reference_ranks_ = ranks));
+  reference_ranks_ = ranks;
+  say_(fmt::format("it does not start on one process, so the reference now runs on {}", ranks));
   return true;
 }
 

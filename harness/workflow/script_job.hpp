@@ -3,14 +3,9 @@
 #include "harness/bench/round.hpp"
 #include "harness/judge/inquiry.hpp"
 #include "harness/workflow/driver.hpp"
+#include "harness/workflow/script_endings.hpp"
 
 namespace isograd {
-
-/// A finding that is the fault of neither run, whatever its usual severity, such as an overflow in one process alone.
-class NoVerdict : public FindingError {
- public:
-  using FindingError::FindingError;
-};
 
 /// The runs of a user's script under the recorder. They all write to one trace, and leave their output beside it. A
 /// run that does not end well throws FindingError.

@@ -136,7 +136,8 @@ def test_the_trace_has_four_times_the_trained_parameters_a_step_and_the_frozen_o
         "frozen, trained = torch.nn.Embedding(4096, 512).requires_grad_(False), torch.nn.Linear(512, 512, bias=False)\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(frozen, trained))\n"
         "optimizer = torch.optim.AdamW(trained.parameters())\n"
-        "for _ in range(9):\n    optimizer.zero_grad()\n    model(torch.randint(4096, (8,))).square().mean().backward()\n"
+        "for _ in range(9):\n    optimizer.zero_grad()\n"
+        "    model(torch.randint(4096, (8,))).square().mean().backward()\n"
         "    torch.nn.utils.clip_grad_norm_(trained.parameters(), 0.01)\n    optimizer.step()\n"
     )
     result = run(tmp_path / "out", "-n", 2, "--keep-traces", "train.py", command="verify", cwd=tmp_path)

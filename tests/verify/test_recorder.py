@@ -1,4 +1,4 @@
-"""The parts of the Python package that only a GPU would bring into play."""
+"""The parts of the recorder that whole scripts on a CPU hardly bring into play."""
 
 import json
 import os
@@ -14,7 +14,8 @@ PACKAGE = ROOT / "harness/python"
 sys.path.insert(0, str(PACKAGE))
 
 from isograd.pytorch.tensors import assemble, to_array  # noqa: E402
-from isograd.record import facts, fp64  # noqa: E402
+from isograd.record import facts, fp64, summaries  # noqa: E402
+from isograd.runtime.attach import for_ranks  # noqa: E402
 from isograd.trace.steps import Region, StepReader, StepWriter  # noqa: E402
 
 pytestmark = pytest.mark.every_release
@@ -115,3 +116,55 @@ def test_a_gradient_that_a_skipped_step_had_too_is_still_written_once(tmp_path):
         writer.close({})
     assert torch.equal(assemble(StepReader(tmp_path, 0, 2).pieces("gradient", "unused"), (4,)), torch.ones(4))
     assert "crc32" in json.loads((tmp_path / "step-0/rank-1.json").read_text())["pieces"][0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_wrong_element_of_an_update_is_picked_among_larger_errors_that_rounding_explains(seed):
+    random = torch.Generator().manual_seed(seed)
+    before, update = torch.randn(2, 100_000, generator=random) * torch.tensor([[100], [1e-6]])
+    wrong = int(torch.randint(len(before), (), generator=random))
+    before[wrong] = 1e-3
+    theirs = update + before * 2**-23
+    theirs[wrong] += 1e-7
+    assert wrong not in (theirs - update).abs().topk(10_000).indices
+    assert wrong in summaries.update_misses(before, update, theirs)[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_is_written_as_a_factor_or_a_limit_only_where_that_gives_every_bit(dtype, clip):
+    gradient = torch.randn(5000, generator=torch.Generator().manual_seed(0)).to(dtype)
+    parameter = nn.Parameter(torch.zeros_like(gradient))
+    parameter.grad = gradient.clone()
+    clip(parameter, 0.3)
+    assert summaries.Clipping().of(gradient, parameter.grad) is not None
+    parameter.grad[-1] = parameter.grad[-1].nextafter(torch.zeros((), dtype=dtype))
+    assert summaries.Clipping().of(gradient, parameter.grad) is None
+
+
+def test_a_reference_rank_gets_its_own_numbers_in_rank_0s_arguments():
+    given = [
+        "--world-size",
+        "8",
+        "--local_rank=0",
+        "--batch",
+        "8",
+        "--lora_rank",
+        "0",
+        "--rank",
+        "0",
+        "trainer.devices=8",
+    ]
+    own = [
+        "--world-size",
+        "2",
+        "--local_rank=1",
+        "--batch",
+        "8",
+        "--lora_rank",
+        "0",
+        "--rank",
+        "1",
+        "trainer.devices=2",
+    ]
+    assert for_ranks(given, 8, 1, 2) == own

@@ -9,6 +9,13 @@ namespace isograd::judge::script {
 bool check_alone(const RunStep& run, int step, Ledger& ledger);
 std::optional<Finding> find_non_finite(const Evidence& evidence);
 
+/// For gradients that differ, where that need be no fault.
+Finding not_comparable(const Step& step, const std::string& why);
+std::optional<Finding> explain_buffers(const Step& step);
+std::optional<Finding> explain_forward(const Step& step);
+/// A sentence to add to a finding, or nothing.
+std::string where_backward_parts(const Step& step, const Names& failing);
+
 /// What the one-process runs on a part of the batch gave, if there are any.
 std::vector<Hypothesis> hypotheses_of(const Step& step, const Names& names);
 /// A better finding than `general` for gradients that differ, from what only a script's trace holds.
@@ -28,6 +35,13 @@ std::optional<std::pair<std::string, int>> find_differing_buffer(const Step& ste
 
 /// Gradients that agree only since both runs clipped them by hand, by factors that differ by a degree.
 std::optional<Finding> find_hidden_scale(const Step& step);
+
+/// Adds the warning, unless an earlier step has.
+void notice(Ledger& ledger, Code code, const std::string& message);
+/// Notes and warnings on how the runs were made.
+void give_notices(const Step& step, Ledger& ledger);
+/// A warning if it is accepted.
+std::optional<Finding> find_scaled_lr(const Step& step);
 
 /// Participation, noise and traffic.
 void check_ranks(const Step& step, const Samples& samples, Ledger& ledger);

@@ -19,7 +19,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 def _twins(modules: list[nn.Module], trained: set[int]) -> Iterator[tuple[str, list[Tensor], list[Tensor]]]:
     """Untrained modules whose parameters have the shapes of a module with most of the trained ones."""
-    lists = {module: list(module.parameters()) for module in modules}
+    lists: dict[nn.Module, list[Tensor]] = {module: list(module.parameters()) for module in modules}
     counts = {module: sum(id(p) in trained for p in own) for module, own in lists.items()}
     shapes = {m: tuple(p.shape for p in own if not nn.parameter.is_lazy(p)) for m, own in lists.items()}
     leaders = {shapes[module]: lists[module] for module in modules if 2 * counts[module] > len(trained)}

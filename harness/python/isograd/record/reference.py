@@ -167,7 +167,7 @@ class ReferenceRun(Run):
         return (total / self._rerun.ranks).to(gradient.dtype)
 
     def _write_gradient(self, part: Part, own: Tensor) -> None:
-        """Only the plain run's is written whole. A nudged one is measured against that, and any other against the ranks'."""
+        """The plain run's is written whole. A nudged one is measured against that, any other against the ranks'."""
         own = self._mean_so_far(part, own)
         if not self._has_results or self._writer.has("gradient", part.name):
             return

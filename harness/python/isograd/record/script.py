@@ -54,7 +54,8 @@ def wait_to_be_ended(launch: Launch) -> NoReturn:
 
 def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     """Stands in for GPUs that are not there, and keeps the script from leaving anything behind."""
-    job, adapters = launch.job, [adapter() for adapter in ADAPTERS]
+    job = launch.job
+    adapters: list[Adapter] = [adapter() for adapter in ADAPTERS]
     journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
     asked = partial(launch.done, "asks-for-gpus", {})
     process = Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, lambda: None, None)
@@ -67,11 +68,15 @@ def record(
     launch: Launch, run: Run, on_end: Callable[[Json], None], past_end: Callable[[], None], **facts: Any
 ) -> Hooks:
     """Puts the hooks in place. `facts` are those of `Process`."""
-    facts["on_gpu_use"] = lambda: setattr(recorder.facts, "stands_in", True)
-    facts["on_compression"] = lambda name: setattr(recorder.facts, "compression", name)
+
+    def note(fact: str, value: Any) -> None:
+        setattr(recorder.facts, fact, value)
+
+    facts |= {"on_gpu_use": partial(note, "stands_in", True), "on_compression": partial(note, "compression")}
     noise = Noise(launch.job["accept"], "dropout" not in launch.job["without"])
     adapters, journal = surround(launch, **facts)
-    recorder = isograd._recorder = Recorder(run, Models(adapters), noise, on_end)
+    recorder: Recorder = Recorder(run, Models(adapters), noise, on_end)
+    isograd._recorder = recorder
     recorder.on_training = lambda: setattr(journal, "is_training", True)
     hooks = Hooks(recorder, past_end)
     hooks.install()

@@ -52,12 +52,12 @@ class Clipping:
 
         if holds(self._latest):
             return self._latest
-        best = fit(clipped, gradient)
-        factor = torch.tensor(best["along"], dtype=torch.float64, device="cpu") / best["squares"]
+        # Where each element is rounded, the largest gives the factor to within a unit of its type.
+        at = gradient.abs().argmax()
+        factor = clipped[at].double() / gradient[at].double()
         candidates = [Scaled(1.0), Scaled(1.0, _largest(clipped))]
-        for dtype in {gradient.dtype, torch.promote_types(gradient.dtype, torch.float32)}:
-            rounded = factor.to(dtype)
-            candidates += [Scaled(float(rounded.nextafter(toward))) for toward in (rounded, rounded * 0, rounded * 2)]
+        rounded = factor.to(gradient.dtype)
+        candidates += [Scaled(float(rounded.nextafter(toward))) for toward in (rounded, rounded * 0, rounded * 2)]
         found = next(filter(holds, candidates), None)
         self._latest = found or self._latest
         return found

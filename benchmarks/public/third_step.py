@@ -1,4 +1,4 @@
-"""Notes when a job that runs without isograd has made its third optimizer step."""
+"""As a sitecustomize module, notes when a job that runs without isograd has made its third optimizer step."""
 
 import itertools
 import os
