@@ -11,10 +11,23 @@
 namespace isograd {
 namespace {
 
-/// One word after -- may also be a suite.
-bool is_command(const Strings& words) {
-  return words.size() > 1 || (words.size() == 1 && !fs::is_fifo(words[0]) && words[0].find('/') != std::string::npos &&
-                              !words[0].ends_with(".json") && access(words[0].c_str(), X_OK) == 0);
+/// Removes a job's command from the arguments of `run` or `bench`, and returns it.
+Strings take_command(Strings& arguments) {
+  const auto dashes = std::ranges::find(arguments, "--");
+  if (arguments.end() - dashes < 2 || (arguments[1] != "run" && arguments[1] != "bench")) return {};
+  Strings words(dashes + 1, arguments.end());
+  // One word may also be a suite.
+  const bool is_program =
+      words[0].find('/') != std::string::npos && !words[0].ends_with(".json") && access(words[0].c_str(), X_OK) == 0;
+  if (words.size() == 1 && !is_program) return {};
+  arguments.erase(dashes, arguments.end());
+  return words;
+}
+
+void require_no_commands(const Suite& suite) {
+  for (const Case& c : suite.cases) {
+    if (c.script) refuse("{} is a command, which only run and bench can take; leave it out with --filter", quote(c.id));
+  }
 }
 
 int dispatch(const Strings& arguments) {
@@ -40,12 +53,13 @@ int dispatch(const Strings& arguments) {
   CLI::App* run_app = app.add_subcommand("run", "Train on real ranks, judge against one device, and write a report");
   add_selection(*run_app, selection, list);
   add_run_options(*run_app, run);
+  add_accept(*run_app, selection.accept);
   BenchOptions bench;
   CLI::App* bench_app = app.add_subcommand("bench", "The same gate, then long timed passes: speed, memory and energy");
   add_selection(*bench_app, selection, list);
   add_run_options(*bench_app, run);
+  add_accept(*bench_app, selection.accept);
   add_bench_options(*bench_app, bench);
-  for (CLI::App* command : {run_app, bench_app}) add_accept(*command, selection.accept);
   bench_app->footer("isograd bench [OPTIONS] -- COMMAND judges your own job as verify does, and then times it.");
   WatchArguments watch;
   CLI::App* watch_app = app.add_subcommand("watch", "Run any job, and say which of its devices sat idle");
@@ -82,11 +96,7 @@ int dispatch(const Strings& arguments) {
     refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
   }
   Strings own = arguments;
-  if (const auto dashes = std::ranges::find(own, "--");
-      dashes != own.end() && (own[1] == "run" || own[1] == "bench") && is_command({dashes + 1, own.end()})) {
-    selection.command.assign(dashes + 1, own.end());
-    own.erase(dashes, own.end());
-  }
+  selection.command = take_command(own);
   try {
     app.parse(Strings(own.rbegin(), own.rend() - 1));
   } catch (const CLI::ParseError& error) {
@@ -110,9 +120,7 @@ int dispatch(const Strings& arguments) {
   bench.given = bench_options_given(*bench_app);
   if (bench_app->parsed()) return static_cast<int>(bench_command(suite, run, bench));
   if (run_app->parsed()) return static_cast<int>(run_command(suite, run));
-  for (const Case& c : suite.cases) {
-    if (c.script) refuse("{} is a command, which only run and bench can take; leave it out with --filter", quote(c.id));
-  }
+  require_no_commands(suite);
   return static_cast<int>(export_app->parsed() ? export_command(suite, run.output.out) : plan_command(suite, json));
 }
 

@@ -13,7 +13,7 @@ bool judge_step(StepReference& reference, bool is_first, Replicas& replicas, Led
   const Evidence& evidence = reference.evidence();
   if (is_first && !replicas.check_first_parameters(evidence, ledger)) return false;
   if (!reference.check_parameters(ledger)) return false;
-  const Gaps gaps = reference.gaps();
+  const Gaps gaps = reference.measure_gaps();
   const GradientTolerances tolerances(gaps, reference.rounding());
   if (!reference.check_forward(tolerances, ledger)) return false;
   if (!replicas.check_gradients(evidence, tolerances, ledger)) return false;

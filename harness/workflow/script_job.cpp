@@ -85,7 +85,8 @@ std::vector<Json> ScriptJob::launch_parallel() {
   const double started = seconds_now();
   std::optional<double> deadline;
   const auto is_done = [&] {
-    if ((stop = ranks.done("stop"))) return true;
+    stop = ranks.done("stop");
+    if (stop) return true;
     if (steps_ == 0) return gather(ranks, "timed-", timed);
     if (!gather(ranks, "", endings)) return false;
     // Only the command's status tells whether a script that has come to its end has ended well.

@@ -36,7 +36,7 @@ class StepReference {
 
   /// With reruns, for the yardsticks, or the oracle alone.
   virtual Gradients gradients(bool with_reruns) = 0;
-  virtual Gaps gaps() { return measure(gradients(/*with_reruns=*/true), &evidence()); }
+  virtual Gaps measure_gaps() { return measure(gradients(/*with_reruns=*/true), &evidence()); }
   virtual GradientTolerances::Rounding rounding() const = 0;
   /// Once the reruns have been made: whether they can serve, and whatever else comes before the gradients.
   virtual bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) = 0;

@@ -85,8 +85,8 @@ class ScriptStep : public StepReference {
     return [this, runs](const Visit& visit) { read_gradients(runs, evidence_.names, visit); };
   }
 
-  Gaps gaps() override {
-    if (step_.script.header.version == 1) return StepReference::gaps();
+  Gaps measure_gaps() override {
+    if (step_.script.header.version == 1) return StepReference::measure_gaps();
     Gaps gaps = measure(gradients(/*with_reruns=*/false), &evidence_);
     for (auto& [name, tensor] : gaps) {
       for (const RunStep& run : step_.nudged) tensor.reruns.push_back(distance_of(run, name, tensor));

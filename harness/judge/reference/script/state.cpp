@@ -26,42 +26,51 @@ double squares_of(const RunStep& run, const std::string& buffer) {
   return found == all.end() ? NAN : found->squares;
 }
 
+/// By rank. Of several with its name, the nearest counts.
+std::map<int, const Average*> counterparts(const Step& step, const Average& right) {
+  std::map<int, const Average*> ranks;
+  for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
+    for (const Average& own : step.parallel.records[rank].averages) {
+      if (own.name != right.name) continue;
+      const Average*& best = ranks.try_emplace(rank, &own).first->second;
+      if (used_at(own, rate_of(right)) < used_at(*best, rate_of(right))) best = &own;
+    }
+  }
+  return ranks;
+}
+
+std::string describe_move(const Average& average) {
+  if (average.moved == 0) return "does not move";
+  if (used_at(average, rate_of(average)) > 1) return "moves toward other values";
+  return fmt::format("goes {} of the way", significant(rate_of(average)));
+}
+
+bool check_average(const Step& step, const Average& right, Ledger& ledger) {
+  const std::map<int, const Average*> ranks = counterparts(step, right);
+  const bool has_moved = std::ranges::any_of(ranks, [](const auto& rank) { return rank.second->moved > 0; });
+  for (const auto& [rank, own] : ranks) {
+    // Many scripts keep it up on one rank only, and some fit its rate to the batch size.
+    if (has_moved && own->moved == 0 && !own->is_shard) continue;
+    const double rate = step.plain.records.front().replay.grown && own->moved > 0 ? rate_of(*own) : rate_of(right);
+    if (ledger.score("update", used_at(*own, rate), step.index, right.name)) continue;
+    return ledger.reject(
+        "update", finding_of({Code::AverageMismatch, step.index, {rank}},
+                             "at step {}, the moving average {} goes {} of the way to the new parameters in one "
+                             "process, but on rank {} it {}. Check that it reads the parameters that are trained, by "
+                             "their names under the wrapper, and that its rate does not depend on the ranks.",
+                             step.index, quote(right.name), significant(rate_of(right)), rank, describe_move(*own)));
+  }
+  return true;
+}
+
 }  // namespace
 
 bool check_averages(const Step& step, Ledger& ledger) {
-  const Record& alone = step.plain.records.front();
-  for (const Average& right : alone.averages) {
+  return std::ranges::all_of(step.plain.records.front().averages, [&](const Average& right) {
     // One process shows that it is an average of the usual kind, and that this step should move it.
-    if (!(used_at(right, rate_of(right)) <= 1 && used_at(right, 0) > k)) continue;
-    std::map<int, const Average*> ranks;
-    for (int rank = 0; rank < std::ssize(step.readers); ++rank) {
-      // Of several with one name, the nearest counts.
-      for (const Average& own : step.parallel.records[rank].averages) {
-        if (own.name != right.name) continue;
-        const Average*& best = ranks.try_emplace(rank, &own).first->second;
-        if (used_at(own, rate_of(right)) < used_at(*best, rate_of(right))) best = &own;
-      }
-    }
-    const bool has_moved = std::ranges::any_of(ranks, [](const auto& rank) { return rank.second->moved > 0; });
-    for (const auto& [rank, own] : ranks) {
-      // Many scripts keep it up on one rank only, and some fit its rate to the batch size.
-      if (has_moved && own->moved == 0 && !own->is_shard) continue;
-      const double rate = alone.replay.grown && own->moved > 0 ? rate_of(*own) : rate_of(right);
-      if (ledger.score("update", used_at(*own, rate), step.index, right.name)) continue;
-      const std::string seen = own->moved == 0 ? "does not move"
-                               : used_at(*own, rate_of(*own)) <= 1
-                                   ? fmt::format("goes {} of the way", significant(rate_of(*own)))
-                                   : "moves toward other values";
-      return ledger.reject(
-          "update",
-          finding_of({Code::AverageMismatch, step.index, {rank}},
-                     "at step {}, the moving average {} goes {} of the way to the new parameters in one "
-                     "process, but on rank {} it {}. Check that it reads the parameters that are trained, by "
-                     "the names that they have under the wrapper, and that its rate does not depend on the ranks.",
-                     step.index, quote(right.name), significant(rate_of(right)), rank, seen));
-    }
-  }
-  return true;
+    const bool tells = used_at(right, rate_of(right)) <= 1 && used_at(right, 0) > k;
+    return !tells || check_average(step, right, ledger);
+  });
 }
 
 std::optional<std::pair<std::string, int>> find_differing_buffer(const Step& step, int ranks) {
