@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from isograd.record.adapter import Adapter, Function, Process, patch, patch_group_start
@@ -29,6 +28,13 @@ def _is_gpu(device: Any) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
 
 
+def _are_split_by_heads(tensors: Any) -> bool:
+    """Or by samples, or not at all: then each rank's attention needs nothing of another's."""
+    if len(tensors) < 3 or not all(isinstance(t, DTensor) and t.placements == tensors[0].placements for t in tensors):
+        return False
+    return all(cut.is_replicate() or cut.is_shard(0) or cut.is_shard(1) for cut in tensors[0].placements)
+
+
 class _OnCpu(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
@@ -36,14 +42,10 @@ class _OnCpu(TorchFunctionMode):
             options = options | {"device": _CPU}
         if options.get("pin_memory"):
             options = options | {"pin_memory": False}
-        # DTensor knows how to shard a GPU's attention kernels, but not the CPU's.
-        if (
-            getattr(function, "__name__", "") == "scaled_dot_product_attention"
-            and arguments
-            and isinstance(arguments[0], DTensor)
-        ):
-            with sdpa_kernel(SDPBackend.MATH):
-                return function(*arguments, **options)
+        if getattr(function, "__name__", "") == "scaled_dot_product_attention" and _are_split_by_heads(arguments[:3]):
+            # DTensor knows how to shard a GPU's attention kernels, but not the CPU's.
+            result = function(*(part.to_local() for part in arguments[:3]), *arguments[3:], **options)
+            return DTensor.from_local(result, arguments[0].device_mesh, arguments[0].placements)
         return function(*arguments, **options)
 
 
