@@ -40,7 +40,6 @@ def nudge(values: Tensor, share: float, seed: int) -> None:
     random = torch.Generator("cpu").manual_seed(seed)
     wide = torch.promote_types(values.dtype, torch.float32)
     for block in _blocks(values):
-        # Each draw gives eight signs. The factors are exact in fp32, so the product is rounded once.
-        draws = torch.randint(1 << 62, (-(-block.numel() // 8),), generator=random, device="cpu").view(torch.uint8)
-        factors = draws[: block.numel()].bitwise_and_(1).to(wide).mul_(2 * share).add_(1 - share)
-        block.copy_(factors.view(block.shape).mul_(block.cpu()).to(values.dtype))
+        # The factors are exact in fp32, so the product is rounded once.
+        factors = torch.randint(2, block.shape, generator=random, dtype=wide, device="cpu")
+        block.copy_(factors.mul_(2 * share).add_(1 - share).mul_(block.cpu()).to(values.dtype))
