@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import socket
 import subprocess
 import sys
 import textwrap
@@ -216,17 +215,11 @@ def training_lines(c: dict[str, Any], seed: int) -> list[str]:
     return [*lines, "for step in range(12):", textwrap.indent("\n".join(step), "    "), "dist.destroy_process_group()"]
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 def write_script(path: Path, c: dict[str, Any], seed: int) -> list[str]:
     """Returns the arguments of `verify`."""
     parts = (part.format(**c) for part in MODELS[c["model"]])
     head = HEAD.format(**c, **dict(zip(("stem", "mixer", "mixed", "sample"), parts, strict=True)))
-    body, port = "\n".join(training_lines(c, seed)), free_port()
+    body, port = "\n".join(training_lines(c, seed)), 29500
     if c["start"] == "spawn":
         meeting = f'"gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=world_size'
         body = "def train(rank, world_size):\n" + textwrap.indent(body.replace('"gloo"', meeting), "    ") + "\n"

@@ -11,7 +11,7 @@ config = transformers.LlamaConfig.from_dict(
     {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 )
 with tempfile.TemporaryDirectory() as folder:
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto").train()
 optimizer = torch.optim.AdamW(model.parameters())
 for _ in range(10):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +59,14 @@ def run(folder, *arguments, command="run", **options):
     report = read_report(folder)
     assert report["summary"]["exit_status"] == done.returncode
     return Run(done.returncode, done.stdout + done.stderr, report, folder)
+
+
+def torchrun():
+    """Its words, with a free port on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
 def write_suite(folder, cases, **keys):

@@ -86,8 +86,8 @@ def models(out: Path) -> None:
         "num_attention_heads": 4,
     }
     llama = transformers.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **small)
-    transformers.LlamaForCausalLM(llama).save_pretrained(out / "llama")
-    transformers.BertModel(transformers.BertConfig(vocab_size=28996, **small)).save_pretrained(out / "bert")
+    transformers.LlamaForCausalLM(llama).save_pretrained(out / "llama")  # type: ignore[no-untyped-call]
+    transformers.BertModel(transformers.BertConfig(vocab_size=28996, **small)).save_pretrained(out / "bert")  # type: ignore[no-untyped-call]
     blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
     diffusers.UNet2DModel(16, block_out_channels=(32, 64), layers_per_block=1, **blocks).save_config(out / "unet")
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}

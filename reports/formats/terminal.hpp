@@ -12,9 +12,9 @@ std::string headline(const Verdict& verdict);
 
 Table results_grid(const Results& results);
 /// The same, with its notes.
+std::string results_table(const Results& results);
 /// A script's speed is in samples.
 std::string speed_heading(const Results& results);
-std::string results_table(const Results& results);
 /// One case in full: what was seen of it, and each check.
 std::string checks_table(const CaseResult& result);
 /// Each finding, and how to reproduce each case that has one. `folder` holds the report.

@@ -1,11 +1,11 @@
 """`isograd verify -- COMMAND`, on a script that is written for GPUs and leaves files behind."""
 
+import shlex
 import shutil
-import socket
 import sys
 
 import pytest
-from driver import ROOT, findings, run
+from driver import ROOT, findings, run, torchrun
 
 pytestmark = pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="the script would take real GPUs")
 FILES = {"out/notes.txt": "mine", "out/old.txt": "old", "out/ckpt.pt": "a week of training"}
@@ -25,12 +25,7 @@ def verify(folder, *command):
 
 
 def test_a_shell_line_with_torchrun(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"--master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
-    status, found, case = verify(
-        tmp_path, "sh", "-c", f"{sys.executable} -m torch.distributed.run {address} --nproc-per-node 2 train.py"
-    )
+    status, found, case = verify(tmp_path, "sh", "-c", f"{shlex.join(torchrun())} --nproc-per-node 2 train.py")
     assert (status, list(found), case["world_size"], case["layout"]) == (0, ["ran-on-cpu"], 2, "ddp=2")
 
 

@@ -2,38 +2,25 @@
 
 import json
 import shlex
-import socket
-import sys
 from xml.etree import ElementTree
 
 import pytest
-from driver import ROOT, isograd, run
+from driver import ROOT, isograd, run, torchrun, write_suite
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-@pytest.fixture
-def torchrun():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-
-
-def write_suite(folder, *cases, **keys):
-    (folder / "suite.json").write_text(json.dumps({"cases": cases, **keys}))
-    return folder / "suite.json"
-
-
-def test_commands_share_a_suite_with_engines_and_take_a_matrix_shards_and_expectations(tmp_path, torchrun):
+def test_commands_share_a_suite_with_engines_and_take_a_matrix_shards_and_expectations(tmp_path):
     (tmp_path / "job").symlink_to(ROOT / "tests/verify/scripts")
-    job = {"command": f"{shlex.join(torchrun)} --nproc-per-node {{world}} wrapped.py", "folder": "job"}
+    job = {"command": f"{shlex.join(torchrun())} --nproc-per-node {{world}} wrapped.py", "folder": "job"}
     known = {"status": "fail", "finding": "gradient-scale", "reason": "It sums."}
     suite = write_suite(
         tmp_path,
-        {"layout": "ddp=2"},
-        job | {"matrix": {"world": [2, 3], "args": ["--wrap fsdp", ["--wrap", "zero"]]}},
-        job | {"world": 2, "name": "sums", "args": "--mistake sum-not-mean", "expect": known},
+        [
+            {"layout": "ddp=2"},
+            job | {"matrix": {"world": [2, 3], "args": ["--wrap fsdp", ["--wrap", "zero"]]}},
+            job | {"world": 2, "name": "sums", "args": "--mistake sum-not-mean", "expect": known},
+        ],
         defaults={"model": "gpt2-tiny", "steps": 2},
     )
     ids = isograd("run", suite, "--list").stdout.split()
@@ -54,8 +41,8 @@ def test_commands_share_a_suite_with_engines_and_take_a_matrix_shards_and_expect
     assert f"-- env -C {tmp_path}/job" in result.cases[1]["reproduce"]
 
 
-def test_bench_times_a_command_and_compare_takes_its_report(tmp_path, torchrun):
-    command = [*torchrun, "--nproc-per-node=2", ROOT / "tests/verify/scripts/wrapped.py"]
+def test_bench_times_a_command_and_compare_takes_its_report(tmp_path):
+    command = [*torchrun(), "--nproc-per-node=2", ROOT / "tests/verify/scripts/wrapped.py"]
     result = run(tmp_path / "out", "--seconds", 0.3, "--margin", 1, "--", *command, command="bench", env=LOOPBACK)
     assert result.status == 0, result.output
     [case] = result.cases
@@ -82,6 +69,6 @@ def test_bench_times_a_command_and_compare_takes_its_report(tmp_path, torchrun):
     ],
 )
 def test_bad_keys_start_nothing(tmp_path, case, message):
-    done = isograd("run", write_suite(tmp_path, case), "--out", tmp_path / "out")
+    done = isograd("run", write_suite(tmp_path, [case]), "--out", tmp_path / "out")
     assert (done.returncode, (tmp_path / "out").exists()) == (2, False)
     assert message in done.stderr

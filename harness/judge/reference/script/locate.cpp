@@ -9,23 +9,18 @@ namespace {
 
 using SumsByName = std::map<std::string, Sums>;
 
-SumsByName outputs_of(const RunStep& run, const std::vector<int>& readers) {
+SumsByName outputs_of(const RunStep& run) {
   SumsByName all;
-  for (int rank = 0; rank < std::ssize(readers); ++rank) {
-    if (readers[rank] != rank) continue;
-    for (const Sums& own : run.records[rank].outputs) {
-      all[own.name].elements += own.elements;
-      all[own.name].squares += own.squares;
-    }
-  }
+  const Record whole = joined(run.records);
+  for (const Sums& own : whole.outputs) all[own.name] = own;
   return all;
 }
 
 /// The module from which on all outputs differ. One that differs alone may just give a rank's part of a sum.
 std::optional<std::string> first_wrong_output(const Step& step) {
-  SumsByName parallel = outputs_of(step.parallel, step.readers);
+  SumsByName parallel = outputs_of(step.parallel);
   std::vector<SumsByName> nudged;
-  for (const RunStep& run : step.nudged) nudged.push_back(outputs_of(run, {0}));
+  for (const RunStep& run : step.nudged) nudged.push_back(outputs_of(run));
   std::optional<std::string> first;
   for (const Sums& right : step.plain.records.front().outputs) {
     const Sums& own = parallel[right.name];

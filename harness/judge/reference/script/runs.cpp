@@ -45,6 +45,8 @@ std::vector<int> find_stages(const trace::PieceReader& pieces) {
   return stages;
 }
 
+}  // namespace
+
 Record joined(const std::vector<Record>& records) {
   const std::vector<int> readers = find_readers(records);
   Record all = records.front();
@@ -65,8 +67,6 @@ Record joined(const std::vector<Record>& records) {
   }
   return all;
 }
-
-}  // namespace
 
 RunStep::RunStep(const fs::path& trace, int step, int ranks) : pieces(trace::step_folder(trace, step), ranks) {
   for (const trace::Manifest& manifest : pieces.manifests()) {

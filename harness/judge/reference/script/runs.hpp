@@ -5,6 +5,9 @@
 
 namespace isograd::judge::script {
 
+/// The ranks' records as one. Passes and outputs count once where ranks share their samples.
+Record joined(const std::vector<Record>& records);
+
 /// One step of one run of the script.
 struct RunStep {
   RunStep(const fs::path& trace, int step, int ranks);

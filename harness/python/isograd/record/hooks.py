@@ -23,7 +23,7 @@ from isograd.trace.files import Json
 
 
 class Hooks:
-    def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, recorder: Recorder, on_step_past_end: Callable[[], None]) -> None:
         self.recorder, self._on_step_past_end = recorder, on_step_past_end
         self._models, self._adapters = recorder.models, recorder.models.adapters
         self.thread = threading.get_ident()

@@ -1,7 +1,6 @@
 """A rank of the parallel run. It records the judged steps, times some more, and then waits to be ended."""
 
 import os
-import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -9,7 +8,7 @@ from isograd.record.hooks import Hooks
 from isograd.record.replay import Recording
 from isograd.record.reruns import Reruns
 from isograd.record.runs import ParallelRun
-from isograd.record.script import record, run_script, surround, wait_to_be_ended
+from isograd.record.script import linger, record, run_script, surround, wait_to_be_ended
 from isograd.record.stopwatch import Stopwatch
 from isograd.record.tape import TapeWriter
 from isograd.record.torchrun import imitate_torchrun
@@ -67,11 +66,8 @@ class ParallelRank:
         self._wait_for_others(seconds=5)
 
     def _wait_for_others(self, seconds: int = 1) -> None:
-        # Another rank may need this one to go on, for its own last step.
-        for _ in range(100 * seconds):
-            if self.launch.has(*(f"done-timed-{rank}" for rank in range(self.launch.world_size))):
-                wait_to_be_ended(self.launch)
-            time.sleep(0.01)
+        names = [f"done-timed-{rank}" for rank in range(self.launch.world_size)]
+        linger(self.launch, lambda: self.launch.has(*names), seconds)
 
 
 def main(folder: str) -> None:

@@ -96,7 +96,6 @@ class Recorder:
         facts, timing = self.facts, self._clock.take()
         script = {"degrees": facts.degrees, "peers": sorted(facts.peers), **self.models.json(), **self._noise.json()}
         script |= {"averages": self._averages.json(), "unused_averages": self._averages.unused(step.called())}
-        script["compression"] = facts.compression
         if step.index == self.run.judged.start - 1:
             for holder in self.models.changed_buffers(self._first_buffers):
                 self.run.carry("buffer", holder, holder.values())

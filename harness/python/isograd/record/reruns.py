@@ -14,7 +14,7 @@ from isograd.record.feeds import feeders_of
 from isograd.record.reference import ReferenceRun, Rerun
 from isograd.record.replay import UNAIDED, Plan, Playing, Recording, share_in
 from isograd.record.runs import ProbeRun, Run
-from isograd.record.script import leave, record, run_script, wait_to_be_ended
+from isograd.record.script import leave, linger, record, run_script, wait_to_be_ended
 from isograd.record.tape import Share, Tape, TapeWriter
 from isograd.record.torchrun import imitate_torchrun
 from isograd.runtime.attach import for_ranks
@@ -54,11 +54,7 @@ class Reruns:
         if not (result := self._file(f"ending-{self._launch.rank}")).exists():
             sys.stdout.flush()
             write_json(result, ending)
-        # A later pipeline stage comes to its next call of the model only if this rank goes on.
-        for _ in range(100):
-            if self._have_all("ending"):
-                wait_to_be_ended(self._launch)
-            time.sleep(0.01)
+        linger(self._launch, partial(self._have_all, "ending"))
 
     def _abandon(self, why: Json) -> NoReturn:
         write_json(self._file("abandoned"), why)

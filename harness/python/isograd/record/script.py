@@ -6,6 +6,7 @@ import runpy
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -52,6 +53,14 @@ def wait_to_be_ended(launch: Launch) -> NoReturn:
         threading.Event().wait()
 
 
+def linger(launch: Launch, are_all_done: Callable[[], bool], seconds: int = 1) -> None:
+    """Returns if the others are not done by then. They may need this rank to go on, as a later pipeline stage does."""
+    for _ in range(100 * seconds):
+        if are_all_done():
+            wait_to_be_ended(launch)
+        time.sleep(0.01)
+
+
 def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     """Stands in for GPUs that are not there, and keeps the script from leaving anything behind."""
     job = launch.job
@@ -59,8 +68,9 @@ def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
     asked = partial(launch.done, "asks-for-gpus", {})
     process = Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, lambda: None, None)
+    process = replace(process, without=tuple(job["without"]), **facts)
     for adapter in adapters:
-        adapter.prepare(replace(process, without=tuple(job["without"]), **facts))
+        adapter.prepare(process)
     return adapters, journal
 
 
