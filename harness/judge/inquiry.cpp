@@ -45,7 +45,7 @@ bool Inquiry::start_without(const Seen& seen) {
     has_verdict_ = !meant_.empty();
     without_.emplace_back("dropout");
   } else if (seen.compression && !contains(without_, "compression") &&
-             (is_unstable || verdict_.is_caused_by(Code::GradientMismatch))) {
+             ((is_unstable && !can_nudge_less()) || verdict_.is_caused_by(Code::GradientMismatch))) {
     without_.emplace_back("compression");
     meant_.push_back(verdict_);
     meant_.back().findings = {
@@ -84,7 +84,7 @@ void Inquiry::take(Verdict verdict, const Seen& seen) {
     start(fmt::format("running the reference with the ranks' {}, to judge all else", as_split_.back()));
   } else if (stage_ != Stage::First || start_without(seen)) {
     return;
-  } else if (verdict_.is_caused_by(Code::IllConditioned) && nudge_as_ != "fp32" && nudge_as_ != "fp64") {
+  } else if (verdict_.is_caused_by(Code::IllConditioned) && can_nudge_less()) {
     // In 16 bits the usual nudge can flip many ReLUs.
     stage_ = Stage::SmallerNudges;
     wanted_ = {"running the reference again, from smaller nudges", {"nudged-up", "nudged-down"}, "fp32", {}, as_split_};

@@ -46,6 +46,7 @@ class Inquiry {
   enum class Stage { First, SmallerNudges, Diagnosis };
 
   void start(const std::string& purpose);
+  bool can_nudge_less() const { return nudge_as_ != "fp32" && nudge_as_ != "fp64"; }
   bool start_without(const Seen& seen);
   void diagnose(const Seen& seen);
 

@@ -106,6 +106,15 @@ TEST(Inquiry, AHookIsBlamedOnlyIfTheMismatchGoesWithIt) {
   EXPECT_EQ(after(caused_by(Code::GradientMismatch)).find(Code::CompressedGradients), nullptr);
 }
 
+TEST(Inquiry, AHookIsNotBlamedForWhatSmallerNudgesSettle) {
+  const Seen seen{.compression = "bf16_compress_hook"};
+  Inquiry inquiry("bf16");
+  inquiry.take(caused_by(Code::IllConditioned), seen);
+  EXPECT_EQ(wanted(inquiry).without, "");
+  inquiry.take(passed(), seen);
+  EXPECT_EQ(inquiry.verdict().status, Status::Pass);
+}
+
 TEST(Inquiry, SketchesInDoubtAreWrittenWholeAndTheNextTimeAllAre) {
   const Case c = resolve_case({{"sketch", true}, {"whole", "embed.*"}});
   const Verdict doubt = Verdict::without_evidence({Code::SketchUndecided, {}, {}, {"head.weight"}});

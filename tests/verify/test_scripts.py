@@ -111,6 +111,12 @@ def test_sound_scripts_pass(result, notices):
     assert holds_only_reports(result.folder)
 
 
+@pytest.mark.parametrize("line", ["--at 2 stateful.py --optimizer Adafactor --average 0"])
+def test_an_update_whose_state_cannot_be_handed_on_is_not_a_pass(result):
+    assert (result.status, check(result.cases[0], "update")["status"]) == (0, "not_run")
+    assert "update-not-judged" in codes(result, warnings=True)
+
+
 @pytest.mark.parametrize("line", ["--steps 4 adversarial.py"])
 def test_models_that_take_turns_pass_though_one_feeds_the_other(result):
     assert (result.status, check(result.cases[0], "gradients")["status"]) == (0, "pass")
@@ -168,6 +174,7 @@ def test_models_that_take_turns_pass_though_one_feeds_the_other(result):
         ("--at 5 stateful.py --mistake late-sum", "gradient-scale", "at step 6"),
         ("--at 5 stateful.py --mistake state-lost", "update-mismatch", "at step 6"),
         ("stateful.py --mistake stale-average", "average-mismatch", "goes 0.1 of the way"),
+        ("stateful.py --mistake nan-average", "average-mismatch", "holds NaN"),
         ("stateful.py --mistake local-centre --centre", "forward-mismatch", "The buffer centre"),
         (
             "stateful.py --mistake backward",

@@ -130,7 +130,7 @@ bool check_update(StepReference& reference, const Gaps& gaps, Ledger& ledger) {
   std::set<int> ranks;
   for (const std::string& name : evidence.parameters) {
     UpdateError error = reference.update_error(name, norm);
-    if (ledger.score("update", error.used, evidence.step, name)) continue;
+    if (!error.is_judged || ledger.score("update", error.used, evidence.step, name)) continue;
     failing.push_back(name);
     ranks.merge(error.ranks);
   }

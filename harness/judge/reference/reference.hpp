@@ -19,6 +19,7 @@ struct ClipRule {
 struct UpdateError {
   double used = 0;
   std::set<int> ranks = {};  ///< That hold an element which is off.
+  bool is_judged = true;
 };
 
 /// One device's work on one step. It starts from the subject's own parameters, so rounding never piles up over steps.

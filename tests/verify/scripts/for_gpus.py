@@ -41,4 +41,5 @@ if __name__ == "__main__":
         if "TORCHELASTIC_RUN_ID" in os.environ and "--spawn" not in sys.argv:
             train(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None)
         else:
+            os.environ["WORLD_SIZE"] = "2"
             mp.spawn(train, (2, f"file://{folder}/store"), nprocs=2)

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-options, rank, world = parts.start(loss="plain", hook="", optimizer="AdamW", centre=False, least=1)
+options, rank, world = parts.start(loss="plain", hook="", optimizer="AdamW", average=1, centre=False, least=1)
 mistake = options.mistake
 assert world >= options.least
 
@@ -30,7 +30,8 @@ class Passed(torch.autograd.Function):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.middle, self.last = nn.Linear(16, 48), nn.Linear(48, 48), nn.Linear(48, 16)
+        sizes = (16, 48), (48, 48), (48, 16)
+        self.first, self.middle, self.last = (nn.Linear(*size, bias=options.optimizer == "AdamW") for size in sizes)
         self.dropout = nn.Dropout(0.1 if options.loss == "plain" and not mistake else 0)
         self.register_buffer("centre", torch.zeros(48))
 
@@ -59,8 +60,10 @@ def contrast(queries, keys):
 
 
 model = Model()
-model.first.bias.requires_grad_(False)
-average, stale = copy.deepcopy(model).requires_grad_(False), copy.deepcopy(model)
+if model.first.bias is not None:
+    model.first.bias.requires_grad_(False)
+average = copy.deepcopy(model).requires_grad_(False)
+stale = copy.deepcopy(model) if mistake == "stale-average" else None
 wrapper = DistributedDataParallel(model)
 if options.hook == "power":
     state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=6, min_compression_rate=1)
@@ -88,7 +91,9 @@ for epoch in range(5):
             (stale if mistake == "stale-average" and world > 1 else model).parameters(),
             strict=True,
         ):
-            own.lerp_(trained.detach(), 0.1)
+            own.lerp_(
+                trained.detach(), float("nan") if mistake == "nan-average" and world > 1 else 0.1 * options.average
+            )
     if mistake == "state-lost" and world > 1:
         for state in optimizer.state.values():
             state["exp_avg"].zero_()

@@ -131,7 +131,8 @@ class ScriptStep : public StepReference {
   }
 
   UpdateError update_error(const std::string& name, double /*norm*/) override {
-    return contains(unjudged_updates_, name) ? UpdateError{} : script::update_error(step_, next(), name);
+    return contains(unjudged_updates_, name) ? UpdateError{.is_judged = false}
+                                             : script::update_error(step_, next(), name);
   }
   std::pair<std::string, std::string> explain_update(const Names& failing, double /*norm*/) override {
     return {"one process makes of the same gradients", cause_of_update(step_, next(), failing.front())};
@@ -233,11 +234,13 @@ class ScriptReference : public Reference {
     }
     // Last, since it is often meant, and all else was judged with the parallel run's rate.
     if (scaled_lr_ && (!ledger.failed() || scaled_lr_->warning)) ledger.reject("update", *scaled_lr_);
-    if (!own_state_.empty())
+    if (!own_state_.empty()) {
+      ledger.note("update", "the optimizer's state could not all be handed on");
       notice(ledger, Code::UpdateNotJudged,
              fmt::format("the optimizer's state of {} could not be handed to the one-process run, so their update is "
                          "not judged from step {} on.",
                          printable(some_of(own_state_)), script_.run.at));
+    }
     add_figures(script_, samples_, ledger.verdict);
   }
 

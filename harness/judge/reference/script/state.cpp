@@ -13,7 +13,9 @@ double used_at(const Average& average, double rate) {
   const double squares = average.moved - 2 * rate * average.along + rate * rate * average.way;
   const double tolerance = k * average.eps * (std::sqrt(average.size) + std::sqrt(average.way));
   // The sums themselves cancel to a few units of fp64.
-  return share(std::sqrt(std::max(0.0, squares - 64 * fp64_eps * average.moved)), tolerance);
+  double beyond = 0;
+  raise_to(beyond, squares - 64 * fp64_eps * average.moved);
+  return share(std::sqrt(beyond), tolerance);
 }
 
 bool is_batch_statistic(const Record& record, const std::string& buffer) {
@@ -41,6 +43,7 @@ std::map<int, const Average*> counterparts(const Step& step, const Average& righ
 
 std::string describe_move(const Average& average) {
   if (average.moved == 0) return "does not move";
+  if (!std::isfinite(average.moved)) return "holds NaN or infinity";
   if (used_at(average, rate_of(average)) > 1) return "moves toward other values";
   return fmt::format("goes {} of the way", significant(rate_of(average)));
 }

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from functools import partial
 from typing import Any
 
 import torch.multiprocessing
@@ -10,8 +11,9 @@ from isograd.record.adapter import Adapter, Function, Process, patch, patch_grou
 from isograd.runtime.attach import COUNTS_RANKS
 
 
-def _spawn(real: Function, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
-    rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
+def _spawn(
+    rank: int, ranks: int, real: Function, fn: Function, args: Any = (), nprocs: int = 1, *_: Any, **__: Any
+) -> None:
     names = [*list(inspect.signature(fn).parameters)[1:], *[""] * len(args)]
     for holder in args:
         for name, value in list(vars(holder).items()) if hasattr(holder, "__dict__") else ():
@@ -40,4 +42,4 @@ class OneProcess(Adapter):
 
         patch_group_start(start_group)
         for name in ("spawn", "start_processes"):
-            patch(torch.multiprocessing, name, _spawn)
+            patch(torch.multiprocessing, name, partial(_spawn, int(os.environ["LOCAL_RANK"]), process.ranks))
