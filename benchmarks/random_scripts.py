@@ -104,7 +104,7 @@ MODELS = {
     "transformer": (
         "nn.Embedding(10, {width})",
         "nn.TransformerEncoderLayer({width}, 4, 32, {dropout}, batch_first=True)",
-        "self.mixer(self.stem(x), torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1))",
+        "self.mixer(self.stem(x), torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1))",
         TOKENS,
     ),
     "denoiser": ("nn.Linear(10, {width})", "None", "self.stem(x)", f"torch.randn(10, generator=generator), {LABEL}"),
@@ -122,25 +122,27 @@ LOADERS = {
 SHARDS = "for module in [*model.blocks, model]:\n    fsdp.fully_shard(module, mesh={})"
 FLAT = (
     "model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Block]), "
-    'device_id=torch.device("cpu"), use_orig_params={})'
+    'device_id=device, use_orig_params={})'
 )
 WRAPPERS = {
     "ddp": "model = nn.parallel.DistributedDataParallel(model)",
     "zero": "model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)",
     "by-hand": "",
-    "fsdp2": SHARDS.format('init_device_mesh("cpu", (world,))'),
-    "hsdp": SHARDS.format('init_device_mesh("cpu", (-(-world // 2), min(world, 2)), mesh_dim_names=("a", "b"))'),
+    "fsdp2": SHARDS.format("init_device_mesh(device.type, (world,))"),
+    "hsdp": SHARDS.format('init_device_mesh(device.type, (-(-world // 2), min(world, 2)), mesh_dim_names=("a", "b"))'),
     "fsdp1": FLAT.format(False),
     "fsdp1-views": FLAT.format(True),
-    "tp": 'parallelize_module(model, init_device_mesh("cpu", (world,)), '
+    "tp": 'parallelize_module(model, init_device_mesh(device.type, (world,)), '
     '{"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()})',
 }
 
 
-def choose(seed: int) -> dict[str, Any]:
+def choose(seed: int, device: str) -> dict[str, Any]:
     """What PyTorch cannot run, or what would be a mistake, is replaced."""
     draw = random.Random(seed)
     c = {key: draw.choice(values) for key, values in CHOICES.items()}
+    c["device"] = device
+    c["tf32"] = device == "cuda" and draw.random() < 0.5
     is_flat, is_whole = c["wrapper"].startswith("fsdp1"), c["wrapper"] in ("ddp", "zero", "by-hand")
     c["world"] = 4 if c["wrapper"] == "hsdp" else c["world"]
     c["frozen"] &= c["wrapper"] != "fsdp1"
@@ -158,16 +160,17 @@ def gradient_lines(c: dict[str, Any]) -> list[str]:
     dtype = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}.get(c["precision"])
     lines = ["optimizer.zero_grad()", f"group = [next(batches) for _ in range({c['accumulate']})]"]
     lines += ['group = [(batch["x"], batch["y"]) for batch in group]'] * (c["loader"] == "dicts")
+    lines += ["group = [(x.to(device), y.to(device)) for x, y in group]"]
     is_ragged = c["model"] in ("recurrent", "transformer") and c["loader"] != "drawn"
     if is_ragged:
         lines += ["count = sum(y.ne(-100).sum() for _, y in group)", "if dp > 1:\n    dist.all_reduce(count)"]
     loss = "F.cross_entropy(model(x).flatten(0, -2).to(wide), y.flatten()"
     body = ["x = x.to(wide) if x.is_floating_point() else x"]
     if c["model"] == "denoiser":
-        body += ["noise, share = torch.randn_like(x), torch.rand(len(x), 1, dtype=wide)"]
+        body += ["noise, share = torch.randn_like(x), torch.rand(len(x), 1, dtype=wide, device=device)"]
         loss = "F.mse_loss(model(x.lerp(noise, share)).to(wide), noise"
     loss += ', reduction="sum") * dp / count' if is_ragged else ") / len(group)"
-    body += [f'with torch.autocast("cpu", {dtype}):\n    loss = {loss}' if dtype else f"loss = {loss}"]
+    body += [f'with torch.autocast(device.type, {dtype}):\n    loss = {loss}' if dtype else f"loss = {loss}"]
     body += ["scaler.scale(loss).backward()" if c["precision"] == "fp16" else "loss.backward()"]
     syncs = "model.no_sync() if number + 1 < len(group) else " * (c["wrapper"] in ("ddp", "zero"))
     lines += ["for number, (x, y) in enumerate(group):", f"    with {syncs}contextlib.nullcontext():"]
@@ -180,10 +183,14 @@ def gradient_lines(c: dict[str, Any]) -> list[str]:
 
 def training_lines(c: dict[str, Any], seed: int) -> list[str]:
     kind, _, settings = c["optimizer"].partition("(")
-    lines = ['dist.init_process_group("gloo")', "rank, world = dist.get_rank(), dist.get_world_size()"]
+    on_gpus = c["device"] == "cuda"
+    lines = [f"dist.init_process_group({'nccl' if on_gpus else 'gloo'!r})"]
+    lines += ["rank, world = dist.get_rank(), dist.get_world_size()"]
+    lines += ['torch.cuda.set_device(device := torch.device("cuda", rank))' if on_gpus else 'device = torch.device("cpu")']
+    lines += ['torch.set_float32_matmul_precision("high")'] * c["tf32"]
     lines += ["dp, dp_rank = (1, 0)" if c["wrapper"] == "tp" else "dp, dp_rank = world, rank"]
     lines += [f"torch.manual_seed({seed})", f"wide = torch.float{64 if c['precision'] == 'fp64' else 32}"]
-    lines += ["model = bare = Model().to(wide)", *["model.stem.requires_grad_(False)"] * c["frozen"]]
+    lines += ["model = bare = Model().to(device, wide)", *["model.stem.requires_grad_(False)"] * c["frozen"]]
     lines += [*["average = copy.deepcopy(model)"] * c["average"], WRAPPERS[c["wrapper"]]]
     lines += ["trained = [p for p in model.parameters() if p.requires_grad]"]
     made = (
@@ -195,7 +202,7 @@ def training_lines(c: dict[str, Any], seed: int) -> list[str]:
         f"optimizer = {made}, {settings}",
         *[f"schedule = torch.optim.lr_scheduler.{c['schedule']}"] * bool(c["schedule"]),
     ]
-    lines += ['scaler = torch.amp.GradScaler("cpu")'] * (c["precision"] == "fp16")
+    lines += ["scaler = torch.amp.GradScaler(device.type)"] * (c["precision"] == "fp16")
     lines += [
         f"data = [sample({seed} * 1000 + index) for index in range(1200)]",
         f"torch.manual_seed({seed} + 1 + dp_rank)",
@@ -209,7 +216,7 @@ def training_lines(c: dict[str, Any], seed: int) -> list[str]:
     step += ["scaler.step(optimizer)\nscaler.update()" if c["precision"] == "fp16" else update]
     step += ["schedule.step()"] * bool(c["schedule"])
     follow = "for own, new in zip(average.parameters(), bare.parameters()):\n    own.data.lerp_(new.data, 0.01)"
-    evaluate = "model.eval()\nwith torch.no_grad():\n    x = data[step][0][None]\n"
+    evaluate = "model.eval()\nwith torch.no_grad():\n    x = data[step][0][None].to(device)\n"
     evaluate += "    model(x.to(wide) if x.is_floating_point() else x)\nmodel.train()"
     step += [follow] * c["average"] + [evaluate] * c["evaluate"]
     return [*lines, "for step in range(12):", textwrap.indent("\n".join(step), "    "), "dist.destroy_process_group()"]
@@ -221,8 +228,8 @@ def write_script(path: Path, c: dict[str, Any], seed: int) -> list[str]:
     head = HEAD.format(**c, **dict(zip(("stem", "mixer", "mixed", "sample"), parts, strict=True)))
     body, port = "\n".join(training_lines(c, seed)), 29500
     if c["start"] == "spawn":
-        meeting = f'"gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=world_size'
-        body = "def train(rank, world_size):\n" + textwrap.indent(body.replace('"gloo"', meeting), "    ") + "\n"
+        body = body.replace(")", f', "tcp://127.0.0.1:{port}", rank=rank, world_size=world_size)', 1)
+        body = "def train(rank, world_size):\n" + textwrap.indent(body, "    ") + "\n"
         body += f'if __name__ == "__main__":\n    torch.multiprocessing.spawn(train, ({c["world"]},), {c["world"]})'
     path.write_text(f"# {c}\n{head}\n{body}\n")
     torchrun = ["-m", "torch.distributed.run", f"--master-port={port}", f"--nproc-per-node={c['world']}"]
@@ -231,9 +238,10 @@ def write_script(path: Path, c: dict[str, Any], seed: int) -> list[str]:
     return ["--", "env", "OMP_NUM_THREADS=1", sys.executable, *torchrun * (c["start"] == "torchrun"), str(path)]
 
 
-def judge(folder: Path, seed: int) -> str:
+def judge(folder: Path, seed: int, device: str) -> str:
     (out := folder / str(seed)).mkdir(parents=True, exist_ok=True)
-    arguments = write_script(out / "train.py", choose(seed), seed)
+    arguments = write_script(out / "train.py", choose(seed, device), seed)
+    arguments = ["--share-devices"] * (device == "cuda") + arguments
     # Launchers listen on every interface, so each run gets a network of its own.
     alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && GLOO_SOCKET_IFNAME=lo "$@"', "sh"]
     subprocess.run([*alone, "isograd", "verify", "--overwrite", "--out", out, *arguments], capture_output=True)
@@ -249,10 +257,11 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="ranks share the GPUs that there are")
     options = parser.parse_args()
     with ThreadPoolExecutor(options.jobs) as pool:
         seeds = range(options.first, options.first + options.count)
-        counts = Counter(pool.map(lambda seed: judge(options.folder.resolve(), seed), seeds))
+        counts = Counter(pool.map(lambda seed: judge(options.folder.resolve(), seed, options.device), seeds))
     print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "false alarms", "no verdict")))
     return int(counts["false alarms"] > 0)
 

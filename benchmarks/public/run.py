@@ -54,7 +54,8 @@ def set_up(work: Path, origin: str) -> None:
 
 
 class Job:
-    def __init__(self, work: Path, name: str, script: Keys) -> None:
+    def __init__(self, work: Path, name: str, script: Keys, device: str) -> None:
+        self.options = ["--share-devices"] * (device == "cuda")
         self.out, self.script = work / "results" / name, script
         self.folder = work / "sources" / script.get("folder", "empty")
         self.folder.mkdir(exist_ok=True)
@@ -70,6 +71,7 @@ class Job:
             self.variables["PYTHONPATH"] = str(overlay)
         self.command = Template(" ".join(script["command"].split())).substitute(
             DATA=shlex.quote(str(work / "data")),
+            DEVICE=device,
             TORCHRUN="torchrun --nproc-per-node 2",
             ACCELERATE="accelerate launch --multi_gpu --num_processes 2",
         )
@@ -78,7 +80,8 @@ class Job:
         out = self.out / label
         out.mkdir(parents=True, exist_ok=True)
         with (self.out / f"{label}.log").open("w") as log:
-            words = [*ISOLATED, "isograd", "verify", "--overwrite", "--out", str(out), "--", *shlex.split(command)]
+            words = [*ISOLATED, "isograd", "verify", "--overwrite", "--out", str(out), *self.options]
+            words += ["--", *shlex.split(command)]
             started = time.monotonic()
             subprocess.run(words, cwd=self.folder, env=self.variables, stdout=log, stderr=log, check=False)
         cases = json.loads((out / "report.json").read_text())["cases"] or [{"status": "stopped", "findings": []}]
@@ -129,6 +132,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="of the scripts; all by default")
     parser.add_argument("--mistakes", action="store_true", help="plant each script's mistake")
     parser.add_argument("--time", action="store_true", help="also time each passing job without isograd")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="ranks share the GPUs that there are")
     parser.add_argument("--origin", default="https://github.com/{}/{}", help="of the repositories, by owner and name")
     options = parser.parse_intermixed_args()
     work = options.work.resolve()
@@ -139,7 +143,7 @@ def main() -> int:
         script = TABLE["scripts"][name]
         if options.mistakes and "mistake" not in script:
             continue
-        job = Job(work, name, script)
+        job = Job(work, name, script, options.device)
         result = job.verify_mistake() if options.mistakes else job.verify("sound", job.command)
         wanted = (script["mistake"] if options.mistakes else script)["expect"]
         # A planted mistake comes first, before any difference that the script has as it is.

@@ -144,7 +144,7 @@ void add_run_options(CLI::App& command, Request& run) {
   command.add_option("--backend", run.devices.backend, "Default: auto, which takes NCCL if each rank has a GPU")
       ->check(CLI::IsMember({"auto", "mpi", "nccl"}));
   option(command, "--python", "PATH", run.python, "The interpreter for engines in Python");
-  command.add_flag("--share-devices", run.devices.share_devices, "With --device cuda, allow several ranks on a GPU");
+  command.add_flag("--share-devices", run.devices.share_devices, "With --device cuda or --backend nccl, allow several ranks on a GPU");
   add_launch_options(command, run.devices.launch);
 }
 

@@ -37,7 +37,6 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
   const bool on_gpus = device == "cuda";
   const size_t gpus = on_gpus ? machine.local.libraries.gpus.size() : 0;
   const Problem no_nccl = gpus > 0 ? Problem() : "NCCL needs a GPU";
-  const Problem no_pair = gpus > 1 ? Problem() : "NCCL needs a GPU for each rank";
   const Problem no_python = machine.python_problem();
   const auto run = [&](const char* command, Strings words) {
     words.insert(words.begin(), command);
@@ -61,7 +60,7 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
       {"nccl-alone", run("run", {"--layout", "single", "--precision", "bf16", "--backend", "nccl"}), no_nccl,
        uses_nccl},
       {"smoke", run("run", {"smoke"})},
-      {"nccl-pairs", run("run", {"nightly", "--filter", engines().front().name + pairs, "--backend", "nccl"}), no_pair,
+      {"nccl-pairs", run("run", {"nightly", "--filter", engines().front().name + pairs, "--backend", "nccl"}), no_nccl,
        uses_nccl},
       {"bench",
        run("bench", {"--model", "llama-small", "--layout", "single", "--seconds", on_gpus ? "10" : "1", "--timeline"}),

@@ -54,7 +54,9 @@ std::optional<Finding> find_idle_gpus(const Machine& machine, int widest, const 
 void review_launch(const Machine& machine, int widest, const Strings& transports, CaseResult& result) {
   result.transports = transports;
   Verdict verdict = result.verdict;
-  for (const auto& finding : {find_idle_gpus(machine, widest, verdict.ranks), find_sockets(transports)}) {
+  // Ranks that share a GPU are meant to use sockets.
+  const std::optional<Finding> sockets = result.oversubscribed ? std::nullopt : find_sockets(transports);
+  for (const auto& finding : {find_idle_gpus(machine, widest, verdict.ranks), sockets}) {
     if (!finding) continue;
     const bool is_cause = !finding->warning && verdict.status == Status::Pass;
     is_cause ? verdict.overrule(*finding) : verdict.findings.push_back(*finding);

@@ -120,13 +120,12 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
     const auto gpus = std::ssize(hosts[index].libraries.gpus);
     if (counts[index] <= gpus) continue;
     placement.shares_devices = true;
-    const std::string lack = fmt::format(" needs a GPU for each of {} ranks, but {} has {}", counts[index],
-                                         name_of(hosts[index], *this), gpus);
-    if (wants_nccl) refuse("--backend nccl{}; use --backend mpi, or a smaller layout", lack);
     if (insists && !request.share_devices)
-      refuse("--device cuda{}; add --share-devices, or use a smaller layout", lack);
+      refuse("{} for each of {} ranks, but {} has {}; add --share-devices, or use a smaller layout", demand,
+             counts[index], name_of(hosts[index], *this), gpus);
   }
-  if (placement.device == "cuda" && !placement.shares_devices && request.backend != "mpi") placement.backend = "nccl";
+  if (wants_nccl || (placement.device == "cuda" && !placement.shares_devices && request.backend != "mpi"))
+    placement.backend = "nccl";
   return placement;
 }
 

@@ -51,7 +51,7 @@ Command launch_command(const Machine& machine, const RankProgram& program, const
                                          {"OMPI_MCA_mpi_yield_when_idle", program.shares_cores ? "1" : "0"}});
   // No network is then needed, or searched for.
   const Variables on_one_host =
-      unless_set({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}, {"GLOO_SOCKET_IFNAME", "lo"}});
+      unless_set({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}, {"GLOO_SOCKET_IFNAME", "lo"}, {"NCCL_SOCKET_IFNAME", "lo"}});
   Command command{.arguments = machine.launcher.command(program.world_size, machine.spread(program.world_size)),
                   .environment = anywhere,
                   .output = log,

@@ -36,6 +36,8 @@ at::Device claim_device(const Placement& placement, int local_rank) {
          c10::DeviceTypeName(support.type, /*lower_case=*/true));
   // A launcher that binds GPUs leaves each rank one. Ranks that end up on the same GPU are caught by its UUID.
   const at::Device device(support.type, static_cast<at::DeviceIndex>(local_rank % std::ssize(support.gpus)));
+  // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+  if (placement.shares_devices) setenv("NCCL_HOSTID", fmt::format("{}-{}", host_name(), local_rank).c_str(), 1);
   at::globalContext().lazyInitDevice(support.type);
   at::accelerator::setDeviceIndex(device.index());
   return device;

@@ -71,7 +71,8 @@ void PlacedSuite::announce() const {
               << devices << '\n';
   }
   if (const auto sharing = std::ranges::count(placements, true, &Placement::shares_devices); sharing > 0) {
-    std::cerr << count_of(sharing, "case") << " with more ranks than GPUs will share them, over MPI instead of NCCL\n";
+    std::cerr << count_of(sharing, "case") << " with more ranks than GPUs will share them, over "
+              << (request.devices.backend == "nccl" ? "NCCL's sockets" : "MPI instead of NCCL") << '\n';
   }
 }
 

@@ -33,6 +33,9 @@ Finding explain_trouble(Finding finding, const Launch& ranks, int world_size, bo
         "the parallel run ended well, but the one-process run did not. If the script cannot start on one process, give "
         "one that can with --baseline-script, or try --baseline-ranks. There, {}",
         finding.message);
+  } else if (ranks.done("lacks-gpus")) {
+    finding.message = "the job asks for more GPUs than there are; --share-devices lets its ranks share them. There, " +
+                      finding.message;
   } else if (ranks.failed_of(FlightRecord::Failure::MissingModule)) {
     finding.message =
         "a module is missing; --python picks the interpreter that has the script's packages. There, " + finding.message;

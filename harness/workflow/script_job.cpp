@@ -64,7 +64,8 @@ RankProgram ScriptJob::program(const Strings& reruns, int steps) const {
                     {"without", without_},
                     {"gpus", std::max(alone ? result_.world_size : script_.world_size, 2)},
                     {"threads", std::min<int>(result_.world_size, driver_.machine.local.cores()) / reference_ranks_},
-                    {"claims_gpus", claims_gpus_}};
+                    {"claims_gpus", claims_gpus_},
+                    {"shares_gpus", driver_.request.devices.share_devices}};
   Python python = driver_.machine.programs.python;
   if (!command.interpreter.empty()) python.interpreter = command.interpreter;
   return {attaches ? script_.launch_words() : python.command("isograd.record"),
@@ -177,7 +178,7 @@ void ScriptJob::run_parallel() {
   endings.front().at("layout").get_to(result_.layout);
   endings.front().at("device").get_to(result_.device);
   endings.front().at("backend").get_to(result_.backend);
-  result_.oversubscribed = driver_.machine.shares_cores(result_.world_size);
+  result_.oversubscribed = driver_.machine.shares_cores(result_.world_size) || any("shares_gpu");
   result_.precision = script_.precision;
   for (const std::string& coarsest : script_precisions()) {
     const auto uses = [&](const Json& ending) { return ending.at("precision") == coarsest; };

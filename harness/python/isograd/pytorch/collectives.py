@@ -1,5 +1,6 @@
 """Sees every collective that PyTorch issues, from Python or from C++, where they all pass: in the dispatcher."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -31,6 +32,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def not_compiled(function: _Function) -> _Function:
     """Keeps PyTorch's compiler out of one of isograd's own hooks, and out of all that it calls."""
     return cast(_Function, torch.compiler.disable(function))
+
+
+def pose_as_own_host() -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts. Call it before NCCL starts."""
+    os.environ["NCCL_HOSTID"] = f"{os.uname().nodename}-{os.getpid()}"
 
 
 def _describe(operation: str, arguments: tuple[Any, ...]) -> Call:

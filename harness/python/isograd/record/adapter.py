@@ -59,6 +59,8 @@ class Process:
     on_gpu_use: Callable[[], None]
     give_up: Callable[[str], NoReturn] | None  # Only in a reference run: ends it with no verdict, for that reason.
     ranks: int = 1  # Of a reference run.
+    shares_gpus: bool = False  # Whether it may have more ranks than the host has GPUs.
+    on_gpu_sharing: Callable[[], None] = lambda: None
     without: tuple[str, ...] = ()  # What is switched off in all runs.
     on_compression: Callable[[str], None] = lambda _: None  # Gets the name of a hook that may compress gradients.
 

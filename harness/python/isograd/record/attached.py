@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from isograd.record.adapter import Function, patch_group_start
 from isograd.record.process import ParallelRank
-from isograd.runtime.attach import FOLDER, one_process_start
+from isograd.runtime.attach import FOLDER, note_lack_of_gpus, one_process_start
 from isograd.runtime.launch import Launch
 from isograd.trace.files import write_json
 from isograd.trace.findings import Code
@@ -55,6 +55,7 @@ class AttachedRank(ParallelRank):
 
         def fail(kind: Any, error: BaseException, frames: Any) -> None:
             self._has_failed = True
+            note_lack_of_gpus(self.launch.folder, error)
             self.launch.flight.note_failure(error)
             report(kind, error, frames)
             sys.stderr.flush()

@@ -51,6 +51,7 @@ class Facts:
         self.compression: str | None = None  # A communication hook.
         self.communicates = False  # Whether it has reduced or sent anything much in a step.
         self.stands_in = False  # The CPU does, for a GPU that the script names.
+        self.shares_gpu = False
 
     def note_models(self) -> None:
         models = self._models
@@ -84,6 +85,7 @@ class Facts:
         coarsest = next((name for name in ("bf16", "fp16", "tf32", "fp32", "fp64") if name in self.precisions), "fp32")
         return {
             "stands_in": self.stands_in,
+            "shares_gpu": self.shares_gpu,
             "compression": self.compression,
             "communicates": self.communicates,
             "layout": self._layout,

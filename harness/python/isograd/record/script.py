@@ -22,6 +22,7 @@ from isograd.record.models import Models
 from isograd.record.noise import Noise
 from isograd.record.recorder import Recorder
 from isograd.record.runs import Run
+from isograd.runtime.attach import note_lack_of_gpus
 from isograd.runtime.flight import Activity
 from isograd.runtime.journal import Journal
 from isograd.runtime.launch import Launch
@@ -68,7 +69,7 @@ def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     journal = Journal(Path(job["journal"]), [launch.folder, Path(job["trace"])])
     asked = partial(launch.done, "asks-for-gpus", {})
     process = Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, lambda: None, None)
-    process = replace(process, without=tuple(job["without"]), **facts)
+    process = replace(process, without=tuple(job["without"]), shares_gpus=job["shares_gpus"], **facts)
     for adapter in adapters:
         adapter.prepare(process)
     return adapters, journal
@@ -83,6 +84,7 @@ def record(
         setattr(recorder.facts, fact, value)
 
     facts |= {"on_gpu_use": partial(note, "stands_in", True), "on_compression": partial(note, "compression")}
+    facts |= {"on_gpu_sharing": partial(note, "shares_gpu", True)}
     noise = Noise(launch.job["accept"], "dropout" not in launch.job["without"])
     adapters, journal = surround(launch, **facts)
     recorder: Recorder = Recorder(run, Models(adapters), noise, on_end)
@@ -109,6 +111,7 @@ def run_script(launch: Launch, on_end: Callable[[], None]) -> NoReturn:
             leave(ending.code if isinstance(ending.code, int) else 1)
     except BaseException as error:
         launch.flight.note_failure(error)
+        note_lack_of_gpus(launch.folder, error)
         frames = error.__traceback__
         # The traceback starts at the script.
         while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):

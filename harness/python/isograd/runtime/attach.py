@@ -63,13 +63,21 @@ def note_start() -> None:
         os.environ[_START] = str(path)
 
 
+def note_lack_of_gpus(folder: Path, error: BaseException) -> None:
+    """Only its text tells such an error, in the words of CUDA, NCCL or Lightning."""
+    if re.search("invalid device ordinal|Duplicate GPU detected|But your machine only has", str(error)):
+        write_json(folder / "done-lacks-gpus", {})
+
+
 def note_failures() -> None:
     """A launcher's own traceback would bury that of a script that fails before it is a rank."""
-    report = sys.excepthook
+    report, folder = sys.excepthook, Path(os.environ[FOLDER])
 
     def fail(kind: Any, error: BaseException, frames: Any) -> None:
+        with contextlib.suppress(OSError):
+            note_lack_of_gpus(folder, error)
         if FOLDER in os.environ:
-            with contextlib.suppress(OSError), (Path(os.environ[FOLDER]) / "first-failure.log").open("x") as file:
+            with contextlib.suppress(OSError), (folder / "first-failure.log").open("x") as file:
                 traceback.print_exception(kind, error, frames, file=file)
         report(kind, error, frames)
 

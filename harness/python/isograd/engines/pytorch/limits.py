@@ -5,7 +5,7 @@ from isograd.engines.pytorch.inputs import Inputs, Layout
 
 def _of_pipeline(layout: Layout, staged_through_host: bool) -> str | None:
     if staged_through_host:
-        return "a pipeline on shared GPUs would need Gloo to send CUDA tensors, which it cannot"
+        return "a pipeline on GPUs needs --backend nccl, since Gloo cannot send CUDA tensors"
     if any(len({end - begin for begin, end in passes}) > 1 for passes in layout.rows):
         return "torch.distributed.pipelining needs micro-batches of one size, and these rows do not divide evenly"
     if layout.schedule == "1f1b" and layout.microbatches < layout.pp:

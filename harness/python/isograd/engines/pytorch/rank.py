@@ -23,7 +23,7 @@ from isograd.engines.pytorch.kernels import bf16_products_through_fp32, configur
 from isograd.engines.pytorch.limits import why_unsupported
 from isograd.engines.pytorch.timeline import Timeline
 from isograd.engines.pytorch.trainer import Trainer
-from isograd.pytorch.collectives import CollectiveHook
+from isograd.pytorch.collectives import CollectiveHook, pose_as_own_host
 from isograd.pytorch.meter import Meter
 from isograd.pytorch.sketch import sketch_of
 from isograd.pytorch.tensors import device_keys, local, reduced_gradient, region_of, to_array
@@ -58,7 +58,10 @@ class Rank:
             torch.cuda.set_device(self.device)
         self.meter = Meter(self.device, launch.job["memory_library"])
         store = _make_store(launch)
-        backend = "cpu:gloo,cuda:nccl" if self.placement["backend"] == "nccl" else "gloo"
+        self.uses_nccl = self.placement["backend"] == "nccl"
+        if self.placement["shares_devices"]:
+            pose_as_own_host()
+        backend = "cpu:gloo,cuda:nccl" if self.uses_nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=launch.world_size, timeout=NEVER)
         self.control: Any = dist.new_group(backend="gloo", timeout=NEVER, group_desc="control")
         self.groups = GroupCache(self.device.type)
@@ -88,7 +91,7 @@ class Rank:
         self.barrier()
         inputs = Inputs(trace / "inputs", config, self.exporter)
         for layout in inputs.layouts:
-            if reason := why_unsupported(inputs, layout, self.placement["shares_devices"]):
+            if reason := why_unsupported(inputs, layout, self.device.type == "cuda" and not self.uses_nccl):
                 return {"seconds": seconds + time.monotonic(), "unsupported": reason}
         self.groups.keep_only(inputs.layouts)
         with ExitStack() as scope:

@@ -14,6 +14,7 @@ from isograd.record.adapters.lightning import Lightning
 from isograd.record.adapters.no_gpu import NoGpu
 from isograd.record.adapters.one_process import OneProcess
 from isograd.record.adapters.pipelining import Pipelining
+from isograd.record.adapters.shared_gpus import SharedGpus
 
 ADAPTERS = (
     Checkpointing,
@@ -30,4 +31,5 @@ ADAPTERS = (
     NoGpu,
     OneProcess,
     Pipelining,
+    SharedGpus,
 )
