@@ -45,7 +45,9 @@ bool Inquiry::start_without(const Seen& seen) {
     has_verdict_ = !meant_.empty();
     without_.emplace_back("dropout");
   } else if (seen.compression && !contains(without_, "compression") &&
-             ((is_unstable && !can_nudge_less()) || verdict_.is_caused_by(Code::GradientMismatch))) {
+             ((is_unstable && !can_nudge_less()) ||
+              // A loss that couples samples is ruled out first, or a sound hook would be named beside it.
+              (verdict_.is_caused_by(Code::GradientMismatch) && (stage_ == Stage::Diagnosis || !may_be_coupled(seen))))) {
     without_.emplace_back("compression");
     meant_.push_back(verdict_);
     meant_.back().findings = {
@@ -66,7 +68,7 @@ void Inquiry::diagnose(const Seen& seen) {
   Strings names;
   if (verdict_.is_caused_by(Code::GradientMismatch) && meant_.empty())
     names = {"last-pass", "first-pass", "first-rank", "last-rank"};
-  if (seen.is_joined && as_split_.empty()) names.emplace_back("by-rank");
+  if (may_be_coupled(seen)) names.emplace_back("by-rank");
   if (names.empty()) return;
   stage_ = Stage::Diagnosis;
   wanted_ = {"running it on parts of the batch, to find the cause", names, nudge_as_, verdict_.cause()->step,
@@ -82,6 +84,8 @@ void Inquiry::take(Verdict verdict, const Seen& seen) {
   if (is_meant(verdict_) && !contains(as_split_, verdict_.cause()->code.text())) {
     as_split_.push_back(meant_.emplace_back(verdict_).cause()->code.text());
     start(fmt::format("running the reference with the ranks' {}, to judge all else", as_split_.back()));
+  } else if (stage_ == Stage::Diagnosis && has_no_cause(verdict_)) {
+    start_without(seen);
   } else if (stage_ != Stage::First || start_without(seen)) {
     return;
   } else if (verdict_.is_caused_by(Code::IllConditioned) && can_nudge_less()) {

@@ -47,6 +47,7 @@ class Inquiry {
 
   void start(const std::string& purpose);
   bool can_nudge_less() const { return nudge_as_ != "fp32" && nudge_as_ != "fp64"; }
+  bool may_be_coupled(const Seen& seen) const { return seen.is_joined && as_split_.empty(); }
   bool start_without(const Seen& seen);
   void diagnose(const Seen& seen);
 

@@ -31,6 +31,7 @@ Observed observe(const CaseResult& result) {
              result.bench.has_value(),
              timing_noise(metrics.step_seconds.value_or(StepSeconds{}), result.oversubscribed),
              result.seconds};
+  c.figures.counts_samples = result.engine == script_engine;
   // How fast a wrong result came is of no interest.
   if (result.verdict.status != Status::Pass) return c;
   const auto positive = [](std::optional<double> figure) { return figure > 0 ? figure : std::nullopt; };

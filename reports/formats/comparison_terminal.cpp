@@ -80,8 +80,18 @@ Table environment_table(const Comparison& comparison) {
   return table;
 }
 
+std::string speed_heading(const Comparison& comparison) {
+  std::set<std::string> units;
+  for (const ComparedCase& c : comparison.cases) {
+    for (const std::optional<Figures>& run : c.runs) {
+      if (run) units.insert(run->counts_samples ? "samples" : "tokens");
+    }
+  }
+  return join(units, " or ") + "/s";
+}
+
 Table configurations_table(const Comparison& comparison) {
-  Table table({"run", "configuration", ">tokens/s", ">ratio", ">memory", ">ratio"});
+  Table table({"run", "configuration", ">" + speed_heading(comparison), ">ratio", ">memory", ">ratio"});
   for (const ComparedCase& c : comparison.cases) {
     if (std::ranges::none_of(c.runs, [](const std::optional<Figures>& run) { return run && run->id; })) continue;
     std::optional<Figures> first;
@@ -115,8 +125,9 @@ Table bandwidths_table(const Comparison& comparison) {
 }
 
 Table cases_table(const Comparison& comparison, const std::vector<const ComparedCase*>& cases) {
+  const std::string speed = speed_heading(comparison);
   std::vector<Column> columns = {
-      {"tokens/s", &Figures::tokens_per_second, format_count, &ComparedCase::speed, "faster", "SLOWER"},
+      {speed.c_str(), &Figures::tokens_per_second, format_count, &ComparedCase::speed, "faster", "SLOWER"},
       {"memory", &Figures::peak_memory_bytes, format_bytes, &ComparedCase::memory},
       {"busy", &Figures::device_utilisation, format_percent},
       {"J/token", &Figures::joules_per_token, [](double joules) { return significant(joules); },

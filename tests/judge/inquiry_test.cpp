@@ -106,6 +106,20 @@ TEST(Inquiry, AHookIsBlamedOnlyIfTheMismatchGoesWithIt) {
   EXPECT_EQ(after(caused_by(Code::GradientMismatch)).find(Code::CompressedGradients), nullptr);
 }
 
+TEST(Inquiry, AHookIsNotBlamedForALossThatCouplesSamples) {
+  const Seen seen{.compression = "fp16_compress_hook", .is_joined = true};
+  Inquiry coupled("fp32");
+  coupled.take(caused_by(Code::GradientMismatch), seen);
+  EXPECT_THAT(wanted(coupled).names, testing::Contains("by-rank"));
+  Inquiry compressed = coupled;
+  coupled.take(caused_by(Code::CoupledSamples), seen);
+  coupled.take(passed(), seen);
+  EXPECT_TRUE(coupled.verdict().is_caused_by(Code::CoupledSamples));
+  EXPECT_EQ(coupled.verdict().find(Code::CompressedGradients), nullptr);
+  compressed.take(caused_by(Code::GradientMismatch), seen);
+  EXPECT_EQ(wanted(compressed).without, "compression");
+}
+
 TEST(Inquiry, AHookIsNotBlamedForWhatSmallerNudgesSettle) {
   const Seen seen{.compression = "bf16_compress_hook"};
   Inquiry inquiry("bf16");

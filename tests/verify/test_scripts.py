@@ -95,6 +95,7 @@ def codes(result, warnings):
         ("wrapped.py --wrap flat-views --mixed --frozen --evaluate", []),
         ("tp_plan.py", []),
         ("--at 11 stateful.py --centre", []),
+        ("stateful.py --mistake unread-centre --centre", ["buffers-differ"]),
         ("--at 4 wrapped.py --wrap fsdp", []),
         ("stateful.py --loss gathered", []),
         ("--accept coupled-samples stateful.py --loss local", ["coupled-samples"]),

@@ -54,6 +54,8 @@ def test_bench_times_a_command_and_compare_takes_its_report(tmp_path):
     (tmp_path / "slower.json").write_text(json.dumps(slower))
     compared = isograd("compare", result.folder, tmp_path / "slower.json", "--format", "json")
     assert json.loads(compared.stdout)["cases"][0]["speed"]["ratio"] == pytest.approx(0.25)
+    table = isograd("compare", result.folder, tmp_path / "slower.json").stdout
+    assert ("samples/s" in table, "tokens" in table) == (True, False)
 
 
 @pytest.mark.parametrize(

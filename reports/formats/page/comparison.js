@@ -44,7 +44,10 @@ function comparedCaseView(c, comparison, figures) {
 
 function comparisonPage(main, comparison) {
   const { cases, runs } = comparison;
-  const figures = comparedFigures.filter(({ key }) => cases.some((c) => c.runs.some((side) => known(side?.[key]))));
+  const units = new Set(cases.flatMap((c) => c.runs.filter(Boolean).map((side) => (side.counts_samples ? "samples" : "tokens"))));
+  const figures = comparedFigures
+    .filter(({ key }) => cases.some((c) => c.runs.some((side) => known(side?.[key]))))
+    .map((figure) => (figure.change === "speed" ? { ...figure, name: `${[...units].sort().join(" or ")}/s` } : figure));
   const view = el("section", { id: "case" });
   const show = (c) => {
     view.replaceChildren();

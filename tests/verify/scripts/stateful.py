@@ -37,8 +37,8 @@ class Model(nn.Module):
 
     def forward(self, inputs):
         hidden = self.dropout(self.first(inputs).tanh())
-        mean, centred = hidden.detach().mean(0), hidden - self.centre
-        if mistake != "local-centre":
+        mean, centred = hidden.detach().mean(0), hidden - self.centre * (mistake != "unread-centre")
+        if mistake not in ("local-centre", "unread-centre"):
             dist.all_reduce(mean.div_(world))
         if options.centre:
             self.centre = self.centre.lerp(mean, 0.5)

@@ -132,19 +132,15 @@ class Models:
                 wraps = any(adapter.wraps(module, name) for adapter in self.adapters)
                 yield from self._walk(child, path if wraps else join_path(path, name))
 
-    def _named(self, root: nn.Module, prefix: str) -> list[tuple[str, Tensor]]:
-        trained = {key: p for m in root.modules() for a in self.adapters for key, p in a.stand_ins(m).items()}
+    def _named(self, walked: list[tuple[str, nn.Module]]) -> list[tuple[str, Tensor]]:
+        trained = {key: p for _, m in walked for a in self.adapters for key, p in a.stand_ins(m).items()}
         return [
             (self._names.get(id(parameter), (None, join_path(path, leaf)))[1], trained.get(id(parameter), parameter))
-            for path, module in self._walk(root, prefix)
+            for path, module in walked
             for leaf, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
             if not any(adapter.replaces(parameter) for adapter in self.adapters)
         ]
-
-    def _flattened(self, root: nn.Module, prefix: str) -> list[Holder]:
-        paths = {module: path for path, module in self._walk(root, prefix)}
-        return [holder for module in paths for adapter in self.adapters for holder in adapter.flattened(module, paths)]
 
     def _add_parameter(self, name: str, tensor: Tensor, kind: type[Holder]) -> None:
         if tensor.is_floating_point() and not tensor.is_meta:
@@ -157,15 +153,17 @@ class Models:
             taken = {name for holder in self.holders.values() for name in holder.names}
             known = self.holders.keys() | self._names.keys()
             # Pipeline chunks keep the whole model's names. Models whose names clash are told apart by their order.
-            named = self._named(root, self._prefix)
-            named += [(name, holder.tensor) for holder in self._flattened(root, self._prefix) for name in holder.names]
-            clash = any(name in taken and id(tensor) not in known for name, tensor in named)
-            prefix = f"model{number}" if clash else self._prefix
-            self.paths |= {module: path for path, module in self._walk(root, prefix)}
-            flat = {id(holder.tensor): holder for holder in self._flattened(root, prefix)}
-            covered = {name for holder in flat.values() for name in holder.names}
-            self.holders |= flat
-            for name, tensor in (entry for entry in self._named(root, prefix) if entry[0] not in covered):
+            for prefix in (self._prefix, f"model{number}"):
+                walked = list(self._walk(root, prefix))
+                paths = {module: path for path, module in walked}
+                named = self._named(walked)
+                flat = [holder for m in paths for adapter in self.adapters for holder in adapter.flattened(m, paths)]
+                covered = {name: holder.tensor for holder in flat for name in holder.names}
+                if not any(name in taken and id(tensor) not in known for name, tensor in [*named, *covered.items()]):
+                    break
+            self.paths |= paths
+            self.holders |= {id(holder.tensor): holder for holder in flat}
+            for name, tensor in (entry for entry in named if entry[0] not in covered):
                 self._add_parameter(name, tensor, self._holder_type(root) or Holder)
 
     def _parts_of_shard(self, shard: Tensor) -> Iterator[Part]:
