@@ -122,7 +122,7 @@ LOADERS = {
 SHARDS = "for module in [*model.blocks, model]:\n    fsdp.fully_shard(module, mesh={})"
 FLAT = (
     "model = fsdp.FullyShardedDataParallel(model, auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Block]), "
-    'device_id=device, use_orig_params={})'
+    "device_id=device, use_orig_params={})"
 )
 WRAPPERS = {
     "ddp": "model = nn.parallel.DistributedDataParallel(model)",
@@ -132,7 +132,7 @@ WRAPPERS = {
     "hsdp": SHARDS.format('init_device_mesh(device.type, (-(-world // 2), min(world, 2)), mesh_dim_names=("a", "b"))'),
     "fsdp1": FLAT.format(False),
     "fsdp1-views": FLAT.format(True),
-    "tp": 'parallelize_module(model, init_device_mesh(device.type, (world,)), '
+    "tp": "parallelize_module(model, init_device_mesh(device.type, (world,)), "
     '{"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()})',
 }
 
@@ -170,7 +170,7 @@ def gradient_lines(c: dict[str, Any]) -> list[str]:
         body += ["noise, share = torch.randn_like(x), torch.rand(len(x), 1, dtype=wide, device=device)"]
         loss = "F.mse_loss(model(x.lerp(noise, share)).to(wide), noise"
     loss += ', reduction="sum") * dp / count' if is_ragged else ") / len(group)"
-    body += [f'with torch.autocast(device.type, {dtype}):\n    loss = {loss}' if dtype else f"loss = {loss}"]
+    body += [f"with torch.autocast(device.type, {dtype}):\n    loss = {loss}" if dtype else f"loss = {loss}"]
     body += ["scaler.scale(loss).backward()" if c["precision"] == "fp16" else "loss.backward()"]
     syncs = "model.no_sync() if number + 1 < len(group) else " * (c["wrapper"] in ("ddp", "zero"))
     lines += ["for number, (x, y) in enumerate(group):", f"    with {syncs}contextlib.nullcontext():"]
@@ -186,7 +186,9 @@ def training_lines(c: dict[str, Any], seed: int) -> list[str]:
     on_gpus = c["device"] == "cuda"
     lines = [f"dist.init_process_group({'nccl' if on_gpus else 'gloo'!r})"]
     lines += ["rank, world = dist.get_rank(), dist.get_world_size()"]
-    lines += ['torch.cuda.set_device(device := torch.device("cuda", rank))' if on_gpus else 'device = torch.device("cpu")']
+    lines += [
+        'torch.cuda.set_device(device := torch.device("cuda", rank))' if on_gpus else 'device = torch.device("cpu")'
+    ]
     lines += ['torch.set_float32_matmul_precision("high")'] * c["tf32"]
     lines += ["dp, dp_rank = (1, 0)" if c["wrapper"] == "tp" else "dp, dp_rank = world, rank"]
     lines += [f"torch.manual_seed({seed})", f"wide = torch.float{64 if c['precision'] == 'fp64' else 32}"]

@@ -31,13 +31,13 @@ ALLOWED = {
     "harness/telemetry": {"reports/model"},
     "harness/bench": {"reports/model", *harness("plan", "spec", "protocol", "telemetry", "trace")},
     "harness/measure": TORCH,
-    "harness/judge": {"reference", "reports/model", *harness("bench", "plan", "spec", "trace"), *TORCH},
+    "harness/judge": {"reference", "reports/model", *harness("bench", "plan", "protocol", "spec", "trace"), *TORCH},
     "harness/worker": {"reference", "reports/model", *TORCH}
     | harness("plan", "spec", "protocol", "comm", "parallel", "faults", "trace", "measure"),
     "harness/cluster": {"reports/model", *harness("plan", "spec", "protocol", "telemetry")},
     "harness/launch": {"reports/model", *harness("cluster", "protocol", "telemetry")},
     "harness/workflow": {"reports/model", "reports/formats"}
-    | harness("spec", "cluster", "launch", "judge", "bench", "telemetry"),
+    | harness("spec", "cluster", "launch", "judge", "bench", "protocol", "telemetry"),
     "harness/python": set(),
     "harness/cli": {
         "reports/model",

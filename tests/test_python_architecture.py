@@ -25,6 +25,15 @@ ALLOWED = {
     "isograd.engines": set(),
     "isograd.engines.pytorch": {"torch", "isograd.trace", "isograd.runtime", "isograd.pytorch"},
     "isograd.record": {"torch", "isograd", "isograd.trace", "isograd.runtime", "isograd.pytorch", ADAPTERS},
+    "isograd.audit": {
+        "torch",
+        "isograd",
+        "isograd.trace",
+        "isograd.runtime",
+        "isograd.pytorch",
+        "isograd.record",
+        ADAPTERS,
+    },
     ADAPTERS: {"torch", "isograd.trace", "isograd.runtime", "isograd.pytorch", "isograd.record"},
 }
 FRAMEWORKS = re.compile(

@@ -69,12 +69,16 @@ class Job:
                 if is_new:
                     subprocess.run([*pip, *script["packages"].split()], check=True)
             self.variables["PYTHONPATH"] = str(overlay)
-        self.command = Template(" ".join(script["command"].split())).substitute(
-            DATA=shlex.quote(str(work / "data")),
-            DEVICE=device,
-            TORCHRUN="torchrun --nproc-per-node 2",
-            ACCELERATE="accelerate launch --multi_gpu --num_processes 2",
-        )
+        self._words = {
+            "DATA": shlex.quote(str(work / "data")),
+            "DEVICE": device,
+            "TORCHRUN": "torchrun --nproc-per-node 2",
+        }
+        self._words["ACCELERATE"] = "accelerate launch --multi_gpu --num_processes 2"
+        self.command = self._filled(script["command"])
+
+    def _filled(self, text: str) -> str:
+        return Template(" ".join(text.split())).substitute(self._words)
 
     def verify(self, label: str, command: str) -> Keys:
         out = self.out / label
@@ -105,15 +109,39 @@ class Job:
         finally:
             path.write_text(sound, encoding="utf-8")
 
-    def seconds_alone(self) -> float | None:
-        """To its third step or its end, with no isograd. None if it fails, as one that names CUDA does with no GPU."""
-        (mark := self.out / "third-step").unlink(missing_ok=True)
-        (self.out / "sitecustomize.py").write_text((HERE / "third_step.py").read_text())
+    def _alongside(self) -> dict[str, str]:
+        """Variables with which each interpreter runs alongside.py first."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        (self.out / "sitecustomize.py").write_text((HERE / "alongside.py").read_text())
         paths = [self.out, HERE.parents[1] / "harness/python", self.variables.get("PYTHONPATH")]
-        variables = self.variables | {"STOPWATCH": str(mark), "PYTHONPATH": ":".join(map(str, filter(None, paths)))}
-        variables |= {"ACCELERATE_USE_CPU": "true", "PYTHONDONTWRITEBYTECODE": "1"}
-        before, started = set(self.folder.iterdir()), time.monotonic()
-        with (self.out / "alone.log").open("w") as log:
+        variables = {"PYTHONPATH": ":".join(map(str, filter(None, paths))), "PYTHONDONTWRITEBYTECODE": "1"}
+        return self.variables | variables | ({"CLAIMS_GPUS": "1"} if self.script.get("wants_gpus") else {})
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        before = set(self.folder.iterdir())
+        yield
+        for path in set(self.folder.iterdir()) - before:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def audit(self) -> str:
+        variables, out = self._alongside(), self.out / "audit"
+        words = [*ISOLATED, "isograd", "audit", "--overwrite", "--out", str(out), "--"]
+        words += shlex.split(f"{self.command} {self._filled(self.script['audit'])}")
+        with self._tidying(), (self.out / "audit.log").open("w") as log:
+            subprocess.run(words, cwd=self.folder, env=variables, stdout=log, stderr=log, check=False)
+        [case] = json.loads((out / "report.json").read_text())["cases"]
+        codes = [finding["code"] + " (a warning)" * finding["warning"] for finding in case["findings"]]
+        ran = " ".join(check["name"] for check in case["checks"] if check["status"] != "not_run")
+        steps = f"{case['audit']['checked_steps']} of {case['audit']['steps']} steps"
+        return f"{', '.join([case['status'], *codes])}; {steps}; {ran}"
+
+    def seconds_alone(self) -> float | None:
+        """To its third step, with nothing recorded. None if it does not get there."""
+        (mark := self.out / "third-step").unlink(missing_ok=True)
+        variables = self._alongside() | {"STOPWATCH": str(mark)}
+        started = time.monotonic()
+        with self._tidying(), (self.out / "alone.log").open("w") as log:
             words = [*ISOLATED, *shlex.split(self.command)]
             job = subprocess.Popen(words, cwd=self.folder, env=variables, stdout=log, stderr=log)
             while job.poll() is None and not mark.exists():
@@ -121,8 +149,6 @@ class Job:
             seconds = time.monotonic() - started
             job.kill()
             job.wait()
-        for path in set(self.folder.iterdir()) - before:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
         return seconds if mark.exists() else None
 
 
@@ -131,6 +157,7 @@ def main() -> int:
     parser.add_argument("work", type=Path, help="a folder outside the checkout, with 12 GB free")
     parser.add_argument("names", nargs="*", help="of the scripts; all by default")
     parser.add_argument("--mistakes", action="store_true", help="plant each script's mistake")
+    parser.add_argument("--audit", action="store_true", help="audit the sound ones for two epochs, or 300 steps")
     parser.add_argument("--time", action="store_true", help="also time each passing job without isograd")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="ranks share the GPUs that there are")
     parser.add_argument("--origin", default="https://github.com/{}/{}", help="of the repositories, by owner and name")
@@ -144,6 +171,11 @@ def main() -> int:
         if options.mistakes and "mistake" not in script:
             continue
         job = Job(work, name, script, options.device)
+        if options.audit:
+            if "audit" in script:
+                misses += not (outcome := job.audit()).startswith("pass")
+                print(f"{name:22} {outcome}", flush=True)
+            continue
         result = job.verify_mistake() if options.mistakes else job.verify("sound", job.command)
         wanted = (script["mistake"] if options.mistakes else script)["expect"]
         # A planted mistake comes first, before any difference that the script has as it is.

@@ -30,6 +30,13 @@ void require_no_commands(const Suite& suite) {
   }
 }
 
+void require_known_command(const CLI::App& app, const Strings& arguments) {
+  Strings commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+  if (arguments.size() > 1 && !arguments[1].starts_with('-') && !contains(commands, arguments[1]))
+    refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
+}
+
 int dispatch(const Strings& arguments) {
   if (arguments.size() > 2 && arguments[1] == limit_holder_command)
     return hold_power_limits({arguments.begin() + 2, arguments.end()});
@@ -61,6 +68,10 @@ int dispatch(const Strings& arguments) {
   add_accept(*bench_app, selection.accept);
   add_bench_options(*bench_app, bench);
   bench_app->footer("isograd bench [OPTIONS] -- COMMAND judges your own job as verify does, and then times it.");
+  AuditArguments audit;
+  audit.output.invoked_as = arguments.at(0);
+  CLI::App* audit_app = app.add_subcommand("audit", "Check your own PyTorch job while it runs, at any size");
+  add_audit_options(*audit_app, audit);
   WatchArguments watch;
   CLI::App* watch_app = app.add_subcommand("watch", "Run any job, and say which of its devices sat idle");
   add_watch_options(*watch_app, watch);
@@ -90,11 +101,7 @@ int dispatch(const Strings& arguments) {
       app.add_subcommand("selftest", "Try every part of isograd that touches a GPU; needs no network");
   add_selftest_options(*selftest_app, selftest);
 
-  Strings commands;
-  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
-  if (arguments.size() > 1 && !arguments[1].starts_with('-') && !contains(commands, arguments[1])) {
-    refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
-  }
+  require_known_command(app, arguments);
   Strings own = arguments;
   selection.command = take_command(own);
   try {
@@ -112,6 +119,7 @@ int dispatch(const Strings& arguments) {
   if (compare_app->parsed()) return static_cast<int>(compare_command(compare));
   if (accept_app->parsed()) return static_cast<int>(accept_command(compare));
   if (report_app->parsed()) return static_cast<int>(report_command(compare.formats));
+  if (audit_app->parsed()) return audit_command(audit);
   if (watch_app->parsed()) return watch_command(watch);
   if (verify_app->parsed()) return static_cast<int>(verify_command(verify, run));
   if (check_app->parsed()) return static_cast<int>(check_command(traces, run));

@@ -144,7 +144,8 @@ void add_run_options(CLI::App& command, Request& run) {
   command.add_option("--backend", run.devices.backend, "Default: auto, which takes NCCL if each rank has a GPU")
       ->check(CLI::IsMember({"auto", "mpi", "nccl"}));
   option(command, "--python", "PATH", run.python, "The interpreter for engines in Python");
-  command.add_flag("--share-devices", run.devices.share_devices, "With --device cuda or --backend nccl, allow several ranks on a GPU");
+  command.add_flag("--share-devices", run.devices.share_devices,
+                   "With --device cuda or --backend nccl, allow several ranks on a GPU");
   add_launch_options(command, run.devices.launch);
 }
 
@@ -183,6 +184,20 @@ std::string bench_options_given(const CLI::App& command) {
                          option->get_expected_min() == 0 ? "" : " " + shell_word(option->results().back()));
   }
   return words;
+}
+
+void add_audit_options(CLI::App& command, AuditArguments& audit) {
+  command.add_option("command", audit.command, "The job, after --")->required();
+  option(command, "--overhead", "SHARE", audit.overhead, "Of the job's time, what checks may take. Default: 2%");
+  option(command, "--accept", "FINDING", audit.accept, "One that is no mistake in your job; may be repeated")
+      ->allow_extra_args(false);
+  command.add_flag("--stop-on-finding", audit.stop_on_finding, "End the job at the first mistake or hang");
+  option(command, "--timeout", "SECONDS", audit.timeout,
+         "With no step for this long, say where each rank stands. Default: 600", CLI::Range(0.1, 1e6));
+  option(command, "--resumes", "DIR", audit.resumes, "The audit of the run whose checkpoint this one loads");
+  option(command, "--prometheus", "FILE", audit.prometheus, "Keep the figures in this text file too");
+  add_output(command, audit.output);
+  command.positionals_at_end();
 }
 
 void add_watch_options(CLI::App& command, WatchArguments& watch) {

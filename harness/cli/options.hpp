@@ -21,6 +21,7 @@ void add_run_options(CLI::App& command, Request& run);
 void add_bench_options(CLI::App& command, BenchOptions& options);
 /// As the user wrote them, for `reproduce` lines.
 std::string bench_options_given(const CLI::App& command);
+void add_audit_options(CLI::App& command, AuditArguments& audit);
 void add_watch_options(CLI::App& command, WatchArguments& watch);
 
 }  // namespace isograd

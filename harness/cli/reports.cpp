@@ -48,15 +48,6 @@ void publish(const Subject& subject, const std::string& stem, const FormatArgume
     std::cerr << "Page: " << printable((fs::path(output.out) / (stem + ".html")).string()) << '\n';
 }
 
-double parse_threshold(const std::string& given) {
-  std::string text = trim(given);
-  const bool is_percent = text.ends_with('%');
-  if (is_percent) text.pop_back();
-  const double share = parse_real(text).value_or(-1) / (is_percent ? 100 : 1);
-  if (share < 0 || share >= 1) refuse("--threshold is {}, but it is a share below 1; write 0.1 or 10%", quote(given));
-  return share;
-}
-
 /// The comparison at this path, or in this folder if that has no run.
 std::optional<std::pair<Comparison, fs::path>> saved_comparison(fs::path path) {
   std::error_code ignored;
@@ -79,6 +70,16 @@ ExitStatus report_command(const FormatArguments& arguments) {
     publish(saved->first, "comparison", arguments, saved->second);
     return ExitStatus::AsExpected;
   }
+  if (const std::optional<std::string> text = merge_watches(arguments.paths, arguments.format == "json")) {
+    if (!arguments.output.out.empty() || (arguments.format != "json" && arguments.format != "terminal"))
+      refuse("the files of `watch` can be printed only for a terminal or as JSON, with no --out");
+    print(*text);
+    return ExitStatus::AsExpected;
+  }
+  if (const std::optional<Report> merged = merge_audits(arguments.paths)) {
+    publish(*merged, "report", arguments, {});
+    return ExitStatus::AsExpected;
+  }
   const std::vector<Report> runs = read_runs(arguments.paths);
   if (runs.size() > 1) {
     refuse("these are {} runs, such as {} and {}, and not the shards of one; name one run, or use `isograd compare`",
@@ -89,7 +90,7 @@ ExitStatus report_command(const FormatArguments& arguments) {
 }
 
 ExitStatus compare_command(const CompareArguments& arguments) {
-  const double threshold = parse_threshold(arguments.threshold);
+  const double threshold = parse_share("--threshold", arguments.threshold);
   const FormatArguments& formats = arguments.formats;
   const History history =
       History::read({formats.paths, arguments.nights, arguments.run_id, formats.output.out, arguments.keep > 0});
@@ -118,7 +119,7 @@ ExitStatus compare_command(const CompareArguments& arguments) {
 }
 
 ExitStatus accept_command(const CompareArguments& arguments) {
-  const double threshold = parse_threshold(arguments.threshold);
+  const double threshold = parse_share("--threshold", arguments.threshold);
   if (trim(arguments.reason).empty()) refuse("--reason is empty; say why this run is as it should be");
   const Strings& paths = arguments.formats.paths;
   const History history = History::read({.paths = paths, .run_id = arguments.run_id, .may_be_new = true});

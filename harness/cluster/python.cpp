@@ -20,6 +20,11 @@ Python Python::choose(const std::string& asked, const fs::path& packages) {
 
 Strings Python::command(const std::string& module) const { return {interpreter, "-u", packages / "start.py", module}; }
 
+std::string Python::attaching_path() const {
+  const std::string others = environment_variable("PYTHONPATH").value_or("");
+  return (packages / "attach").string() + (others.empty() ? "" : ":" + others);
+}
+
 PythonFacts Python::probe() const {
   const std::string fix = "; name another with --python";
   try {

@@ -26,6 +26,8 @@ struct Python {
 
   /// Runs a module of the package.
   std::vector<std::string> command(const std::string& module) const;
+  /// A PYTHONPATH with which every interpreter of a user's own command loads isograd's hooks.
+  std::string attaching_path() const;
   /// Quick, since it does not import PyTorch.
   PythonFacts probe() const;
 

@@ -47,7 +47,8 @@ bool Inquiry::start_without(const Seen& seen) {
   } else if (seen.compression && !contains(without_, "compression") &&
              ((is_unstable && !can_nudge_less()) ||
               // A loss that couples samples is ruled out first, or a sound hook would be named beside it.
-              (verdict_.is_caused_by(Code::GradientMismatch) && (stage_ == Stage::Diagnosis || !may_be_coupled(seen))))) {
+              (verdict_.is_caused_by(Code::GradientMismatch) &&
+               (stage_ == Stage::Diagnosis || !may_be_coupled(seen))))) {
     without_.emplace_back("compression");
     meant_.push_back(verdict_);
     meant_.back().findings = {

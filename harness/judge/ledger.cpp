@@ -15,6 +15,13 @@ Ledger::Ledger(const Strings& own) {
   for (const std::string& name : own) verdict.checks.insert(verdict.checks.begin() + 1, {name});
 }
 
+Ledger Ledger::of(const Strings& checks) {
+  Ledger ledger;
+  ledger.verdict.checks.clear();
+  for (const std::string& name : checks) ledger.verdict.checks.push_back({name});
+  return ledger;
+}
+
 Check& Ledger::find(const std::string& check) {
   const auto found = std::ranges::find(verdict.checks, check, &Check::name);
   if (found == verdict.checks.end()) fail("there is no check named {}", check);

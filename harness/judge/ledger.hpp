@@ -9,6 +9,8 @@ class Ledger {
  public:
   /// `own` names the checks that only this kind of subject has.
   explicit Ledger(const Strings& own = {});
+  /// With these checks alone.
+  static Ledger of(const Strings& checks);
 
   /// Records the share of its tolerance that a comparison used, and returns whether it held. NaN does not.
   bool score(const std::string& check, double used, std::optional<int> step = {},

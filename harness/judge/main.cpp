@@ -2,6 +2,7 @@
 // isograd-judge --serve LOCK   answers each line of input, a trace's path as a JSON string, with a line of JSON,
 //                              and before that with lines of progress. It holds LOCK while it works, which keeps it
 //                              out of timed passes, and spills to LOCK's folder.
+// isograd-judge --follow, --merge   serve `isograd audit`; see audit/audit.hpp.
 
 #include <ATen/DeviceAccelerator.h>
 #include <malloc.h>
@@ -10,6 +11,7 @@
 #include <iostream>
 #include <mutex>
 
+#include "harness/judge/audit/audit.hpp"
 #include "harness/judge/budget.hpp"
 #include "harness/judge/judge.hpp"
 #include "harness/support/system.hpp"
@@ -63,6 +65,15 @@ void configure_allocator() {
 }
 
 ExitStatus run(const Strings& arguments) {
+  if (arguments.size() == 2 && arguments[0] == "--follow") {
+    judge::audit::follow(arguments[1]);
+    return ExitStatus::AsExpected;
+  }
+  if (arguments.size() > 2 && arguments[0] == "--merge") {
+    std::cout << dump(encode(judge::audit::merge({arguments.begin() + 2, arguments.end()}, split(arguments[1], ','))))
+              << '\n';
+    return ExitStatus::AsExpected;
+  }
   configure_allocator();
   if (arguments.size() == 2 && arguments[0] == "--serve") {
     serve(arguments[1]);

@@ -57,6 +57,32 @@ inline double gradient_floor(double working_eps, double pieces) {
   return 4 * working_eps * (working_eps > fp32_eps ? 1 : std::sqrt(pieces));
 }
 
+/// By a script's name for it.
+inline double eps_of(std::string_view precision) {
+  if (precision == "fp64" || precision == "fp32") return precision == "fp64" ? fp64_eps : fp32_eps;
+  return precision == "bf16" ? bf16_eps : fp16_eps;
+}
+
+// An audit's. Each is relative to the size of what it compares.
+
+/// For sums in fp64 of equal tensors, which two machines may add up in different orders.
+constexpr double sums_tolerance = 1e-12;
+/// For copies of a parameter that have had equal gradients. Kernels may differ in their last bit between machines.
+constexpr double copy_tolerance = k * fp32_eps;
+/// For a sum of so many terms that is rounded to this eps, where the size is the sum of the terms' norms.
+inline double sum_tolerance(double eps, double terms) {
+  return k * eps * std::max(0.5, std::sqrt(terms) / 4) + sums_tolerance;
+}
+/// For one result that was computed twice. Kernels that add in no fixed order differ, and deep layers amplify that.
+constexpr double repeat_tolerance(double working_eps) {
+  return k * std::max(working_eps, baseline_cap(Precision::Fp32));
+}
+/// For an element of a weight, which decay and the update each round. Fused kernels take Adam's bias correction in
+/// fp32, where 1 - beta^t keeps only about four digits.
+inline double move_tolerance(double eps, double value, double longest) {
+  return 2 * eps * std::abs(value) + std::max(1e-3, 4 * k * eps) * longest;
+}
+
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
 

@@ -28,13 +28,10 @@ Variables unless_set(Variables defaults) {
 }
 
 Command attaching_command(const Machine& machine, const RankProgram& program, const LaunchFolder& folder, int log) {
-  const std::string others = environment_variable("PYTHONPATH").value_or("");
-  const std::string path =
-      (machine.programs.python.packages / "attach").string() + (others.empty() ? "" : ":" + others);
   adopt_orphans();
   write_json(folder.job(), program.job);
   return {.arguments = program.command,
-          .environment = {{"PYTHONPATH", path}, {"ISOGRAD_ATTACH", folder.path}},
+          .environment = {{"PYTHONPATH", machine.programs.python.attaching_path()}, {"ISOGRAD_ATTACH", folder.path}},
           .output = log,
           .errors = log,
           .signal_if_orphaned = SIGTERM};
@@ -50,8 +47,10 @@ Command launch_command(const Machine& machine, const RankProgram& program, const
                                          // Open MPI does not see a container's CPU quota, and would spin.
                                          {"OMPI_MCA_mpi_yield_when_idle", program.shares_cores ? "1" : "0"}});
   // No network is then needed, or searched for.
-  const Variables on_one_host =
-      unless_set({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}, {"GLOO_SOCKET_IFNAME", "lo"}, {"NCCL_SOCKET_IFNAME", "lo"}});
+  const Variables on_one_host = unless_set({{"OMPI_MCA_pml", "ob1"},
+                                            {"OMPI_MCA_btl", "self,vader"},
+                                            {"GLOO_SOCKET_IFNAME", "lo"},
+                                            {"NCCL_SOCKET_IFNAME", "lo"}});
   Command command{.arguments = machine.launcher.command(program.world_size, machine.spread(program.world_size)),
                   .environment = anywhere,
                   .output = log,

@@ -130,4 +130,13 @@ size_t KeyReader::choice(const std::string& key, const Strings& choices, size_t 
   return index;
 }
 
+double parse_share(const std::string& option, const std::string& given) {
+  std::string text = trim(given);
+  const bool is_percent = text.ends_with('%');
+  if (is_percent) text.pop_back();
+  const double share = parse_real(text).value_or(-1) / (is_percent ? 100 : 1);
+  if (share < 0 || share >= 1) refuse("{} is {}, but it is a share below 1; write 0.1 or 10%", option, quote(given));
+  return share;
+}
+
 }  // namespace isograd

@@ -69,4 +69,7 @@ class KeyReader {
   Strings chosen_;
 };
 
+/// From 0.1 or 10%. Throws UsageError, which names the option, unless it is under 1.
+double parse_share(const std::string& option, const std::string& given);
+
 }  // namespace isograd

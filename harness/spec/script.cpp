@@ -102,8 +102,9 @@ std::string Script::id() const {
                      is_launch() ? "command" : fmt::format("n{}", world_size));
 }
 
-std::string Script::workload_hash() const {
-  const ScriptCommand own = parallel();
+std::string Script::workload_hash(bool of_script) const {
+  ScriptCommand own = parallel();
+  if (of_script) own.arguments.erase(own.arguments.begin(), std::ranges::find(own.arguments, own.script));
   const fs::path file = fs::path(folder) / own.script;
   return hash_name(
       hash_text(dump(own.arguments) + (own.is_module || !fs::is_regular_file(file) ? own.script : read_file(file))));

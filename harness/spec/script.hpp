@@ -33,7 +33,8 @@ struct Script {
   Strings launch_words() const;
 
   std::string id() const;
-  std::string workload_hash() const;
+  /// With `of_script`, the words before the script are left out, so that two ways to launch it compare.
+  std::string workload_hash(bool of_script = false) const;
   /// As options of `isograd verify`.
   Strings options() const;
 

@@ -66,6 +66,12 @@ bool is_disk_full(const std::exception& error) {
   return failure != nullptr && (failure->code().value() == ENOSPC || failure->code().value() == EDQUOT);
 }
 
+bool has_no_room(const fs::path& folder) {
+  std::error_code ignored;
+  constexpr uintmax_t little = 1 << 16;
+  return fs::space(folder, ignored).available < little;
+}
+
 void raise_disk_full() { throw std::system_error(ENOSPC, std::generic_category()); }
 
 std::string read_file(const fs::path& path, size_t enough) {

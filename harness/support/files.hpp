@@ -38,6 +38,7 @@ class File {
 
 /// Whether this is a write that found no room: on the disk, in its table of files, or in a quota.
 bool is_disk_full(const std::exception& error);
+bool has_no_room(const fs::path& folder);
 /// For such a write that another process made.
 [[noreturn]] void raise_disk_full();
 

@@ -173,12 +173,13 @@ void sleep_until_signal(double seconds) {
   ::poll(nullptr, 0, static_cast<int>(seconds * 1e3));
 }
 
-void supervise_signals() {
+void supervise_signals(bool all) {
   const auto note = [](int number) {
     if (first_signal == 0) first_signal = number;
   };
   handle(SIGINT, note);
   handle(SIGTERM, note);
+  for (const int number : all ? std::vector{SIGQUIT, SIGUSR1, SIGUSR2} : std::vector<int>{}) handle(number, note);
   // nohup means that a hang-up must not stop the run.
   if (std::signal(SIGHUP, note) == SIG_IGN) handle(SIGHUP, SIG_IGN);
   handle(SIGPIPE, SIG_IGN);

@@ -80,8 +80,8 @@ void sleep_for(double seconds);
 /// Ends early for a signal, or if a child ends.
 void sleep_until_signal(double seconds);
 
-/// From now on SIGINT, SIGTERM and SIGHUP are only noted.
-void supervise_signals();
+/// From now on SIGINT, SIGTERM and SIGHUP are only noted. With `all`, so are SIGQUIT, SIGUSR1 and SIGUSR2.
+void supervise_signals(bool all = false);
 /// The name of the first such signal, if one has come.
 std::optional<std::string> interruption();
 /// Throws if one has.

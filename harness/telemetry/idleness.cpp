@@ -96,6 +96,7 @@ void mark_waiting(std::vector<Worker>& workers, const Sample& before) {
 /// The processes of one rank, or one process that has no children.
 struct Crew {
   std::map<int64_t, double> busy;  ///< Cores, by sample.
+  std::map<int64_t, double> memory;
   double memory_bytes = 0;
   std::set<int> pids;
   std::string name;
@@ -134,6 +135,7 @@ std::map<int, Crew> crews_of(const std::vector<ProcessSample>& samples, bool by_
       if (i == 0 || (by_rank ? !rank : parents.contains(state.pid) && seconds == 0)) continue;
       Crew& crew = crews[by_rank ? rank.value_or(0) : state.pid];
       crew.busy[i] += seconds / (samples[i].time - samples[i - 1].time);
+      crew.memory[i] += state.memory_bytes;
       crew.memory_bytes = std::max(crew.memory_bytes, state.memory_bytes);
       crew.pids.insert(state.pid);
       crew.name = state.name;
@@ -141,6 +143,23 @@ std::map<int, Crew> crews_of(const std::vector<ProcessSample>& samples, bool by_
     }
   }
   return crews;
+}
+
+/// Imports and set-up keep every process busy, and its memory growing. They end with the first second in which one
+/// works and does not grow.
+int64_t end_of_start_up(const std::vector<ProcessSample>& samples, const std::map<int, Crew>& crews, Range span) {
+  for (int64_t first = span.begin, last = first; first < span.end; ++first) {
+    while (last < span.end && samples[last].time - samples[first].time < 1) ++last;
+    const auto is_steady = [&](const auto& entry) {
+      const Crew& crew = entry.second;
+      return crew.memory.contains(first) && crew.memory.contains(last) &&
+             crew.memory.at(last) < 1.01 * crew.memory.at(first) &&
+             median(use_of(crew, {first, last + 1}, /*is_rank=*/true)) >= least_work;
+    };
+    if (span.end - first < static_cast<int64_t>(fewest_samples)) break;
+    if (std::ranges::any_of(crews, is_steady)) return first;
+  }
+  return span.begin;
 }
 
 }  // namespace
@@ -198,11 +217,12 @@ Idleness judge_processes(const std::vector<ProcessSample>& samples) {
   const bool by_rank = has_ranks(samples);
   Idleness result{by_rank ? "rank" : "process", {}, {}, {}};
   std::map<int, Crew> crews = crews_of(samples, by_rank);
-  const Range span = active_span(samples.size(), [&](int64_t i) {
+  Range span = active_span(samples.size(), [&](int64_t i) {
     return std::ranges::any_of(crews, [&](const auto& entry) {
       return entry.second.busy.contains(i) && entry.second.busy.at(i) >= least_work;
     });
   });
+  span.begin = end_of_start_up(samples, crews, span);
   std::map<int, std::vector<int>> pinned;
   for (const auto& [number, crew] : crews) {
     const std::vector<double> busy = use_of(crew, span, by_rank);

@@ -20,12 +20,6 @@ Json report_head(const Suite& suite, const Machine& machine, const std::string& 
           {"environment", environment}};
 }
 
-bool has_no_room(const fs::path& folder) {
-  std::error_code ignored;
-  constexpr uintmax_t little = 1 << 16;
-  return fs::space(folder, ignored).available < little;
-}
-
 }  // namespace
 
 Machine find_machine(const Request& request, int widest, bool needs_python) {
@@ -131,17 +125,21 @@ const CaseResult& Driver::publish(size_t position, CaseResult result) {
   return added;
 }
 
-ExitStatus Driver::close() const {
+void Driver::write_formats() const {
+  // From the file, so that these are just what `isograd report` makes of it later.
+  const Report saved = read_report(report_.path());
+  write_atomically(out() / "report.xml", junit_text(saved));
+  write_atomically(out() / "report.md", markdown_text(saved));
+  write_atomically(out() / "report.html", html_text(saved));
+}
+
+ExitStatus Driver::close(std::ostream& stream) const {
   const Summary summary = report_.summary();
-  if (const auto& why = report_.stopped(); why && !summary.stopped) std::cout << "\nStopped early: " << *why << ".\n";
-  std::cout << '\n' << summary_line(summary) << "\nReport: " << printable(report_.path().string()) << '\n';
+  if (const auto& why = report_.stopped(); why && !summary.stopped) stream << "\nStopped early: " << *why << ".\n";
+  stream << '\n' << summary_line(summary) << "\nReport: " << printable(report_.path().string()) << '\n';
   try {
-    // From the file, so that these are just what `isograd report` makes of it later.
-    const Report saved = read_report(report_.path());
-    write_atomically(out() / "report.xml", junit_text(saved));
-    write_atomically(out() / "report.md", markdown_text(saved));
-    write_atomically(out() / "report.html", html_text(saved));
-    std::cout << "Page:   " << printable((out() / "report.html").string()) << '\n';
+    write_formats();
+    stream << "Page:   " << printable((out() / "report.html").string()) << '\n';
   } catch (const std::runtime_error& error) {
     std::cerr << "isograd: " << error.what() << "; `isograd report` makes the page, the Markdown and the XML later\n";
   }

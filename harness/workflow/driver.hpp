@@ -1,5 +1,7 @@
 #pragma once
 
+#include <iostream>
+
 #include "harness/launch/judge_client.hpp"
 #include "harness/launch/launch.hpp"
 #include "harness/spec/suite.hpp"
@@ -47,7 +49,8 @@ class Driver {
   const CaseResult& publish(size_t position, CaseResult result);
 
   /// Writes the report's other formats, and prints the summary and their paths.
-  ExitStatus close() const;
+  ExitStatus close(std::ostream& stream = std::cout) const;
+  void write_formats() const;
 
   ReportFile& report() { return report_; }
   const fs::path& out() const { return folder_.path(); }

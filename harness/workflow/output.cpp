@@ -8,8 +8,16 @@
 #include "harness/support/hash.hpp"
 #include "harness/support/secrets.hpp"
 #include "harness/support/system.hpp"
+#include "harness/telemetry/launchers.hpp"
 
 namespace isograd {
+
+OutputArguments for_this_task(OutputArguments output) {
+  const Variables variables = all_variables();
+  const std::optional<Launched> task = launched_as(variables, /*torchrun_first=*/false);
+  if (task && task->world_size > 1 && !output.out.empty()) output.out += fmt::format("/task-{}", task->rank);
+  return output;
+}
 
 void require_free(const OutputArguments& output, const Strings& files) {
   for (const std::string& file : files) {

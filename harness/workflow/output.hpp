@@ -14,6 +14,8 @@ struct OutputArguments {
   std::string invoked_as;
 };
 
+/// Where a launcher starts isograd itself several times, each gets a folder of its own in the one that is asked for.
+OutputArguments for_this_task(OutputArguments output);
 /// Throws UsageError if a report would be replaced unasked.
 void require_free(const OutputArguments& output,
                   const std::vector<std::string>& files = {"report.json", "report.html", "report.md", "report.xml"});

@@ -1,10 +1,8 @@
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <iostream>
 
-#include "harness/launch/orphans.hpp"
+#include "harness/launch/users_job.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/secrets.hpp"
 #include "harness/support/system.hpp"
@@ -13,6 +11,7 @@
 #include "harness/telemetry/sampler.hpp"
 #include "harness/workflow/workflows.hpp"
 #include "reports/formats/terminal.hpp"
+#include "reports/model/saved.hpp"
 
 namespace isograd {
 namespace {
@@ -34,17 +33,6 @@ bool thin(std::vector<Item>& samples) {
   return true;
 }
 
-/// Waits for the job's end, for so long at most. A signal for isograd is one for the job.
-bool ends_within(Process& job, double seconds) {
-  for (const double deadline = seconds_now() + seconds; !job.ends_within(0.02);) {
-    // The terminal sends Ctrl-C to the job by itself.
-    if (const int number = take_signal(); number != 0 && (number != SIGINT || tcgetpgrp(STDERR_FILENO) != getpgrp()))
-      kill(job.pid(), number);
-    if (seconds_now() > deadline) return false;
-  }
-  return true;
-}
-
 std::string describe(const Idleness& result) {
   const bool gpus = result.noun == "GPU";
   Table table(
@@ -63,39 +51,52 @@ std::string describe(const Idleness& result) {
 
 }  // namespace
 
+std::optional<std::string> merge_watches(const Strings& paths, bool as_json) {
+  std::vector<Json> hosts;
+  for (const std::string& path : paths) {
+    for (const SavedFile& file : saved_files(path, /*beside_reports=*/false)) {
+      if (file.path.filename() != "watch.json") return std::nullopt;
+      hosts.push_back(read_saved(file.path));
+    }
+  }
+  if (hosts.empty()) return std::nullopt;
+  std::string text;
+  size_t with_findings = 0;
+  for (const Json& host : hosts) {
+    try {
+      const Idleness result{host.at("watched"), decode<std::vector<Worker>>(host.at("workers")),
+                            decode<std::vector<Finding>>(host.at("findings")),
+                            decode<std::optional<std::string>>(host.at("no_verdict"))};
+      text += fmt::format("On {}:\n{}\n", printable(host.at("host").get<std::string>()), describe(result));
+      with_findings += result.findings.empty() ? 0 : 1;
+    } catch (const Json::exception& error) {
+      refuse("a watch.json is damaged: {}", printable(error.what()));
+    }
+  }
+  if (as_json) return dump(hosts, 1) + '\n';
+  return fmt::format("{}{} of {} had a finding.\n", text, with_findings, count_of(std::ssize(hosts), "host"));
+}
+
 int watch_command(const WatchArguments& arguments) {
-  require_free(arguments.output, {"watch.json"});
-  const fs::path out = arguments.output.out.empty() ? fs::path() : make_folder(arguments.output.out);
+  const OutputArguments output = for_this_task(arguments.output);
+  require_free(output, {"watch.json"});
+  const fs::path out = output.out.empty() ? fs::path() : make_folder(output.out);
   Sampler sampler;
   const Sample before = sampler.take();
   Strings uuids;
   for (const GpuReading& gpu : before.gpus) uuids.push_back(gpu.uuid);
   const std::vector<int> gpus = visible_gpus(uuids);
-  supervise_signals();
-  // So that they stay among the descendants that are watched.
-  adopt_orphans();
-  std::optional<Process> job;
-  try {
-    // The job goes on if the watcher dies.
-    job.emplace(Command{.arguments = arguments.command,
-                        .input = STDIN_FILENO,
-                        .output = STDOUT_FILENO,
-                        .errors = STDERR_FILENO,
-                        .signal_if_orphaned = 0,
-                        .own_group = false});
-  } catch (const std::runtime_error& error) {
-    refuse("{}", error.what());
-  }
+  UsersJob job(arguments.command);
   std::vector<Sample> samples;
   std::vector<ProcessSample> processes;
-  for (double interval = arguments.interval; !ends_within(*job, interval);) {
+  for (double interval = arguments.interval; !job.ends_within(interval);) {
     if (gpus.empty()) processes.push_back(sample_processes());
     if (!gpus.empty()) samples.push_back(sampler.take());
     if (thin(samples) || thin(processes)) interval *= 2;
   }
   const Idleness result = gpus.empty() ? judge_processes(processes) : judge_gpus(before, samples, gpus);
-  const int ending = job->wait();
-  int status = WIFSIGNALED(ending) ? 128 + WTERMSIG(ending) : WEXITSTATUS(ending);
+  const int ending = job.wait_status();
+  int status = job.exit_status();
   std::cerr << "\nisograd watch: on " << printable(host_name()) << ", the job " << describe_ending(ending) << ".\n";
   if (gpus.empty())
     std::cerr << wrap(fmt::format("Its processes were watched, since {}.",

@@ -37,7 +37,7 @@ struct Figures {
   std::optional<double> device_utilisation = {};
   std::optional<double> joules_per_token = {};
   std::optional<std::string> id = {};  ///< Only if it is another configuration of the case.
-  bool counts_samples = false;  ///< In place of tokens, as for a script.
+  bool counts_samples = false;         ///< In place of tokens, as for a script.
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_FIELDS(result, workload, oversubscribed, tokens_per_second, peak_memory_bytes, device_utilisation,

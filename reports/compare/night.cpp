@@ -31,7 +31,7 @@ Observed observe(const CaseResult& result) {
              result.bench.has_value(),
              timing_noise(metrics.step_seconds.value_or(StepSeconds{}), result.oversubscribed),
              result.seconds};
-  c.figures.counts_samples = result.engine == script_engine;
+  c.figures.counts_samples = metrics.samples_per_step.has_value();
   // How fast a wrong result came is of no interest.
   if (result.verdict.status != Status::Pass) return c;
   const auto positive = [](std::optional<double> figure) { return figure > 0 ? figure : std::nullopt; };

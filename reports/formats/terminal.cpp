@@ -44,6 +44,17 @@ std::string speed_line(const CaseResult& result) {
                           waits ? fmt::format(", and one waits for {} of the time", format_percent(*waits)) : ""));
 }
 
+std::string audit_line(const CaseResult& result) {
+  if (!result.audit || result.audit->steps == 0) return "";
+  const AuditResult& audit = *result.audit;
+  std::string text = fmt::format("{} of {} were checked", audit.checked_steps, count_of(audit.steps, "step"));
+  if (audit.launches > 1) text += fmt::format(", over {} launches", audit.launches);
+  if (audit.overhead) text += fmt::format(". The hooks took {}% of the time", significant(100 * *audit.overhead, 2));
+  if (audit.reduction_factor)
+    text += fmt::format(". The gradients are {} times the sum of the ranks' own", significant(*audit.reduction_factor));
+  return '\n' + wrap(text + '.');
+}
+
 }  // namespace
 
 std::string headline(const Verdict& verdict) {
@@ -116,7 +127,15 @@ std::string checks_table(const CaseResult& result) {
                      error ? fmt::format(", gradients within {} of {}", significant(*error, 2),
                                          result.engine == script_engine ? "the reference's" : "one device's")
                            : "",
-                     table.render(), unjudged_note({&result}), speed_line(result));
+                     table.render(), unjudged_note({&result}), audit_line(result) + speed_line(result));
+}
+
+std::string finding_text(const Finding& finding) {
+  std::string text =
+      wrap(fmt::format("{}{}: {}", finding.warning ? "warning: " : "", finding.code.text(), finding.message), "  ");
+  for (const std::string& line : finding.details.empty() ? Strings{} : split(finding.details, '\n'))
+    text += fmt::format("    | {}\n", printable(line));
+  return text;
 }
 
 std::string findings_text(const Results& results, const fs::path& folder) {
@@ -124,12 +143,7 @@ std::string findings_text(const Results& results, const fs::path& folder) {
   for (const CaseResult* result : results) {
     if (result->as_expected && result->verdict.findings.empty()) continue;
     text += fmt::format("\n{}: {}\n", printable(result->id), outcome_text(*result));
-    for (const Finding& finding : result->verdict.findings) {
-      text +=
-          wrap(fmt::format("{}{}: {}", finding.warning ? "warning: " : "", finding.code.text(), finding.message), "  ");
-      if (finding.details.empty()) continue;
-      for (const std::string& line : split(finding.details, '\n')) text += fmt::format("    | {}\n", printable(line));
-    }
+    for (const Finding& finding : result->verdict.findings) text += finding_text(finding);
     text += expectation_text(*result);
     if (result->as_expected) continue;
     text += fmt::format("  reproduce: {}\n", printable(result->reproduce));
@@ -162,6 +176,7 @@ std::string terminal_text(const Report& report) {
       fs::is_directory(report.source) ? fs::path(report.source) : fs::path(report.source).parent_path();
   std::string text;
   if (!results.empty()) text = results.front()->bench ? bench_text(results, folder) : results_table(results);
+  if (results.size() == 1 && results.front()->audit) text = checks_table(*results.front());
   return fmt::format("{}{}\n{}\n", text, findings_text(results, folder), printable(summary_line(report.summary)));
 }
 

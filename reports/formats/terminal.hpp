@@ -17,6 +17,7 @@ std::string results_table(const Results& results);
 std::string speed_heading(const Results& results);
 /// One case in full: what was seen of it, and each check.
 std::string checks_table(const CaseResult& result);
+std::string finding_text(const Finding& finding);
 /// Each finding, and how to reproduce each case that has one. `folder` holds the report.
 std::string findings_text(const Results& results, const fs::path& folder);
 /// `folder` holds the report.

@@ -17,6 +17,8 @@ std::string csv_text(const Report& report);
 std::string csv_text(const Comparison& comparison);
 std::string html_text(const Report& report);
 std::string html_text(const Comparison& comparison);
+/// An audit's figures, in Prometheus's text format.
+std::string prometheus_text(const CaseResult& result);
 
 // The tables that the terminal and Markdown share.
 Table runs_table(const Comparison& comparison);

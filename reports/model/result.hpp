@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/support/fields.hpp"
+#include "reports/model/audit_result.hpp"
 #include "reports/model/bench_result.hpp"
 #include "reports/model/findings.hpp"
 
@@ -198,6 +199,7 @@ struct CaseResult {
   Json config;
   Verdict verdict;
   std::optional<BenchResult> bench;
+  std::optional<AuditResult> audit;
 
   /// Takes the verdict, and compares it with the expectation.
   void conclude(Verdict reached);
@@ -208,7 +210,7 @@ struct CaseResult {
     ISOGRAD_OPTIONAL_FIELDS(transports);
     ISOGRAD_FIELDS(oversubscribed, seconds, folder, config);
     Verdict::fields(self.verdict, field);
-    ISOGRAD_FIELDS(bench);
+    ISOGRAD_FIELDS(bench, audit);
   }
 };
 

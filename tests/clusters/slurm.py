@@ -110,6 +110,20 @@ def test_verify_takes_an_srun_command(slurm, tmp_path, script, status):
     assert hosts_by_rank(done.cases[0]) == list(NAMES)
 
 
+@pytest.mark.parametrize("each_host", [False, True])
+def test_audit_runs_around_srun_and_under_it(slurm, tmp_path, each_host):
+    torchrun = f"{sys.executable} -m torch.distributed.run --nnodes 2 --node-rank $SLURM_NODEID --master-addr node1"
+    script = ROOT / "tests/audit/long_job.py"
+    job = ("sh", "-c", f'GLOO_SOCKET_IFNAME=eth0 {torchrun} "$0" --steps 200 --since 50 --mistake bypasses', script)
+    audit = (BIN / "isograd", "audit", "--out", tmp_path / "out", "--")
+    process = slurm.spawn("node1", "salloc", "--nodes=2", *(("srun", *audit) if each_host else (*audit, "srun")), *job)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == (0 if each_host else 1), output
+    slurm.do("node1", f"{BIN}/isograd report {tmp_path}/out --out {tmp_path}/all")
+    [case] = read_report(tmp_path / "all")["cases"]
+    assert (case["findings"][0]["code"], hosts_by_rank(case)) == ("replicas-differ", list(NAMES))
+
+
 def test_gpus_per_task_does_not_leave_a_node_one_gpu(slurm, tmp_path):
     job = ("sbatch", "--wait", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--wrap")
     command = f"isograd run --layout ddp=4 --out {tmp_path}/out"

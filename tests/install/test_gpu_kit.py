@@ -66,7 +66,7 @@ def test_it_goes_on_after_a_failure_and_a_time_out_and_packs_both(kit):
     assert {step: said for step, said in kit.outcomes().items() if said != "pass"} == {
         "smoke": "FAIL: status 1",
         "faults-2": "FAIL: out of time",
-        "nccl": "unsupported: NCCL between ranks needs two GPUs",
+        "nccl": "FAIL: status 1",
     }
     assert "last words" in kit.packed("smoke.log")
     assert [call for _, call in kit.calls()].count("doctor") == 1

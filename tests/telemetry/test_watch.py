@@ -95,6 +95,35 @@ def test_without_gpus_an_idle_rank_is_named(tmp_path):
     assert [(finding["code"], finding["ranks"]) for finding in report["findings"]] == [("idle-processes", [1])]
 
 
+def test_a_long_start_up_does_not_hide_an_idle_rank(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, time\n"
+        "start, kept = time.time(), []\n"
+        "while time.time() < start + 4:\n"
+        "    kept.append(b'x' * 100_000 + bytes([sum(range(100_000)) % 2]))\n"
+        "while time.time() < start + 6.5:\n"
+        "    time.sleep(0.1) if os.environ['RANK'] == '1' else None\n"
+    )
+    job = 'RANK=0 "$0" "$1" & RANK=1 "$0" "$1"; wait'
+    _, report = watch(tmp_path, "sh", "-c", job, sys.executable, tmp_path / "job.py", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert [(finding["code"], finding["ranks"]) for finding in report["findings"]] == [("idle-processes", [1])]
+
+
+def test_each_of_a_launchers_tasks_has_a_folder_and_report_shows_them_together(tmp_path):
+    for task in (0, 1):
+        gpus = Gpus(tmp_path / str(task), 2)
+        works = "; ".join(f"echo 97 >{index}/new; mv {index}/new {index}/utilisation" for index in range(2 - task))
+        env = gpus.env | {"SLURM_PROCID": str(task), "SLURM_STEP_NUM_TASKS": "2"}
+        job = f'cd "$NVML_STANDIN"; echo 500000 | tee 0/demand >1/demand; {works}; sleep 0.5'
+        assert (
+            isograd("watch", "--interval", 0.05, "--out", tmp_path / "out", "--", "sh", "-c", job, env=env).returncode
+            == task
+        )
+    text = isograd("report", tmp_path / "out").stdout
+    assert ("GPU 1 of 2 sat idle" in text, "1 of 2 hosts had a finding" in text) == (True, True)
+    assert len(json.loads(isograd("report", tmp_path / "out", "--format", "json").stdout)) == 2
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no other CPU to use")
 def test_without_gpus_processes_bound_to_one_cpu_are_named_and_helpers_are_not(tmp_path):
     spin = f'timeout 2 "$0" -c "import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\nwhile 1: pass"'

@@ -202,7 +202,7 @@ def test_mistakes_fail_and_are_named(result, code, evidence):
         ("loaders.py --mistake never-steps", "no-step", "no optimizer step"),
         ("--timeout 8 loaders.py --mistake sleeps", "hang", "rank 1: in no call, at step 0 (at loaders.py:"),
         ("loaders.py --mistake needs-two", "crash", "--baseline-script"),
-        ("scaled.py --iterations 2", "no-step", "skipped every one of the optimizer's steps"),
+        ("scaled.py --steps 2", "no-step", "skipped every one of the optimizer's steps"),
         ("scaled.py --mistake nan-loss --fused", "no-step", "64 optimizer steps in a row"),
         ("flat_zero.py --copied --undeclared", "not-comparable", "isograd.flat"),
         ("pipeline.py --unnamed", "not-comparable", "isograd.name"),

@@ -1,4 +1,4 @@
-"""`isograd verify -- COMMAND` puts this folder on PYTHONPATH, so every interpreter of the job runs this first."""
+"""`verify -- COMMAND` and `audit` put this folder on PYTHONPATH, so every interpreter of the job runs this first."""
 
 import importlib.machinery
 import importlib.util
@@ -24,12 +24,22 @@ def _is_launcher() -> bool:
     )
 
 
+def _audit(_: object) -> None:
+    try:
+        importlib.import_module("isograd.audit.rank").prepare()
+    except Exception as error:
+        print(f"isograd: this process is not audited: {error!r}", file=sys.stderr)
+
+
 _run_the_hidden_one()
-if "ISOGRAD_ATTACH" in os.environ and sys.version_info >= (3, 10) and not _is_launcher():
+if {"ISOGRAD_ATTACH", "ISOGRAD_AUDIT"} & os.environ.keys() and sys.version_info >= (3, 10) and not _is_launcher():
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     from isograd.runtime.attach import note_failures, note_start, when_imported
 
     sys.path.append(sys.path.pop(0))
-    note_start()
-    note_failures()
-    when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())
+    if "ISOGRAD_ATTACH" in os.environ:
+        note_start()
+        note_failures()
+        when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())
+    else:
+        when_imported("torch", _audit)

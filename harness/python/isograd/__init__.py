@@ -1,4 +1,4 @@
-"""What a script can tell `isograd verify` that PyTorch's hooks cannot see. Anywhere else these calls do nothing.
+"""What a script can tell `verify` and `audit` that PyTorch's hooks cannot see. Anywhere else these calls do nothing.
 
 docs/verify.md has an example of each.
 """
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed import ProcessGroup
 
-    from isograd.record.recorder import Recorder
+    from isograd.record.listener import Listener
 
 __all__ = ["flat", "gradients", "name", "samples", "split", "step"]
 
-_recorder: Recorder | None = None
+_recorder: Listener | None = None
 
 
 def name(part: nn.Module | Tensor, path: str) -> None:

@@ -87,6 +87,23 @@ function memoryPanel({ ranks, unmeasured }) {
     !mark && faint(`There is no prediction: ${ranks[0].unmeasured.planned ?? "the trace does not have it"}.`));
 }
 
+function auditPanels({ audit }) {
+  const names = audit.timeline.map((point) => point.step);
+  const over = (id, title, series, format, ...notes) => series.some(({ values }) => values.some(known)) &&
+    panel(id, title, lineChart({ series, names, across: "step", format, from: 0, joined: true, most: 6 }), ...notes);
+  const one = (name, read, colour = colours[0]) => [{ name, colour, values: audit.timeline.map(read) }];
+  const checks = [...new Set(audit.timeline.flatMap((point) => Object.keys(point.tolerance_used)))];
+  const hasFailed = (name) => audit.timeline.some((point) => point.tolerance_used[name] >= 1);
+  // One failure far past the limit would flatten the rest.
+  const used = (name) => (point) => (known(point.tolerance_used[name]) ? Math.min(point.tolerance_used[name], 1) : null);
+  return [
+    over("steps", "Step time", one("step", (point) => point.step_seconds), seconds, faint(`${audit.checked_steps} of ${audit.steps} steps were checked.`)),
+    over("resting", "Memory between steps", one("fullest rank", (point) => point.memory_bytes), bytes),
+    checks.filter((name) => audit.timeline.some((point) => point.tolerance_used[name] > 0)).map((name) =>
+      over(`check-${name}`, `Tolerance used: ${name}`, one("1 is a failure", used(name), hasFailed(name) ? "var(--bad)" : colours[0]), digits)),
+  ];
+}
+
 function caseView(c) {
   const details = dataOf(`details-${c.index}`);
   const keys = Object.entries(details.config).map(([key, value]) => `${key}=${typeof value === "string" ? value : JSON.stringify(value)}`);
@@ -96,7 +113,9 @@ function caseView(c) {
     faint(`${c.world_size} ${c.world_size === 1 ? "rank" : "ranks"} on ${c.device} over ${c.backend}${transports}. `,
       c.bench?.gated_on && `Its checks are those of ${c.bench.gated_on}. `, c.expected_reason && `Expected ${c.expected}: ${c.expected_reason}`),
     c.as_expected && findingLines(c.findings),
-    el("div", { class: "panels" }, errorsPanel(details), lossPanel(details), timePanel(c, details), memoryPanel(details), checksPanel(details),
+    el("div", { class: "panels" },
+      c.audit ? [checksPanel(details), timePanel(c, details), auditPanels(c)]
+        : [errorsPanel(details), lossPanel(details), timePanel(c, details), memoryPanel(details), checksPanel(details)],
       panel("keys", "Keys, and how to run it alone", commandLine(c.reproduce), faint(keys.join(", ")), c.folder && faint(`Evidence: ${c.folder}`))),
   ];
 }

@@ -12,7 +12,7 @@ shift = nn.Parameter(torch.ones(8))
 maker = DistributedDataParallel(maker)
 critic = critic if options.mistake == "critic-unwrapped" else DistributedDataParallel(critic)
 optimizers = torch.optim.Adam([*maker.parameters(), shift]), torch.optim.RMSprop(critic.parameters())
-for _ in range(1000):
+for _ in range(options.steps):
     noise, real = (torch.randn(12, 8).chunk(world)[rank] for _ in range(2))
     optimizers[1].zero_grad()
     with torch.no_grad():

@@ -28,7 +28,7 @@ optimizer = torch.optim.AdamW(
     [{"params": [shard], "weight_decay": span[2]} for shard, span in zip(shards, spans, strict=True)], 3e-3
 )
 
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = parts.batch(step)
     tokens = targets.ne(-100).sum()
     own = torch.zeros(size)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 options, rank, world = parts.start()
 table = torch.randn(parts.VOCAB, parts.VOCAB, requires_grad=True)
 isograd.name(table, "table")
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = (
         whole.chunk(world)[0 if options.mistake == "same-batch" else rank] for whole in parts.batch(step)
     )

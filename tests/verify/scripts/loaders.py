@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-options, rank, world = parts.start(batch=4, workers=0, steps=1000, two=False)
+options, rank, world = parts.start(batch=4, workers=0, two=False)
 mistake = options.mistake
 
 

@@ -53,7 +53,7 @@ class SplitMlp(nn.Module):
 
 
 model = nn.Sequential(nn.Embedding(parts.VOCAB, parts.WIDTH), SplitMlp(), nn.Linear(parts.WIDTH, parts.VOCAB))
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = parts.batch(step)
     model.zero_grad()
     parts.summed_loss(model(inputs), targets).backward()

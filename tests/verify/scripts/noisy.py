@@ -70,7 +70,7 @@ scheduler = torch.optim.lr_scheduler.LinearLR(
     optimizer, 0.1, total_iters=len(loader) // passes if options.data == "ragged" else 9
 )
 
-for number, batch in enumerate(loader, 1):
+for number, batch in zip(range(1, options.steps * passes + 1), loader, strict=False):
     model.require_backward_grad_sync = number % passes == 0
     if is_text:
         inputs, labels = batch

@@ -71,7 +71,7 @@ def summed_loss(logits, targets):
 def start(**defaults):
     """Each keyword is an option of the script."""
     parser = argparse.ArgumentParser()
-    for name, default in ({"mistake": "", "seed": 0} | defaults).items():
+    for name, default in ({"mistake": "", "seed": 0, "steps": 1000} | defaults).items():
         kind = {"action": "store_true"} if default is False else {"type": type(default), "default": default}
         parser.add_argument(f"--{name}", **kind)
     options = parser.parse_args()

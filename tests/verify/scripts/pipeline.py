@@ -46,11 +46,12 @@ def run_pass(inputs, targets):
         dist.send(x.grad, 0)
 
 
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = parts.batch(step)
     optimizer.zero_grad()
     if options.library:
-        schedule.step(*[inputs][:first], **({"target": targets} if last else {}))
+        for _ in range(2 if mistake == "rescales" else 1):
+            schedule.step(*[inputs][:first], **({"target": targets} if last else {}))
     else:
         for pair in zip(inputs.chunk(MICROBATCHES), targets.chunk(MICROBATCHES), strict=True):
             run_pass(*pair)

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 options, rank, world = parts.start(
-    wrap="ddp", scale=2.0**22, fused=False, unclipped=False, two=False, fp32=False, iterations=1000, lumpy=False
+    wrap="ddp", scale=2.0**22, fused=False, unclipped=False, two=False, fp32=False, lumpy=False
 )
 mistake = options.mistake
 model = parts.Transformer()
@@ -20,7 +20,7 @@ schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) for optimiz
 scaler = torch.amp.GradScaler("cpu", init_scale=options.scale)
 taken, due = 0, True
 
-for iteration in range(options.iterations):
+for iteration in range(options.steps):
     inputs, targets = parts.batch(iteration)
     tokens = targets.ne(-100).sum()
     inputs, targets = (whole.tensor_split(world)[rank] for whole in (inputs, targets))

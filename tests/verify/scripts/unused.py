@@ -8,7 +8,7 @@ options, rank, world = parts.start()
 model = torch.nn.Embedding(parts.VOCAB, parts.VOCAB)
 model.spare = torch.nn.Parameter(torch.ones(64))
 optimizer = torch.optim.Adam(model.parameters())
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = (whole.chunk(world)[rank] for whole in parts.batch(step))
     optimizer.zero_grad()
     parts.summed_loss(model(inputs), targets).backward()

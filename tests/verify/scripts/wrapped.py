@@ -117,7 +117,7 @@ if options.compile == "function":
 # Fewer ranks make more passes, for the same batch in each.
 passes = options.accumulate * (2 // dp if mistake == "last-microbatch-only" else 1)
 
-for step in range(1000):
+for step in range(options.steps):
     inputs, targets = parts.batch(step, options.batch, images, options.seed)
     inputs = inputs.double() if images and options.fp64 else inputs
     tokens = targets.ne(-100).sum()

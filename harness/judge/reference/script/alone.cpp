@@ -1,5 +1,6 @@
 // What must hold in any correct job, and needs no second run. The one-process run shares such a mistake.
 
+#include "harness/judge/diagnosis/alone.hpp"
 #include "harness/judge/reference/script/checks.hpp"
 
 namespace isograd::judge::script {
@@ -21,32 +22,13 @@ auto seen_on(const RunStep& run, Fact fact) {
 }  // namespace
 
 bool check_alone(const RunStep& run, int step, Ledger& ledger) {
-  if (const auto [name, ranks] = seen_on(run, std::mem_fn(&Record::unused_by_model)); !ranks.empty()) {
-    return ledger.reject(
-        "update",
-        finding_of(
-            {Code::StaleOptimizer, step, ranks, {name}},
-            "the optimizer holds none of the model's parameters, so {} and the others get gradients and never change. "
-            "Make the optimizer after the model is wrapped, sharded, moved or loaded with assign=True.",
-            printable(name)));
-  }
-  if (const auto [scale, ranks] = seen_on(run, std::mem_fn(&Record::clipped_at_scale)); !ranks.empty()) {
-    return ledger.reject("grad_norm", finding_of({Code::ClipBeforeUnscale, step, ranks},
-                                                 "the gradients are clipped at step {} while they still carry the loss "
-                                                 "scale, so the limit is {:g} times too "
-                                                 "small. Call scaler.unscale_(optimizer) before clipping.",
-                                                 step, scale));
-  }
+  if (const auto [name, ranks] = seen_on(run, std::mem_fn(&Record::unused_by_model)); !ranks.empty())
+    return ledger.reject("update", stale_optimizer(step, ranks, name));
+  if (const auto [scale, ranks] = seen_on(run, std::mem_fn(&Record::clipped_at_scale)); !ranks.empty())
+    return ledger.reject("grad_norm", clipped_before_unscaling(step, ranks, scale));
   if (const auto [module, ranks] = seen_on(run, [](const Record& record) { return record.replay.redrawn; });
-      !ranks.empty()) {
-    return ledger.reject(
-        "gradients",
-        finding_of(
-            {Code::MasksRedrawn, step, ranks},
-            "recomputation draws other random numbers than the forward pass did at step {}, as in {}, so backward goes "
-            "through other dropout masks than the loss. Keep the generator's state, as preserve_rng_state=True does.",
-            step, quote(module)));
-  }
+      !ranks.empty())
+    return ledger.reject("gradients", masks_redrawn(step, ranks, module));
   return true;
 }
 

@@ -8,7 +8,7 @@ import torch
 from isograd.trace.files import Json
 
 
-def _tensor_bytes(statistics: dict[str, int], moment: str) -> int:
+def tensor_bytes(statistics: dict[str, int], moment: str) -> int:
     """Allocated bytes include the rest of a reused block, which can look like growth. cudaMallocAsync has no others."""
     kind = "requested_bytes" if statistics.get("requested_bytes.all.peak") else "allocated_bytes"
     return statistics[f"{kind}.all.{moment}"]
@@ -41,7 +41,7 @@ class Meter:
         self._mark(1)
         if self._cuda:
             statistics = torch.cuda.memory_stats(self._device)
-            self._peak = max(self._peak, _tensor_bytes(statistics, "peak"))
+            self._peak = max(self._peak, tensor_bytes(statistics, "peak"))
             self._reserved = max(self._reserved, statistics["reserved_bytes.all.peak"])
         elif self._counter is not None:
             self._peak = max(self._peak, self._counter.isograd_peak_bytes())
@@ -72,5 +72,5 @@ class Meter:
         # A block that another stream has used counts until the first allocation after that stream is done with it.
         torch.cuda.synchronize(self._device)
         torch.empty(1, device=self._device)
-        live = _tensor_bytes(torch.cuda.memory_stats(self._device), "current")
+        live = tensor_bytes(torch.cuda.memory_stats(self._device), "current")
         return {"live_bytes": live, "peak_bytes": self._peak, "reserved_bytes": self._reserved} | state_bytes

@@ -23,7 +23,7 @@ def _mix(x: Tensor) -> Tensor:
     return folded(folded(folded(x, 30) * _signed(0xBF58476D1CE4E5B9), 27) * _signed(0x94D049BB133111EB), 31)
 
 
-class _Stream:
+class Stream:
     """RandomStream of harness/support/hash.hpp."""
 
     def __init__(self, seed: int, name: str, device: torch.device) -> None:
@@ -36,12 +36,12 @@ class _Stream:
     def bits(self, begin: int, end: int) -> Tensor:
         return _mix(torch.arange(begin + 1, end + 1, device=self._device) * _signed(_GOLDEN) + self._key)
 
-    def signs(self, begin: int, end: int) -> Tensor:
-        places = torch.arange(SIZE, device=self._device)
+    def signs(self, begin: int, end: int, count: int = SIZE) -> Tensor:
+        places = torch.arange(count, device=self._device)
         return 1 - 2 * ((self.bits(begin, end).unsqueeze(1) >> places) & 1).double()
 
 
-def _sampled_positions(picks: _Stream, begin: int, end: int, elements: int) -> Tensor:
+def _sampled_positions(picks: Stream, begin: int, end: int, elements: int) -> Tensor:
     """One position in each stretch of SAMPLE_STRIDE elements that overlaps a range of the flattened matrix."""
     first, last = begin // SAMPLE_STRIDE, (end - 1) // SAMPLE_STRIDE
     bits = picks.bits(first, last + 1)
@@ -60,7 +60,7 @@ class Sketch(NamedTuple):
 
 def sketch_of(values: Tensor, name: str, shape: tuple[int, ...], offset: tuple[int, ...], seed: int) -> Sketch:
     """Sketches the block of a matrix that starts at `offset`, on the values' device and some rows at a time."""
-    rows, columns, picks = (_Stream(seed, f"sketch/{kind}/{name}", values.device) for kind in _STREAMS)
+    rows, columns, picks = (Stream(seed, f"sketch/{kind}/{name}", values.device) for kind in _STREAMS)
     width, first_column = values.shape[1], offset[1]
     right = columns.signs(first_column, first_column + width)
     sketch, squares, samples = right.new_zeros(SIZE, SIZE), right.new_zeros(()), []

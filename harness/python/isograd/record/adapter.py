@@ -12,7 +12,7 @@ import torch.distributed.device_mesh
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isograd.record.holders import Holder
+from isograd.record.holders import Holder, Part
 from isograd.runtime.journal import Journal
 
 Function = Callable[..., Any]
@@ -69,6 +69,7 @@ class Adapter:
     """Every adapter is asked about every script, so it must not import a framework that may be absent."""
 
     wrapped_attribute = ""  # Where the framework's wrapper keeps the module that it wraps.
+    communicates = False  # It reads a framework's tensors through collectives, so `audit` does without it.
 
     def prepare(self, process: Process) -> None:
         """Changes what the script finds around it, before any hook is in place."""
@@ -102,6 +103,14 @@ class Adapter:
     def flattened(self, module: nn.Module, paths: dict[nn.Module, str]) -> list[Holder]:
         """Holders with their parts, where the module keeps its own or its children's parameters in a flat one."""
         return []
+
+    def sources(self, module: nn.Module, models: Any) -> Iterable[tuple[Tensor, list[Part]]]:
+        """The gathered tensors that get a rank's own gradients in place of the module's shards, with their parts."""
+        return ()
+
+    def compression(self, module: nn.Module) -> str | None:
+        """The name of the module's hook that may compress gradients."""
+        return None
 
     def replaces(self, parameter: Tensor) -> bool:
         """Whether `flattened` stands in for it."""

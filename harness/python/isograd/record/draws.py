@@ -1,7 +1,7 @@
 """Sees PyTorch's random draws in the dispatcher, where rand, randn, randint and dropout all end in a few operators."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ _OPERATORS = (
 )
 # Equal draws of fewer elements can be chance.
 _TELLING = 8
+# Gets the draw to make, and its operator's name.
+OnDraw = Callable[[Callable[[], Tensor], str], Tensor]
 
 
 class Origin(NamedTuple):
@@ -45,24 +47,29 @@ def _digest(values: Tensor) -> int:
     return digest(bytes(memory_of(values)))
 
 
+def see_draws(operators: Iterable[str], on_draw: OnDraw) -> Any:
+    """It lasts as long as the library that is returned."""
+    library = torch.library.Library("aten", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    @not_compiled
+    def kernel(name: str, real: Any, keys: Any, /, *arguments: Any, **options: Any) -> Tensor:
+        return on_draw(partial(real.redispatch, keys & below, *arguments, **options), name)
+
+    for name in operators:
+        operator, _, overload = name.partition(".")
+        real = getattr(getattr(torch.ops.aten, operator), overload or "default")
+        library.impl(name, partial(kernel, operator, real), "BackendSelect", with_keyset=True)
+    return library
+
+
 class Draws:
     def __init__(self) -> None:
         self.masks = False  # The model draws.
         self._counts: Counter[Hashable] = Counter()
 
-    def install(self, on_draw: Callable[[Callable[[], Tensor], str], Tensor]) -> None:
-        """`on_draw` gets the draw to make, and its operator's name."""
-        self._library = torch.library.Library("aten", "IMPL")
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-        @not_compiled
-        def kernel(name: str, real: Any, keys: Any, /, *arguments: Any, **options: Any) -> Tensor:
-            return on_draw(partial(real.redispatch, keys & below, *arguments, **options), name)
-
-        for name in _OPERATORS:
-            operator, _, overload = name.partition(".")
-            real = getattr(getattr(torch.ops.aten, operator), overload or "default")
-            self._library.impl(name, partial(kernel, operator, real), "BackendSelect", with_keyset=True)
+    def install(self, on_draw: OnDraw) -> None:
+        self._library = see_draws(_OPERATORS, on_draw)
         self._library.impl("native_dropout", _dropout, "BackendSelect")
 
     def _numbered(self, *key: Hashable) -> tuple[Hashable, int]:

@@ -12,6 +12,7 @@ from isograd.pytorch.tensors import PRECISIONS, spec_of
 from isograd.record.adapter import Parallelism
 from isograd.record.models import Models
 from isograd.trace.files import Json
+from isograd.trace.steps import Call
 
 
 @cache
@@ -70,6 +71,12 @@ class Facts:
         if dist.is_initialized():
             possible = ("nccl", "gloo", "mpi") if self.device.type == "cuda" else ("gloo", "mpi")
             self._backend = next((name for name in possible if name in str(dist.get_backend())), "other")
+
+    def note_call(self, call: Call) -> None:
+        # A loss or a count that is summed for a log is no sign of parallel training.
+        self.communicates |= call.bytes > 16 and call.operation != "broadcast"
+        if call.operation in ("all_reduce", "reduce_scatter") and call.precision in ("bf16", "fp16"):
+            self.precisions.add(call.precision)
 
     def note_output(self, output: Tensor) -> None:
         self.precisions.add(PRECISIONS.get(output.dtype))

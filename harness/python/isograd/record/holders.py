@@ -53,6 +53,15 @@ class Holder:
     def gradient(self) -> Tensor | None:
         return reduced_gradient(self.tensor)
 
+    def own_gradient(self) -> Tensor | None:
+        """The gradient, if it is dense and can be had with no collective."""
+        gradient = self.tensor.grad
+        if gradient is None or gradient.is_sparse:
+            return None
+        if isinstance(gradient, DTensor) and gradient.placements != getattr(self.tensor, "placements", None):
+            return None
+        return local(gradient)
+
     def gradient_squares(self) -> float:
         """It is asked after any backward pass, and is 0 where the gradient cannot be read then."""
         return sums[1] if (gradient := self.gradient()) is not None and (sums := sums_of(gradient)) else 0

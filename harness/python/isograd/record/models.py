@@ -18,8 +18,8 @@ from isograd.trace.steps import Region
 
 
 class Models:
-    def __init__(self, adapters: list[Adapter]) -> None:
-        self.adapters = adapters
+    def __init__(self, adapters: list[Adapter], may_communicate: bool = True) -> None:
+        self.adapters, self._may_communicate = adapters, may_communicate
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.roots: list[nn.Module] = []  # The outermost modules.
         self.paths: dict[nn.Module, str] = {}
@@ -33,11 +33,15 @@ class Models:
         self._splits: dict[int, tuple[Tensor, Region]] = {}
         self._flats: dict[int, tuple[Tensor, list[Tensor], int]] = {}
 
+    def forget(self) -> None:
+        """Until `discover` finds them again."""
+        self.roots, self.paths, self.holders, self.shards = [], {}, {}, {}
+
     def declare_name(self, part: nn.Module | Tensor, path: str) -> None:
         self._names[id(part)] = part, path
 
     def declare_split(self, parameter: Tensor, dim: int, group: dist.ProcessGroup | None) -> None:
-        if not dist.is_initialized():
+        if not (self._may_communicate and dist.is_initialized()):
             return
         sizes = [0] * dist.get_world_size(group)
         dist.all_gather_object(sizes, parameter.shape[dim], group)
@@ -63,6 +67,17 @@ class Models:
 
     def holders_of(self, tensors: Iterable[Tensor]) -> list[Holder]:
         return list(filter(None, (self.holders.get(id(tensor)) or self.shards.get(id(tensor)) for tensor in tensors)))
+
+    def is_free(self, holder: Holder) -> bool:
+        """Whether only an optimizer has it."""
+        return id(holder.tensor) in self._free
+
+    def sources(self) -> list[tuple[Tensor, list[Part]]]:
+        """The tensors to which autograd brings this rank's own gradients, and what each holds."""
+        found = [entry for module in self.paths for a in self.adapters for entry in a.sources(module, self)]
+        named = {part.name for _, parts in found for part in parts}
+        plain = (holder for holder in self.holders.values() if not named.intersection(holder.names))
+        return [*found, *((holder.tensor, holder.parts) for holder in plain)]
 
     def unused(self, optimized: list[Tensor]) -> str | None:
         """If no tensor of an optimizer is a model's or has a gradient: a parameter with one, and no optimizer."""
@@ -185,18 +200,18 @@ class Models:
                 if begin < end:
                     yield Part(name, region._replace(begin=begin - start, end=end - start), begin - shard_start)
 
-    def _buffers(self) -> Iterator[tuple[str, Tensor]]:
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
         for module, path in self.paths.items():
             yield from ((join_path(path, leaf), buffer) for leaf, buffer in module.named_buffers(recurse=False))
 
     def buffer_sums(self) -> list[Json]:
-        named = ((name, sums_of(buffer)) for name, buffer in self._buffers())
+        named = ((name, sums_of(buffer)) for name, buffer in self.buffers())
         return [{"name": name, "elements": sums[0], "squares": sums[1]} for name, sums in named if sums]
 
     def changed_buffers(self, first: list[Json]) -> Iterator[Holder]:
         """Those that no longer have these sums."""
         changed = {entry["name"] for entry in self.buffer_sums() if entry not in first}
-        for name, buffer in self._buffers():
+        for name, buffer in self.buffers():
             if name in changed:
                 holder = Holder(buffer)
                 holder.parts.append(Part(name, holder.region()))

@@ -12,6 +12,10 @@ from isograd.trace.files import Json
 from isograd.trace.findings import Code
 
 
+def generator_states(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
 class Noise:
     def __init__(self, accepted: list[str], keeps_dropout: bool = False) -> None:
         self.freezes_batchnorm = Code.BATCHNORM.value in accepted
@@ -82,12 +86,9 @@ class Noise:
                 module.running_mean = torch.zeros_like(module.weight.data)
                 module.running_var = torch.ones_like(module.weight.data)
 
-    def _states(self, device: torch.device) -> list[Tensor]:
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-
     def watch_generators(self, device: torch.device | None) -> None:
         """None ends the watch."""
-        self._watched = None if device is None else (device, self._states(device))
+        self._watched = None if device is None else (device, generator_states(device))
 
     def watch_on(self) -> None:
         """From here on, if it is watching."""
@@ -98,7 +99,9 @@ class Noise:
         return self._watched is not None
 
     def has_drawn(self) -> bool:
-        return self._watched is not None and not all(map(torch.equal, self._watched[1], self._states(self._watched[0])))
+        return self._watched is not None and not all(
+            map(torch.equal, self._watched[1], generator_states(self._watched[0]))
+        )
 
     def json(self) -> Json:
         return {"batchnorms": list(self.batchnorms), "dropout": self.dropout}

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from isograd.pytorch.collectives import CollectiveHook, not_compiled
 from isograd.pytorch.tensors import device_keys, local, whole
@@ -20,8 +21,8 @@ from isograd.record.adapter import parameters_of
 from isograd.record.averages import Averages
 from isograd.record.by_hand import HandScaling
 from isograd.record.clock import Clock
-from isograd.record.facts import Facts
 from isograd.record.holders import Holder
+from isograd.record.listener import Listener, is_clipped_at_scale
 from isograd.record.models import Models
 from isograd.record.noise import Noise
 from isograd.record.passes import Pass, sums_of
@@ -32,14 +33,13 @@ from isograd.trace.files import Json
 from isograd.trace.steps import Call
 
 
-class Recorder:
+class Recorder(Listener):
     def __init__(self, run: Run, models: Models, noise: Noise, on_end: Callable[[Json], None]) -> None:
-        self.run, self.models, self._noise, self._on_end = run, models, noise, on_end
-        self.facts, self._clock, self._collectives = Facts(models), Clock(), CollectiveHook(self._note_call)
+        super().__init__(models)
+        self.run, self._noise, self._on_end = run, noise, on_end
+        self._clock, self._collectives = Clock(), CollectiveHook(self._note_call)
         self.step: Step | None = None
-        self.optimizer_steps = 0
-        self.finished = self.working = False
-        self.modules: list[Any] = []  # Those whose calls are in progress.
+        self.working = False
         self._by_hand, self._averages = HandScaling(), Averages(models)
         self._first_buffers: list[Json] = []
         self.on_training: Callable[[], None] = lambda: None
@@ -149,13 +149,9 @@ class Recorder:
         self._clock.communicated = True
         if self.step is not None:
             self.step.traffic.add(call)
-            # A loss or a count that is summed for a log is no sign of parallel training.
-            self.facts.communicates |= call.bytes > 16 and call.operation != "broadcast"
-            if call.operation in ("all_reduce", "reduce_scatter") and call.precision in ("bf16", "fp16"):
-                self.facts.precisions.add(call.precision)
+            self.facts.note_call(call)
 
     def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any, may_feed: bool = True) -> Pass | None:
-        """It may change `options` itself."""
         training, replay = torch.is_grad_enabled(), self.run.replay
         self._by_hand.rest()
         with self.own_work():
@@ -176,6 +172,12 @@ class Recorder:
             self._noise.watch_generators(self.facts.device)
             return current
 
+    def module_returned(self, current: Pass, module: nn.Module | None, arguments: Any, output: Tensor) -> None:
+        with self.own_work():
+            self.facts.note_output(output)
+            if module is not None:
+                current.take_output(module, output)
+
     def end_pass(self, current: Pass, result: Any) -> None:
         with self.own_work():
             current.arguments = ()
@@ -192,7 +194,7 @@ class Recorder:
             current.used = self.step.samples_declared = self.step.training = True
 
     @not_compiled
-    def before_backward(self, unfinished: Pass | None) -> None:
+    def before_backward(self, unfinished: Pass | None, roots: Any) -> None:
         if unfinished is not None:
             unfinished.used = True
         if (step := self.step) is None:
@@ -241,13 +243,10 @@ class Recorder:
             step.norm_after_backward *= self._gradient_norm() / max(before, 1e-300)
 
     def require_unscaled(self, tensors: list[Tensor], scale: float) -> None:
-        """Their gradients still carry this loss scale. A limit that was multiplied by it is no mistake."""
-        limits = self.step.limits if self.step is not None else {}
-        if self.step is not None and any(limits.get(id(tensor), math.inf) < scale / 100 for tensor in tensors):
+        if self.step is not None and is_clipped_at_scale(self.step.limits, tensors, scale):
             self.step.notes["clipped_at_scale"] = scale
 
     def skipped(self, tensors: list[Tensor]) -> None:
-        """A loss scaler has skipped the step of these tensors. Another optimizer may still take its own."""
         if (step := self.step) is not None:
             step.skipped = (step.skipped or []) + self.models.holders_of(tensors)
             step.clipping = [None] * len(step.clipping)
@@ -272,7 +271,7 @@ class Recorder:
             self.run.gradients("gradient", [holder for holder in holders if holder not in step.recorded], last)
         step.recorded.update(holders)
 
-    def before_clipping(self, tensors: list[Tensor] | None, limit: float = math.inf) -> None:
+    def before_clipping(self, tensors: list[Tensor] | None, limit: float = math.inf, by_norm: bool = False) -> None:
         self._by_hand.rest()
         if self.step is None or self.finished:
             return
@@ -284,12 +283,13 @@ class Recorder:
                 clipped = tensors if tensors is not None else self.models.optimized() or self.models.parameters()
                 self._record_gradients(self.step, self.models.holders_of(clipped), last=False)
 
-    def after_clipping(self, norm: Tensor) -> None:
-        if self.step is not None and self.step.clipping and not self.finished:
+    def after_clipping(self, norm: Tensor | None) -> None:
+        if norm is not None and self.step is not None and self.step.clipping and not self.finished:
             with self.own_work():
                 self.step.clipping[-1] = float(whole(norm))
 
-    def before_step(self, groups: list[Json], states: Any) -> None:
+    def before_step(self, groups: list[Json], optimizer: Optimizer | None) -> None:
+        states = None if optimizer is None else optimizer.state
         self._by_hand.rest()
         if (step := self.step) is None or self.finished:
             return

@@ -92,6 +92,8 @@ def record(
     recorder.on_training = lambda: setattr(journal, "is_training", True)
     hooks = Hooks(recorder, past_end)
     hooks.install()
+    if run.replay is not None:
+        run.replay.install(recorder)
     return hooks
 
 

@@ -14,12 +14,16 @@ from isograd.trace.steps import Traffic
 KERNEL_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
-def _setting(value: Any) -> Any:
+def setting(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.item() if value.numel() == 1 else None
     if isinstance(value, list | tuple):
-        return [_setting(item) for item in value]
+        return [setting(item) for item in value]
     return value if isinstance(value, int | float | str) else None
+
+
+def settings_of(group: Json) -> Json:
+    return {key: setting(value) for key, value in group.items() if key not in KERNEL_SETTINGS}
 
 
 @dataclass
@@ -45,9 +49,9 @@ class Step:
     notes: Json = field(default_factory=dict)  # Further keys of the manifest.
 
     def note_settings(self, group: Json, holders: list[Holder], states: Any) -> None:
-        settings = {key: _setting(value) for key, value in group.items() if key not in KERNEL_SETTINGS}
+        settings = settings_of(group)
         for holder in holders:
-            count = {"the step count": _setting((states or {}).get(holder.tensor, {}).get("step", 0))}
+            count = {"the step count": setting((states or {}).get(holder.tensor, {}).get("step", 0))}
             self.settings |= dict.fromkeys(holder.names, settings | count)
 
     def called(self) -> set[nn.Module]:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from isograd.trace.steps import Call
@@ -73,14 +74,18 @@ class _Record(ctypes.Structure):
 
 class FlightRecord:
     def __init__(self, path: Path | None) -> None:
-        """With no path, nobody reads it."""
-        memory = mmap.mmap(-1, ctypes.sizeof(_Record))
+        """With no path, no other process reads it."""
+        memory: bytearray | mmap.mmap = bytearray(ctypes.sizeof(_Record))
         if path is not None:
             with path.open("r+b") as file:
                 memory = mmap.mmap(file.fileno(), 0)
         if len(memory) != ctypes.sizeof(_Record):
             raise RuntimeError("isograd and its Python package are from different builds")
         self._record = _Record.from_buffer(memory)
+        self._groups: dict[str, int] = {}
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._record)
 
     @staticmethod
     def without_keeper(path: Path) -> "FlightRecord":
@@ -99,6 +104,7 @@ class FlightRecord:
     def begin(self) -> None:
         """Forgets the calls so far."""
         self._record.call_count = 0
+        self._groups.clear()
         self._record.groups = (_GroupCount * 32)()
         self.reach(-1)
 
@@ -112,8 +118,9 @@ class FlightRecord:
 
     def add(self, call: Call) -> None:
         record = self._record
-        digest = hashlib.blake2b(repr((call.group_id, call.ranks)).encode(), digest_size=8).digest()
-        group = int.from_bytes(digest, "little") | 1
+        if (group := self._groups.get(call.group_id)) is None:
+            digest = hashlib.blake2b(repr((call.group_id, call.ranks)).encode(), digest_size=8).digest()
+            group = self._groups[call.group_id] = int.from_bytes(digest, "little") | 1
         count = next((entry for entry in record.groups if entry.group in (0, group)), None)
         if count is None:
             return
@@ -137,20 +144,21 @@ class FlightRecord:
         elif any(isinstance(cause, ModuleNotFoundError) for cause in (error, error.__cause__, error.__context__)):
             self._record.failure = Failure.MISSING_MODULE
 
-    def watch(self) -> None:
+    def watch(self, on_look: Callable[[bool], None] = lambda is_still: None) -> None:
         """PyTorch waits inside C++, where no hook runs. So a thread notes where the main thread stands still."""
-        threading.Thread(target=self._watch, daemon=True, name="isograd-watch").start()
+        threading.Thread(target=self._watch, args=[on_look], daemon=True, name="isograd-watch").start()
 
-    def _watch(self) -> None:
+    def _watch(self, on_look: Callable[[bool], None]) -> None:
         record = self._record
         seen = None
         while True:
             time.sleep(0.25)
             now = record.progress, record.call_count
-            if now != seen:
+            if not (is_still := now == seen):
                 seen, record.place = now, b""
             elif record.activity in (Activity.COMPUTING, Activity.WAITING):
                 self._note_place()
+            on_look(is_still)
 
     def _note_place(self) -> None:
         """Notes the innermost line of the user's own code, and then the innermost of all."""

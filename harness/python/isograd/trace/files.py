@@ -22,8 +22,12 @@ def write_json(path: Path, content: Json | list[Any]) -> None:
     """Readers see the whole file or none. A number that is not finite becomes null."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.draft")
-    draft.write_text(json.dumps(_finite(content)))
-    draft.replace(path)
+    try:
+        draft.write_text(json.dumps(_finite(content)))
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def read_json(path: Path) -> Any:

@@ -24,6 +24,8 @@ class Compile(Adapter):
     def _compile(self, real: Function, model: Any = None, **settings: Any) -> Any:
         if model is None:
             return functools.partial(self._compile, real, **settings)
+        self._hooks.keeps_modules = True
+        self._hooks.enter_modules()
         compiled = real(model, **settings)
         if isinstance(compiled, nn.Module | type):
             return compiled
@@ -38,7 +40,9 @@ class Compile(Adapter):
         return call
 
     def _run(self, compiled: Function, module: nn.Module | None, /, *arguments: Any, **options: Any) -> Any:
-        given = [tensor for _, tensor in tensors_in((arguments, options))]
+        given = []
+        with self._hooks.recorder.guarded():
+            given = [tensor for _, tensor in tensors_in((arguments, options))]
         # A compiled loss or optimizer kernel is no model: it gets what a model or backward has made.
         is_model = given and torch.is_grad_enabled() and (module is not None or not given[0].requires_grad)
         if self._hooks.depth > 0 or not is_model:
@@ -48,4 +52,4 @@ class Compile(Adapter):
         try:
             return (result := compiled(*arguments, **options))
         finally:
-            self._hooks.after_forward(module, result)
+            self._hooks.after_forward(module, arguments, result)

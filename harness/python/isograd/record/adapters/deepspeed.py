@@ -50,6 +50,8 @@ class GatheringHolder(Holder):
 
 
 class DeepSpeed(Adapter):
+    communicates = True
+
     def attach(self, hooks: Hooks, owner: Any) -> None:
         def step(real: Function, *arguments: Any, **options: Any) -> None:
             with hooks.framework_step([{"params": list(owner.parameters()), "lr": owner.get_lr()}]):

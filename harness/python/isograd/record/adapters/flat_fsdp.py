@@ -1,6 +1,8 @@
 """FullyShardedDataParallel, the older FSDP, which joins each unit's parameters into one flat tensor and cuts that."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,6 +57,15 @@ class FlatFsdp(Adapter):
                 holder.parts.append(Part(join_path(paths[place], name), region, start if holder is whole else 0))
             holders.append(holder)
         return list(dict.fromkeys(holders))
+
+    def sources(self, module: nn.Module, models: Any) -> Iterator[tuple[Tensor, list[Part]]]:
+        if (handle := _handle(module)) is None:
+            return
+        flat = handle.flat_param
+        places = zip(accumulate(flat._numels_with_padding, initial=0), flat._is_padding_mask, strict=False)
+        starts = (start for start, is_padding in places if not is_padding)
+        entries = zip(flat._param_infos, flat._shapes, starts, strict=True)
+        yield flat, [Part(join_path(models.paths[info[1]], info[0]), Region.whole(s), at) for info, s, at in entries]
 
     def replaces(self, parameter: Tensor) -> bool:
         return isinstance(parameter, FlatParameter)

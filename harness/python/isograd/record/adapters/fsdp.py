@@ -1,11 +1,14 @@
 """PyTorch's fully_shard."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from isograd.pytorch.tensors import region_of
 from isograd.record.adapter import Adapter, Parallelism
+from isograd.record.holders import Part
 
 
 def _groups(module: nn.Module) -> list[Any]:
@@ -18,6 +21,12 @@ class Fsdp(Adapter):
         # After an evaluation, FSDP leaves gathered copies in the place of the parameters that the optimizer has.
         entries = (entry for group in _groups(module) for entry in group.fsdp_params)
         return {id(getattr(entry, "_unsharded_param", None)): entry.sharded_param for entry in entries}
+
+    def sources(self, module: nn.Module, models: Any) -> Iterator[tuple[Tensor, list[Part]]]:
+        for entry in (entry for group in _groups(module) for entry in group.fsdp_params):
+            gathered = getattr(entry, "_unsharded_param", None)
+            if gathered is not None and (holder := models.holders.get(id(entry.sharded_param))) is not None:
+                yield gathered, [Part(name, region_of(gathered)) for name in holder.names]
 
     def describe(self, module: nn.Module, parallelism: Parallelism) -> None:
         for mesh in (group.mesh_info.mesh for group in _groups(module)):

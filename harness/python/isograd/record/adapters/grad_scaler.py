@@ -1,8 +1,11 @@
 """torch.amp.GradScaler. Reports the steps that it skips, and has a one-process run skip those of the parallel run."""
 
+import itertools
 import math
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,18 +14,22 @@ from torch.optim import Optimizer
 from isograd.pytorch.collectives import not_compiled
 from isograd.record.adapter import Adapter, Function, in_backward, parameters_of, patch
 from isograd.record.hooks import Hooks
+from isograd.record.recorder import Recorder
 
 
 class GradScaler(Adapter):
     def install(self, hooks: Hooks) -> None:
-        self._recorder, self._skips = hooks.recorder, hooks.recorder.run.skips
+        self._recorder: Any = hooks.recorder
         self._patched: set[type] = set()
-        self._numbers: dict[Optimizer, int] = {}
+        self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._count = itertools.count()
         self._unscaled: set[int] = set()
         self._inside: set[str] = set()
         self._shrinking = False
         setattr(torch.amp.GradScaler, "__new__", staticmethod(self._new))  # noqa: B010
-        if self._skips.headroom > 1:
+        # Only the runs of `verify` must agree on their skips.
+        self._skips: Any = hooks.recorder.run.skips if isinstance(hooks.recorder, Recorder) else None
+        if self._skips is not None and self._skips.headroom > 1:
             patch(torch.autograd, "backward", self._backward)
 
     def skips(self, optimizer: Optimizer) -> bool:
@@ -41,9 +48,10 @@ class GradScaler(Adapter):
         """Of a subclass's method and those that it calls in turn, only the outermost counts."""
         if not scaler.is_enabled() or name in self._inside or self._recorder.finished:
             return real(scaler, *given, **options)
-        optimizer = given[0] if given else options["optimizer"]
-        if not self._inside and self._numbers.get(optimizer) not in self._unscaled:
-            self._recorder.require_unscaled(parameters_of(optimizer.param_groups), scaler.get_scale())
+        with self._recorder.guarded():
+            optimizer = given[0] if given else options["optimizer"]
+            if self._recorder.is_watching and not self._inside and self._numbers.get(optimizer) not in self._unscaled:
+                self._recorder.require_unscaled(parameters_of(optimizer.param_groups), scaler.get_scale())
         self._inside.add(name)
         try:
             return method(partial(real, scaler), *given, **options)
@@ -58,8 +66,10 @@ class GradScaler(Adapter):
 
     def _overflow_if_forced(self, optimizer: Optimizer) -> int:
         """Returns the optimizer's number. The overflow is real, so that the scale and the script react to it too."""
-        number = self._numbers.setdefault(optimizer, len(self._numbers))
-        if number not in self._unscaled and self._skips.is_forced(number):
+        if optimizer not in self._numbers:
+            self._numbers[optimizer] = next(self._count)
+        number = self._numbers[optimizer]
+        if self._skips is not None and number not in self._unscaled and self._skips.is_forced(number):
             step = self._recorder.step
             self._skips.check_forced(step.norm_after_backward if step else None, self._recorder.facts.precisions)
             self._scale(parameters_of(optimizer.param_groups), math.inf)
@@ -68,15 +78,18 @@ class GradScaler(Adapter):
     def _unscale(self, real: Function, optimizer: Optimizer) -> Any:
         if "step" not in self._inside:
             self._unscaled.add(self._overflow_if_forced(optimizer))
-        with self._recorder.unscaling():
+        with self._recorder.unscaling() if self._skips is not None else nullcontext():
             return real(optimizer)
 
     def _step(self, real: Function, optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
         number, before = self._overflow_if_forced(optimizer), self._recorder.optimizer_steps
         self._unscaled.discard(number)
         result = real(optimizer, *arguments, **options)
-        with self._recorder.own_work():
-            self._skips.note(number, skipped := self._recorder.optimizer_steps == before)
+        with self._recorder.guarded():
+            skipped = self._recorder.optimizer_steps == before
+            if self._skips is not None:
+                with self._recorder.own_work():
+                    self._skips.note(number, skipped)
             if skipped:
                 self._recorder.skipped(parameters_of(optimizer.param_groups))
         return result
