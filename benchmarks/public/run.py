@@ -173,7 +173,7 @@ def main() -> int:
         job = Job(work, name, script, options.device)
         if options.audit:
             if "audit" in script:
-                misses += not (outcome := job.audit()).startswith("pass")
+                misses += not (outcome := job.audit()).startswith(script.get("audit_expect", "pass"))
                 print(f"{name:22} {outcome}", flush=True)
             continue
         result = job.verify_mistake() if options.mistakes else job.verify("sound", job.command)

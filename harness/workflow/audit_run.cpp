@@ -10,7 +10,8 @@ namespace isograd {
 void add_finding(Verdict& verdict, const Finding& finding) {
   const bool is_graver =
       verdict.status == Status::Pass || (verdict.status != Status::Fail && finding.code.severity() == Severity::Fail);
-  !finding.warning&& is_graver ? verdict.overrule(finding) : verdict.findings.push_back(finding);
+  if (is_graver && !finding.warning) return verdict.overrule(finding);
+  verdict.findings.push_back(finding);
 }
 
 AuditRun::AuditRun(Driver& driver, const AuditArguments& arguments, const AuditFolder& folder, CaseResult described)

@@ -13,7 +13,8 @@ def started(request, tmp_path_factory):
     """Two at a time, since each spends half of its time in one process."""
     lines = [item.callspec.params["line"] for item in request.session.items if item.path == request.path]
     pool = ThreadPoolExecutor(min(2, len(os.sched_getaffinity(0))))
-    yield {line: pool.submit(audit, tmp_path_factory.mktemp("job"), line) for line in lines}
+    # On a busy machine a check takes longer, and the default would allow fewer than on a quiet one.
+    yield {line: pool.submit(audit, tmp_path_factory.mktemp("job"), line, "--overhead", "5%") for line in lines}
     pool.shutdown(cancel_futures=True)
 
 

@@ -1,14 +1,16 @@
-"""The arithmetic that an audit's ranks do: sums that add up over any cut, and the steps that they choose."""
+"""The arithmetic that an audit's ranks do: sums that add up over any cut, the steps that they choose, their costs."""
 
 import math
 import random
 import sys
+import time
 
 import pytest
 import torch
 from driver import ROOT
 
 sys.path.insert(0, str(ROOT / "harness/python"))
+from isograd.audit.costs import Costs
 from isograd.audit.schedule import Schedule, level_of
 from isograd.audit.sums import sums_of_part, sums_of_whole
 from isograd.trace.steps import Region
@@ -52,3 +54,13 @@ def test_the_checks_of_a_long_step_keep_to_the_overhead():
     schedule.fit(0.3, 0.0005)
     share = sum(map(schedule.wants, range(4096))) * 0.2 / (4096 * 0.3)
     assert 0.005 < share < 0.02
+
+
+def test_time_that_a_hook_spends_off_the_cpu_is_not_taken_from_the_ranks_own_work():
+    costs = Costs()
+    for _ in range(2):
+        started = time.thread_time()
+        while time.thread_time() - started < 0.02:
+            pass
+        costs.end_step(spent=10, is_checked=True)
+    assert costs.take(torch.device("cpu"))["work_seconds"] > 0

@@ -26,9 +26,13 @@ bool is_one_set(const std::map<int, int>& sets) {
 
 bool have_equal_values(const Held& a, const Held& b) { return are_equal(a.piece->parameter, b.piece->parameter); }
 
+/// At any moment, since a wrong clipping may part them.
 bool have_like_gradients(const Held& a, const Held& b) {
-  const double tolerance = k * eps_of(a.record->precision) * norm_of(a.piece->applied);
-  return distance(a.piece->applied, b.piece->applied) <= tolerance;
+  return std::ranges::any_of(std::array{&Piece::reduced, &Piece::given, &Piece::applied}, [&](Sums Piece::* moment) {
+    const Sums& own = a.piece->*moment;
+    const Sums& other = b.piece->*moment;
+    return !own.empty() && !other.empty() && distance(own, other) < k * eps_of(a.record->precision) * norm_of(own);
+  });
 }
 
 /// Experts may all start from one dense layer.

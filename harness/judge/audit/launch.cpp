@@ -179,7 +179,9 @@ void Launch::judge_step(int index, const Records& records, size_t training, Job&
     check_updates(step, past_, book);
     check_devices(step, book);
     const bool is_sound = agree && check_replicas(step, past_, book) && is_taken && !step.any(&StepRecord::is_skipped);
-    if (is_sound && check_reduction(step, past_, book)) check_clipping(step, book);
+    // Ranks that each compute a gradient no longer agree on it once a wrong clipping has parted their weights.
+    const bool are_parted = book.has(Code::ClipNorm) && layout_.is_cut_by_hand();
+    if (is_sound && !are_parted && check_reduction(step, past_, book)) check_clipping(step, book);
     check_data(step, past_, book);
   }
   job.timeline.add(first_step_ + index, book.take_shares());

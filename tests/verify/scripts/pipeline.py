@@ -50,8 +50,8 @@ for step in range(options.steps):
     inputs, targets = parts.batch(step)
     optimizer.zero_grad()
     if options.library:
-        for _ in range(2 if mistake == "rescales" else 1):
-            schedule.step(*[inputs][:first], **({"target": targets} if last else {}))
+        for given, wanted in [(inputs, targets), *[parts.batch(step + 100)] * (mistake == "rescales")]:
+            schedule.step(*[given][:first], **({"target": wanted} if last else {}))
     else:
         for pair in zip(inputs.chunk(MICROBATCHES), targets.chunk(MICROBATCHES), strict=True):
             run_pass(*pair)

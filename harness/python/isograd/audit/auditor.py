@@ -86,7 +86,7 @@ class Auditor(Listener):
     @contextmanager
     def own_work(self) -> Iterator[None]:
         # Selective checkpointing counts the operations of forward, and must not see these.
-        with self.guarded(), torch.no_grad(), torch._C._DisableTorchDispatch():
+        with self.guarded(), self.costs.excluded(), torch.no_grad(), torch._C._DisableTorchDispatch():
             yield
 
     def _give_up(self, why: str) -> None:
@@ -150,7 +150,8 @@ class Auditor(Listener):
         described["gpus"] = torch.cuda.device_count() if facts.device.type == "cuda" else 0
         self._send("check", record := check.close() | described)
         # The judge takes these for mistakes only once they repeat.
-        if record["lost_passes"] or record["not_zeroed"]:
+        is_fresh = check.index > 0 and not any(piece.get("count") for piece in record["pieces"])
+        if record["lost_passes"] or record["not_zeroed"] or (is_fresh and any("betas" in g for g in record["groups"])):
             self.note_event("doubt")
         self._recomputes |= check.activations.recomputes
         self._checks += 1

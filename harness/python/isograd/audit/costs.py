@@ -30,7 +30,17 @@ class Costs:
         self._clock, self._thread = Clock(), threading.get_ident()
         self._ended_at: float | None = None
         self._steps: list[Json] = []
-        self._data_seconds = 0.0
+        self._data_seconds = self._own_cpu = 0.0
+
+    @contextmanager
+    def excluded(self) -> Iterator[None]:
+        """Work of isograd's. Its wall time would also have the time in which other processes had the core."""
+        started = time.thread_time()
+        try:
+            yield
+        finally:
+            if threading.get_ident() == self._thread:
+                self._own_cpu += time.thread_time() - started
 
     def mark(self) -> None:
         """A wait for other ranks cannot last past this moment, or start before it."""
@@ -58,8 +68,8 @@ class Costs:
         now, timing = time.perf_counter(), self._clock.take() or {}
         if self._ended_at is not None:
             step = {"seconds": now - self._ended_at, "data": self._data_seconds, "spent": spent}
-            self._steps.append(step | timing | {"is_checked": is_checked})
-        self._ended_at, self._data_seconds = now, 0.0
+            self._steps.append(step | timing | {"is_checked": is_checked, "own_cpu": self._own_cpu})
+        self._ended_at, self._data_seconds, self._own_cpu = now, 0.0, 0.0
 
     def take(self, device: torch.device) -> Json | None:
         """Of the steps since the last call."""
@@ -74,5 +84,5 @@ class Costs:
         # A GPU's host only queues the work, and cannot see what the GPU waits for.
         if device.type == "cpu" and "wait_seconds" in steps[0]:
             pulse["wait"] = sum(step["wait_seconds"] for step in steps)
-            pulse["work_seconds"] = statistics.median(step["cpu_seconds"] - step["spent"] for step in steps)
+            pulse["work_seconds"] = statistics.median(max(0, step["cpu_seconds"] - step["own_cpu"]) for step in steps)
         return pulse
