@@ -148,7 +148,8 @@ class Auditor(Listener):
             facts.compression = next(filter(None, hooks), None)
         described = facts.json() | device_keys(facts.device) | {"degrees": facts.degrees}
         described["gpus"] = torch.cuda.device_count() if facts.device.type == "cuda" else 0
-        self._send("check", record := check.close() | described)
+        record: Json = check.close() | described
+        self._send("check", record)
         # The judge takes these for mistakes only once they repeat.
         is_fresh = check.index > 0 and not any(piece.get("count") for piece in record["pieces"])
         if record["lost_passes"] or record["not_zeroed"] or (is_fresh and any("betas" in g for g in record["groups"])):
