@@ -224,7 +224,7 @@ class Gate {
     ++tally_.compared[gauge.name];
     has_other_devices_ = has_other_devices_ || series.setup.hardware != measure.setup.hardware;
     if (change.trend != Trend::Worse) return;
-    const bool of_samples = gauge.worse == Code::Slower && compared.runs.back().value_or(Figures{}).counts_samples;
+    const bool of_samples = gauge.worse == Code::Slower && compared.baseline && compared.baseline->counts_samples;
     compared.findings.push_back(finding_of({gauge.worse}, "{}{} {}", of_samples ? "samples a second" : gauge.words,
                                            gauge.figure == nullptr ? " of " + measure.figure : "",
                                            regression_text(change)));
