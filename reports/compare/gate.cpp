@@ -98,6 +98,7 @@ class Gate {
       if (const auto last = latest(id, [](const Observed&) { return true; })) {
         figures.device_utilisation = origins_.row(id)[*last]->figures.device_utilisation;
         figures.id = origins_.row(id)[*last]->figures.id;
+        figures.counts_samples = origins_.row(id)[*last]->figures.counts_samples;
       }
     }
     return compared;

@@ -44,7 +44,8 @@ def test_the_jobs_numbers_and_output_are_its_own(tmp_path, own_weights):
     ("harm", "code", "said"), [("kill-judge", "judge-failed", "signal 9"), ("raise", "not-checked", "rank 1")]
 )
 def test_training_goes_on_without_the_judge_or_a_hook(tmp_path, own_weights, harm, code, said):
-    result = audit(tmp_path, f"{JOB} --harm {harm} --harmed {tmp_path}")
+    # The broken hook runs only in a checked step.
+    result = audit(tmp_path, f"{JOB} --harm {harm} --harmed {tmp_path}", "--overhead=90%")
     assert (result.status, codes(result), weights_in(result.output)) == (3, [code], own_weights)
     assert said in result.cases[0]["findings"][0]["message"]
 
