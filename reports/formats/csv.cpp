@@ -72,7 +72,8 @@ std::string csv_text(const Comparison& comparison) {
       };
       Json figures = encode(c.runs[index].value_or(Figures{}));
       const Json configuration = figures["id"];
-      for (const char* key : {"id", "counts_samples"}) figures.erase(key);
+      figures.erase("id");
+      figures.erase("counts_samples");
       add(figures, c.runs[index].has_value());
       for (const auto& change : {c.speed, c.memory, c.energy}) {
         const Change known = change.value_or(Change{});
