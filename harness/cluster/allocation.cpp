@@ -17,9 +17,15 @@ int64_t gpus_by_slurm() {
                    number("SLURM_GPUS_PER_TASK") * number("SLURM_NTASKS")});
 }
 
+bool share_a_gpu(const std::vector<RankResult>& ranks) {
+  std::set<std::string> used;
+  return std::ranges::any_of(
+      ranks, [&](const RankResult& rank) { return rank.device_uuid && !used.insert(*rank.device_uuid).second; });
+}
+
 std::optional<Finding> find_idle_gpus(const Machine& machine, int widest, const std::vector<RankResult>& ranks) {
   if (machine.launcher.is_local() || ranks.empty()) return std::nullopt;
-  std::multiset<std::string> used;
+  std::set<std::string> used;
   for (const RankResult& rank : ranks) {
     if (rank.device_uuid) used.insert(*rank.device_uuid);
     if (!rank.device_uuid && rank.device != "cpu") return std::nullopt;
@@ -36,7 +42,7 @@ std::optional<Finding> find_idle_gpus(const Machine& machine, int widest, const 
   const int64_t allocated = std::max(seen, gpus_by_slurm());
   if (allocated > seen)
     details.push_back(fmt::format("{} more that Slurm allocated, and no rank sees", allocated - seen));
-  const bool piled = std::ranges::any_of(used, [&](const std::string& uuid) { return used.count(uuid) > 1; });
+  const bool piled = share_a_gpu(ranks);
   if (busy == allocated || (std::ssize(ranks) < widest && !piled)) return std::nullopt;
   std::string cause =
       fmt::format("The largest case has {}; use a larger layout, or a smaller allocation.", count_of(widest, "rank"));
@@ -54,8 +60,9 @@ std::optional<Finding> find_idle_gpus(const Machine& machine, int widest, const 
 void review_launch(const Machine& machine, int widest, const Strings& transports, CaseResult& result) {
   result.transports = transports;
   Verdict verdict = result.verdict;
-  // Ranks that share a GPU are meant to use sockets.
-  const std::optional<Finding> sockets = result.oversubscribed ? std::nullopt : find_sockets(transports);
+  // Ranks that are meant to share a GPU have only sockets. Those that just share cores have no such excuse.
+  const std::optional<Finding> sockets =
+      result.oversubscribed && share_a_gpu(verdict.ranks) ? std::nullopt : find_sockets(transports);
   for (const auto& finding : {find_idle_gpus(machine, widest, verdict.ranks), sockets}) {
     if (!finding) continue;
     const bool is_cause = !finding->warning && verdict.status == Status::Pass;
