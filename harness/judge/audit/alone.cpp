@@ -10,6 +10,10 @@ namespace {
 
 bool is_finite(const Sums& sums) { return sums.empty() || std::isfinite(sums.at(signs)); }
 
+bool has_non_finite_source(const StepRecord& record) {
+  return std::ranges::any_of(record.sources, [](const Source& source) { return !is_finite(source.sums); });
+}
+
 /// The names whose sums are not finite on some rank, and those ranks.
 Sighting non_finite(const Step& step, Sums Piece::* moment) {
   Sighting seen{Code::NonFinite, step.index};
@@ -28,9 +32,7 @@ Sighting non_finite(const Step& step, Sums Piece::* moment) {
 }
 
 std::string origin_of_non_finite(const Step& step) {
-  const std::vector<int> ranks = step.ranks_with([](const StepRecord& record) {
-    return std::ranges::any_of(record.sources, [](const Source& source) { return !is_finite(source.sums); });
-  });
+  const std::vector<int> ranks = step.ranks_with(has_non_finite_source);
   if (ranks.empty()) return "No rank's own backward pass made them, so look at what reduces or clips them.";
   const bool of_loss = step.any([](const StepRecord& record) { return !std::isfinite(record.loss); });
   return fmt::format("They come from the {} of {}: torch.autograd.detect_anomaly() names the operation.",
@@ -122,9 +124,7 @@ bool check_finite(const Step& step, Book& book) {
   if (step.any([](const StepRecord& record) { return record.is_taken && !record.pieces.empty(); }))
     book.score("finite", 0, step.index);
   // A script may mend its own gradients, and then their sources say nothing.
-  return !step.any([](const StepRecord& record) {
-    return std::ranges::any_of(record.sources, [](const Source& source) { return !is_finite(source.sums); });
-  });
+  return !step.any(has_non_finite_source);
 }
 
 void check_optimizers(const Step& step, Book& book) {

@@ -7,7 +7,7 @@
 namespace isograd::judge::audit {
 namespace {
 
-bool has_gradient(const Held& held) { return !held.piece->applied.empty() && norm_of(held.piece->applied) > 0; }
+bool has_gradient(const Held& held) { return held.piece->has_gradient(); }
 
 /// For each rank, the first that is like it.
 std::map<int, int> sets_of(const std::vector<Held>& holders, const auto& are_alike) {

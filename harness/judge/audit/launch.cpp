@@ -187,7 +187,7 @@ void Launch::judge_step(int index, const Records& records, size_t training, Job&
   job.timeline.add(first_step_ + index, book.take_shares());
   job.checked_steps += int{has_all_here};
   if (opening_.empty()) opening_ = step.first().inputs;
-  if (step.has_all && samples_in(records) > samples_.value_or(0)) samples_ = samples_in(records);
+  if (const double samples = samples_in(records); step.has_all && samples > samples_.value_or(0)) samples_ = samples;
   facts_ = step.first();
 }
 

@@ -67,7 +67,7 @@ class Launch {
   Layout layout_;
   Recollection past_;
   Costs costs_;
-  std::optional<StepRecord> facts_;  ///< The first rank's latest, without its tensors.
+  std::optional<StepRecord> facts_;  ///< The first rank's latest.
   std::optional<double> samples_;
   std::vector<int64_t> opening_;
   std::optional<int64_t> order_;

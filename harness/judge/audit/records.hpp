@@ -54,6 +54,8 @@ struct Piece : Part {
   bool is_embedding = false;
   bool is_unfollowed = false;  ///< Its gradient is not made of the sources alone.
 
+  bool has_gradient() const { return !applied.empty() && norm_of(applied) > 0; }
+
   static void fields(auto& self, auto& field) {
     Part::fields(self, field);
     ISOGRAD_OPTIONAL_FIELDS(parameter, reduced, given, clipped, applied, gradient_eps, rough_norm, clip, optimizer,

@@ -191,9 +191,8 @@ std::map<int, std::vector<Row>> as_optimizers_get(const Step& step, std::vector<
 bool is_wiped(const StepRecord& record) {
   const auto has_own = [](const Source& source) { return source.sums.at(signs) > 0; };
   const auto is_trained = [](const Piece& piece) { return piece.group && !piece.is_unfollowed && !piece.is_frozen; };
-  const auto has_gradient = [](const Piece& piece) { return !piece.applied.empty() && norm_of(piece.applied) > 0; };
   return std::ranges::any_of(record.sources, has_own) && std::ranges::any_of(record.pieces, is_trained) &&
-         !record.unused_by_model && std::ranges::none_of(record.pieces, has_gradient);
+         !record.unused_by_model && std::ranges::none_of(record.pieces, &Piece::has_gradient);
 }
 
 bool check_passes(const Step& step, Book& book) {

@@ -372,5 +372,5 @@ class Auditor(Listener):
                 if self._check is not None and self._check.has_ended:
                     self._close_check(self._check)
                 self._report_costs(at_once=True)
-                self._send("end", {"step": self._index, "has_passes": self._index + self._passes > 0}, at_once=True)
+                self._send("end", {"step": self._index}, at_once=True)
             self.finished = True

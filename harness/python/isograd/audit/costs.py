@@ -4,8 +4,8 @@ import resource
 import statistics
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -30,17 +30,23 @@ class Costs:
         self._clock, self._thread = Clock(), threading.get_ident()
         self._ended_at: float | None = None
         self._steps: list[Json] = []
-        self._data_seconds = self._own_cpu = 0.0
+        self._parts = {"data": 0.0, "own_cpu": 0.0}  # Of this step, in seconds.
 
     @contextmanager
-    def excluded(self) -> Iterator[None]:
-        """Work of isograd's. Its wall time would also have the time in which other processes had the core."""
-        started = time.thread_time()
+    def _timing(self, part: str, clock: Callable[[], float]) -> Iterator[None]:
+        started = clock()
         try:
             yield
         finally:
             if threading.get_ident() == self._thread:
-                self._own_cpu += time.thread_time() - started
+                self._parts[part] += clock() - started
+
+    def excluded(self) -> AbstractContextManager[None]:
+        """Work of isograd's. Its wall time would also have the time in which other processes had the core."""
+        return self._timing("own_cpu", time.thread_time)
+
+    def loading(self) -> AbstractContextManager[None]:
+        return self._timing("data", time.perf_counter)
 
     def mark(self) -> None:
         """A wait for other ranks cannot last past this moment, or start before it."""
@@ -53,23 +59,14 @@ class Costs:
             self.mark()
             self._clock.communicated = True
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            if threading.get_ident() == self._thread:
-                self._data_seconds += time.perf_counter() - started
-
     def end_step(self, spent: float, is_checked: bool) -> None:
         """`spent` is isograd's own time in it. The first step's time is mostly start-up, and does not count."""
         self.mark()
         now, timing = time.perf_counter(), self._clock.take() or {}
         if self._ended_at is not None:
-            step = {"seconds": now - self._ended_at, "data": self._data_seconds, "spent": spent}
-            self._steps.append(step | timing | {"is_checked": is_checked, "own_cpu": self._own_cpu})
-        self._ended_at, self._data_seconds, self._own_cpu = now, 0.0, 0.0
+            step = {"seconds": now - self._ended_at, "spent": spent, "is_checked": is_checked}
+            self._steps.append(step | timing | self._parts)
+        self._ended_at, self._parts = now, dict.fromkeys(self._parts, 0.0)
 
     def take(self, device: torch.device) -> Json | None:
         """Of the steps since the last call."""

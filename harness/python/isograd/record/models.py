@@ -68,10 +68,6 @@ class Models:
     def holders_of(self, tensors: Iterable[Tensor]) -> list[Holder]:
         return list(filter(None, (self.holders.get(id(tensor)) or self.shards.get(id(tensor)) for tensor in tensors)))
 
-    def is_free(self, holder: Holder) -> bool:
-        """Whether only an optimizer has it."""
-        return id(holder.tensor) in self._free
-
     def sources(self) -> list[tuple[Tensor, list[Part]]]:
         """The tensors to which autograd brings this rank's own gradients, and what each holds."""
         found = [entry for module in self.paths for a in self.adapters for entry in a.sources(module, self)]
