@@ -67,7 +67,10 @@ def overhead(folder: Path, steps: int, rounds: int) -> None:
     hooks, judge = map(statistics.mean, zip(*shares, strict=True))
     print(f"hooks {hooks:.2%} of a rank's time; the judge and isograd, with their start, {judge:.2%}")
     if rounds > 1:
-        print(f"wall-clock ratio {statistics.mean(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}")
+        # Each round falls on either side of the true median with even odds.
+        confidence = 1 - 2 ** (1 - rounds)
+        interval = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"wall-clock ratio {statistics.median(ratios):.3f}, with a {confidence:.0%} interval of {interval}")
 
 
 def resident_bytes(pid: int) -> int:
@@ -105,7 +108,7 @@ def one_ranks_records(folder: Path) -> dict[str, Any]:
     """A checked step and a pulse of the job above."""
     (job := folder / "job.py").write_text(JOB)
     (records := folder / "records").mkdir()
-    (records / "settings").write_text('{"overhead": 0.02}')
+    (records / "settings").write_text('{"overhead": 0.02, "launchers": {}}')
     attach = TESTS.parent.parent / "harness/python/attach"
     subprocess.run(
         launch(job, 6),
@@ -127,7 +130,7 @@ def many_ranks(folder: Path, ranks: int, checks: int = 4, period: int = 32) -> N
     for source in check["sources"]:
         source["sums"] = [*gradients[source["name"]][:4], gradients[source["name"]][4] ** 0.5]
     (feed := folder / "feed").mkdir()
-    settings = {"overhead": 0.02, "accept": [], "state": str(folder / "state"), "resumes": ""}
+    settings = {"overhead": 0.02, "accept": [], "state": str(folder / "state"), "resumes": "", "launchers": {}}
     (feed / "settings").write_text(json.dumps(settings))
     judge: Any = subprocess.Popen(["isograd-judge", "--follow", feed], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     said: list[bytes] = []
@@ -157,8 +160,8 @@ def many_ranks(folder: Path, ranks: int, checks: int = 4, period: int = 32) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["overhead", "growth", "ranks"])
-    parser.add_argument("--steps", type=int, default=200, help="of each run for the overhead")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=250, help="of each run for the overhead")
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--ranks", type=int, default=1024)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -69,6 +69,9 @@ inline double eps_of(std::string_view precision) {
 constexpr double sums_tolerance = 1e-12;
 /// For copies of a parameter that have had equal gradients. Kernels may differ in their last bit between machines.
 constexpr double copy_tolerance = k * fp32_eps;
+/// For copies whose gradients have differed by this share, relative to how far they have moved. Adam moves an element
+/// by its gradient's sign, which flips for that share of them; the rest is for the distortion of four sums.
+inline double copy_drift_tolerance(double gradient_gap) { return 4 * k * std::sqrt(gradient_gap); }
 /// For a sum of so many terms that is rounded to this eps, where the size is the sum of the terms' norms.
 inline double sum_tolerance(double eps, double terms) {
   return k * eps * std::max(0.5, std::sqrt(terms) / 4) + sums_tolerance;

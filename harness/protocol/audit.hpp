@@ -11,14 +11,18 @@ constexpr const char* audit_variable = "ISOGRAD_AUDIT";
 /// Beside report.json, for `--resumes` and `isograd report`.
 constexpr const char* audit_state_file = "audit.state";
 constexpr const char* audit_state_format = "isograd-audit-state";
+constexpr std::array launcher_variables = {"SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SSH_CONNECTION",
+                                           "TORCHELASTIC_RUN_ID"};
 
 struct AuditSettings {
   double overhead = 0;
   Strings accept;
   std::string state;    ///< Where the judge writes its state.
   std::string resumes;  ///< That of an earlier audit, or empty.
+  /// isograd's own `launcher_variables`. A rank that has others was started by a launcher inside the command.
+  std::map<std::string, std::string> launchers = {};
 
-  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(overhead, accept, state, resumes); }
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(overhead, accept, state, resumes, launchers); }
 };
 
 struct AuditFolder {

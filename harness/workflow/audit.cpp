@@ -22,10 +22,12 @@ CaseResult describe_audit(const AuditArguments& arguments) {
   result.layout = result.precision = result.device = result.backend = "unknown";
   result.world_size = 1;
   result.workload = script.workload_hash(/*of_script=*/true);
-  result.config = {{"script", own.script},
-                   {"arguments", own.arguments},
-                   {"accept", arguments.accept},
-                   {"overhead", arguments.overhead}};
+  const auto named = std::ranges::find(own.arguments, own.script);
+  result.config = {
+      {"script", own.script},
+      {"arguments", named == own.arguments.end() ? own.arguments : Strings(named + 1, own.arguments.end())},
+      {"accept", arguments.accept},
+      {"overhead", arguments.overhead}};
   Strings words = {"audit"};
   for (const std::string& code : arguments.accept) words.push_back("--accept=" + code);
   words.emplace_back("--");
@@ -76,6 +78,7 @@ std::vector<Finding> mistakes_in(const fs::path& report) {
 int audit_command(const AuditArguments& arguments) {
   AuditSettings settings{
       parse_share("--overhead", arguments.overhead), arguments.accept, {}, state_to_resume(arguments.resumes)};
+  for (const char* name : launcher_variables) settings.launchers[name] = environment_variable(name).value_or("");
   require_acceptable(arguments.accept);
   CaseResult described = describe_audit(arguments);
   Request request{for_this_task(arguments.output)};

@@ -191,6 +191,13 @@ def test_hosts_with_no_shared_folder_are_checked_together_by_report(tmp_path):
     assert (case["status"], case["findings"][0]["code"], len(case["ranks"])) == ("fail", "replicas-differ", 2)
 
 
+def test_a_rank_that_the_command_started_and_that_writes_nothing_leaves_no_verdict(tmp_path):
+    job = f'[ $RANK = 0 ] || unset ISOGRAD_AUDIT; exec "{sys.executable}" -B "{HERE}/long_job.py" --steps=5'
+    result = run(tmp_path, "--", *torchrun(), "--nproc-per-node=2", "--no-python", "sh", "-c", job, command="audit")
+    assert (result.status, codes(result)) == (3, ["not-checked"])
+    assert "only 1 wrote" in result.cases[0]["findings"][0]["message"]
+
+
 def test_compare_takes_two_ways_to_launch_one_job(tmp_path):
     job = [HERE / "long_job.py", "--steps=20"]
     for ranks in (1, 2):

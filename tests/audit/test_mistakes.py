@@ -13,8 +13,7 @@ def started(request, tmp_path_factory):
     """Two at a time, since each spends half of its time in one process."""
     lines = [item.callspec.params["line"] for item in request.session.items if item.path == request.path]
     pool = ThreadPoolExecutor(min(2, len(os.sched_getaffinity(0))))
-    # On a busy machine a check takes longer, and the default would allow fewer than on a quiet one.
-    yield {line: pool.submit(audit, tmp_path_factory.mktemp("job"), line, "--overhead", "5%") for line in lines}
+    yield {line: pool.submit(audit, tmp_path_factory.mktemp("job"), line) for line in lines}
     pool.shutdown(cancel_futures=True)
 
 
@@ -35,7 +34,7 @@ def result(started, line):
         ("scaled.py --lumpy --fused --two", "replicas reduction clipping update", 0.5),
         ("pipeline.py --tied --unnamed", "replicas reduction update", 1),
         ("flat_zero.py --copied --undeclared", "replicas update", None),
-        ("megatron.py --undeclared", "replicas reduction", 1),
+        ("megatron.py --undeclared --rounds", "replicas reduction", 1),
         ("adversarial.py", "replicas reduction update", 0.5),
         # It cannot know that the author meant a mean.
         ("wrapped.py --mistake sum-not-mean", "replicas reduction", 1),
@@ -55,6 +54,7 @@ def test_sound_jobs_are_checked_in_silence(result, checks, factor):
         ("-n 3 wrapped.py --mistake bit-flip", "replicas-differ", "as on rank 1"),
         ("pipeline.py --mistake tied-unsynced --tied", "replicas-differ", "embed.weight"),
         ("flat_zero.py --mistake stale-gather --copied", "replicas-differ", "a gather after the update"),
+        ("megatron.py --rounds --mistake decays-on-one-rank", "replicas-differ", "weight differ"),
         ("long_job.py --mistake own-init", "replicas-differ", "from the start"),
         ("scaled.py --mistake local-overflow", "skips-differ", "rank 1 skips it"),
         ("wrapped.py --mistake last-microbatch-only --accumulate 2", "partial-batch", "once a micro-batch"),

@@ -28,9 +28,16 @@ struct Step {
   }
 };
 
+/// What bounds how far the copies of a weight may drift apart.
+struct Drift {
+  double gradient_gap = 0;  ///< The most by which rounding has parted their gradients, relative to those.
+  double path = 0;          ///< That the weight has moved, from checked step to checked step.
+  Sums latest;
+};
+
 /// What a launch's checks keep from one step for the next.
 struct Recollection {
-  std::set<std::string> inexact;  ///< The copies whose gradients have differed by rounding, and so may drift.
+  std::map<std::string, Drift> drifts;                                  ///< By the copies' key.
   std::map<int, std::pair<int, std::map<std::string, double>>> counts;  ///< By rank: a step, and some step counts.
   std::optional<double> factor;                                         ///< Of the reduction.
   int shared_noises = 0;

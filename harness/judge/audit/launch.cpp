@@ -117,7 +117,9 @@ void Launch::take(const Sender& sender, const Json& records, double now, Job& jo
   const bool has_gap = std::exchange(rank.next_number, sender.number + 1) != sender.number;
   for (const Json& record : records) take_record(sender, record, now, job);
   if (rank.progress > 4) trains_since_ = trains_since_.value_or(now);
+  rank.heard_at = now;
   if (!has_gap) return;
+  lost_since_ = before;
   rank.has_lost_records = true;
   job.saves.has_others = true;
   job.book.add(
@@ -186,22 +188,37 @@ void Launch::judge_step(int index, const Records& records, size_t training, Job&
   }
   job.timeline.add(first_step_ + index, book.take_shares());
   job.checked_steps += int{has_all_here};
+  if (has_all_here && index >= lost_since_) lost_since_.reset();
   if (opening_.empty()) opening_ = step.first().inputs;
   if (const double samples = samples_in(records); step.has_all && samples > samples_.value_or(0)) samples_ = samples;
   facts_ = step.first();
 }
 
 void Launch::note_gaps(Book& book) const {
+  if (std::ssize(ranks_) < first_.started) {
+    book.add(gap(false, {Code::NotChecked},
+                 fmt::format("the command started {} or more, but only {} wrote to this folder. All hosts must see it, "
+                             "and all ranks must keep PYTHONPATH and ISOGRAD_AUDIT.",
+                             count_of(first_.started.value_or(0), "rank"), ranks_.size())));
+  }
+  if (lost_since_) {
+    book.add(gap(false, {Code::NotChecked, lost_since_},
+                 fmt::format("records were lost, and no step from {} on is checked on all ranks.", *lost_since_)));
+  }
+  const double last_heard = std::ranges::max(ranks_ | std::views::values, {}, &Rank::heard_at).heard_at;
   std::vector<int> cut_short;
   int step = steps();
+  bool have_others_gone_on = false;
   for (const auto& [number, rank] : ranks_) {
     if (rank.has_ended) continue;
     cut_short.push_back(number);
     step = std::min(step, rank.progress);
+    have_others_gone_on |=
+        rank.progress > 0 && rank.progress + 1 < steps() && last_heard - rank.heard_at > longest_wait;
   }
   if (!cut_short.empty()) {
     book.add(
-        gap(true, {Code::NotChecked, step, cut_short},
+        gap(!have_others_gone_on, {Code::NotChecked, step, cut_short},
             fmt::format("the records of {} stop at step {} with no word of an end, so any later steps are not checked.",
                         numbered("rank", cut_short), step)));
   }

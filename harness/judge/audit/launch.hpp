@@ -37,6 +37,7 @@ class Launch {
     std::string process;
     int progress = 0;  ///< It has sent all that it has of earlier steps.
     int64_t next_number = 0;
+    double heard_at = 0;
     bool has_ended = false;
     bool has_lost_records = false;
     std::map<std::string, EpochRecord> epochs = {};
@@ -62,6 +63,7 @@ class Launch {
   bool continues_;
   double started_;
   std::optional<double> trains_since_;
+  std::optional<int> lost_since_;  ///< The step at which records were lost, until a later one is checked on all ranks.
   std::map<int, Rank> ranks_;
   std::map<int, Pending> pending_;
   Layout layout_;

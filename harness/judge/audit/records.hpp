@@ -249,9 +249,10 @@ struct Sender {
   std::string process;  ///< Different for each.
   bool is_restart = false;
   int64_t number = 0;
+  std::optional<int> started;  ///< How many ranks the audited command has started, at least.
 
   static void fields(auto& self, auto& field) {
-    ISOGRAD_FIELDS(rank, world_size, host, launch, process, is_restart, number);
+    ISOGRAD_FIELDS(rank, world_size, host, launch, process, is_restart, number, started);
   }
 };
 

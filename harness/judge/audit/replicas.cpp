@@ -25,6 +25,18 @@ std::vector<int> odd_holders(const Copies& copies, Sums Piece::* moment) {
   return odd_ranks(values);
 }
 
+/// Between the first copy and any other, relative to the larger.
+double widest_gap(const Copies& copies, Sums Piece::* moment) {
+  const Sums& first = holder_with(copies, moment)->piece->*moment;
+  double gap = 0;
+  for (const Held& held : copies.holders) {
+    const Sums& own = held.piece->*moment;
+    if (!own.empty() && !are_equal(first, own))
+      gap = std::max(gap, distance(first, own) / std::max(norm_of(first), norm_of(own)));
+  }
+  return gap;
+}
+
 /// Empty if they are the same.
 std::string settings_difference(const Held& a, const Held& b) {
   const Json& ours = a.record->groups.at(a.piece->group.value_or(0));
@@ -90,7 +102,8 @@ bool check_gradient_copies(const Step& step, Recollection& past, Book& book) {
     for (const Copies& copies : tensor.parts) {
       if (copies.holders.size() < 2) continue;
       const double used = copies_apart(step, copies, &Piece::applied, largest);
-      if (used > 0 && used <= 1) past.inexact.insert(copies.key);
+      if (double& gap = past.drifts[copies.key].gradient_gap; used > 0 && used <= 1)
+        gap = std::max(gap, widest_gap(copies, &Piece::applied));
       if (book.score("replicas", used, step.index, tensor.name) || are_clipped_apart(copies)) continue;
       if (seen.ranks.empty()) seen.ranks = odd_holders(copies, &Piece::applied);
       seen.tensors.push_back(tensor.name);
@@ -110,20 +123,21 @@ bool check_gradient_copies(const Step& step, Recollection& past, Book& book) {
   return false;
 }
 
-bool check_parameter_copies(const Step& step, const Recollection& past, Book& book) {
+bool check_parameter_copies(const Step& step, Recollection& past, Book& book) {
   Sighting seen{Code::ReplicasDiffer, step.index};
   double worst = 0;
   bool starts_apart = false;
   for (const Spread& tensor : step.tensors) {
     for (const Copies& copies : tensor.parts) {
-      if (copies.holders.size() < 2 || (past.inexact.contains(copies.key) && !tensor.starts_apart)) continue;
       const Sums& first = copies.holders.front().piece->parameter;
-      double gap = 0;
-      for (const Held& held : copies.holders) {
-        const Sums& own = held.piece->parameter;
-        if (!are_equal(first, own)) gap = std::max(gap, distance(first, own) / std::max(norm_of(first), norm_of(own)));
-      }
-      if (book.score("replicas", gap / copy_tolerance, step.index, tensor.name)) continue;
+      if (copies.holders.size() < 2 || first.empty()) continue;
+      Drift& drift = past.drifts[copies.key];
+      if (const Sums earlier = std::exchange(drift.latest, first); !earlier.empty())
+        drift.path += distance(earlier, first);
+      const double gap = widest_gap(copies, &Piece::parameter);
+      const double tolerance =
+          copy_tolerance + share(copy_drift_tolerance(drift.gradient_gap) * drift.path, norm_of(first));
+      if (book.score("replicas", gap / tolerance, step.index, tensor.name)) continue;
       if (seen.ranks.empty()) seen.ranks = odd_holders(copies, &Piece::parameter);
       seen.tensors.push_back(tensor.name);
       worst = std::max(worst, gap);

@@ -100,7 +100,7 @@ function auditPanels({ audit }) {
     over("steps", "Step time", one("step", (point) => point.step_seconds), seconds, faint(`${audit.checked_steps} of ${audit.steps} steps were checked.`)),
     over("resting", "Memory between steps", one("fullest rank", (point) => point.memory_bytes), bytes),
     checks.filter((name) => audit.timeline.some((point) => point.tolerance_used[name] > 0)).map((name) =>
-      over(`check-${name}`, `Tolerance used: ${name}`, one("1 is a failure", used(name), hasFailed(name) ? "var(--bad)" : colours[0]), digits)),
+      over(`check-${name}`, `Tolerance used: ${name}`, one(name, used(name), hasFailed(name) ? "var(--bad)" : colours[0]), digits, faint("1 is a failure."))),
   ];
 }
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-options, rank, world = parts.start(undeclared=False)
+options, rank, world = parts.start(undeclared=False, rounds=False)
 
 
 class Enter(torch.autograd.Function):
@@ -53,10 +53,17 @@ class SplitMlp(nn.Module):
 
 
 model = nn.Sequential(nn.Embedding(parts.VOCAB, parts.WIDTH), SplitMlp(), nn.Linear(parts.WIDTH, parts.VOCAB))
+if options.rounds:
+    # No gradient depends on it, so only its own copies can show that it is wrong.
+    model.offset = nn.Parameter(torch.ones(8))
 for step in range(options.steps):
     inputs, targets = parts.batch(step)
     model.zero_grad()
     parts.summed_loss(model(inputs), targets).backward()
+    if options.rounds:
+        (model.offset.sum() * (1 + rank * 2**-23)).backward()
     with isograd.step(model.parameters()), torch.no_grad():
         for parameter in model.parameters():
             parameter -= 1e-3 * parameter.grad
+        if options.mistake == "decays-on-one-rank" and rank == 1 and step > 0:
+            model.offset *= 0.99

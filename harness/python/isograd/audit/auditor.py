@@ -73,7 +73,7 @@ class Auditor(Listener):
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        started, is_outermost, self._is_guarded = time.perf_counter(), not self._is_guarded, True
+        started, is_outermost, self._is_guarded = time.thread_time(), not self._is_guarded, True
         try:
             yield
         except Exception:
@@ -81,7 +81,7 @@ class Auditor(Listener):
         finally:
             if is_outermost:
                 self._is_guarded = False
-                self._spent += time.perf_counter() - started
+                self._spent += time.thread_time() - started
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
@@ -142,7 +142,7 @@ class Auditor(Listener):
         return self._check
 
     def _close_check(self, check: Check) -> None:
-        started, self._check = time.perf_counter(), None
+        started, self._check = time.thread_time(), None
         facts, hooks = self.facts, (a.compression(m) for m in self.models.paths for a in self.models.adapters)
         if self._checks == 0:
             facts.compression = next(filter(None, hooks), None)
@@ -156,7 +156,7 @@ class Auditor(Listener):
             self.note_event("doubt")
         self._recomputes |= check.activations.recomputes
         self._checks += 1
-        self._schedule.note_check(self._spent_on_check + self._spent + time.perf_counter() - started, check.is_taken)
+        self._schedule.note_check(self._spent_on_check + self._spent + time.thread_time() - started, check.is_taken)
         self._report_costs(at_once=self._checks <= 3)
 
     def _report_costs(self, at_once: bool) -> None:

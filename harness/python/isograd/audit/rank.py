@@ -32,7 +32,8 @@ class AuditedRank:
     def __init__(self, folder: Path) -> None:
         self._folder, self._pid = folder, 0
         adapters: list[Adapter] = [adapter() for adapter in ADAPTERS if not adapter.communicates]
-        overhead = read_json(folder / "settings")["overhead"]
+        settings = read_json(folder / "settings")
+        overhead, self._launchers = settings["overhead"], settings["launchers"]
         isograd._recorder = self._auditor = Auditor(Models(adapters, may_communicate=False), overhead, self._join)
         self._auditor.hooks.install()
         follow_checkpoints(self._auditor)
@@ -58,6 +59,13 @@ class AuditedRank:
         self._auditor.note_draw(values)
         return values
 
+    def _ranks_started(self, size: int) -> int:
+        """How many the audited command has started, at least. Others may belong to another host's audit."""
+        launchers = {name for name, value in self._launchers.items() if os.environ.get(name, "") != value}
+        if launchers == {"TORCHELASTIC_RUN_ID"}:
+            return min(size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return size if launchers else 1
+
     def _join(self) -> Outbox:
         auditor, variables = self._auditor, os.environ
         rank, size = int(variables.get("RANK", 0)), int(variables.get("WORLD_SIZE", 1))
@@ -65,7 +73,8 @@ class AuditedRank:
             rank, size = dist.get_rank(), dist.get_world_size()
         launch = " ".join(variables.get(name, "") for name in _LAUNCH)
         sender = {"rank": rank, "world_size": size, "host": os.uname().nodename, "launch": launch}
-        outbox = Outbox(self._folder, sender | {"is_restart": variables.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"})
+        sender["is_restart"] = variables.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        outbox = Outbox(self._folder, sender | {"started": self._ranks_started(size)})
         # What this rank starts is no rank.
         variables.pop(FOLDER, None)
         self._collectives, self._draws = CollectiveHook(auditor.note_call), see_draws(["normal_"], self._draw)

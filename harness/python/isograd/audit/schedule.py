@@ -40,8 +40,8 @@ class Schedule:
         self._costs = [*self._costs[-2:], seconds]
 
     def fit(self, step_seconds: float, steady_seconds: float) -> None:
-        """`steady_seconds` is what any step costs. A third of the budget is for events and the judge."""
+        """`steady_seconds` is what any step costs. Half of the budget is for events and the judge."""
         budget = self._overhead * max(step_seconds, _SHORTEST_STEP)
-        budget = max(budget * 2 / 3 - steady_seconds, budget / 4)
+        budget = max(budget / 2 - steady_seconds, budget / 4)
         cost = min(self._costs, default=0)
         self.level = next((level for level in range(_DEEPEST) if cost <= budget * 2**level), _DEEPEST)
