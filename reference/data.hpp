@@ -13,9 +13,14 @@ namespace isograd::reference {
 constexpr int64_t ignored_target = -100;
 
 struct Batch {
-  at::Tensor inputs;   ///< [rows, seq_len], int64, on the CPU.
-  at::Tensor targets;  ///< The next token, or ignored_target in the tail of a row.
+  at::Tensor inputs;     ///< [rows, seq_len], int64, on the CPU.
+  at::Tensor targets;    ///< The next token, or ignored_target in the tail of a row and at the end of a document.
+  at::Tensor positions;  ///< Within the token's document.
+  at::Tensor starts;     ///< Where in the row that document starts. A token attends from there to itself.
 };
+
+/// The numbers in these ranges, in order.
+at::Tensor indices_of(const std::vector<Range>& ranges);
 
 /// Any rows of any step's global batch. Rows count unequal numbers of tokens, so that wrong weighting shows.
 class Dataset {
@@ -28,6 +33,9 @@ class Dataset {
 
  private:
   int64_t row_length(int64_t sample) const;
+  std::vector<Range> documents(int64_t sample) const;
+  /// The positions whose targets count.
+  std::vector<Range> counted(int64_t sample) const;
   std::vector<int64_t> row(int64_t sample) const;
   std::vector<int64_t> synthetic_row(int64_t sample) const;
 

@@ -31,11 +31,11 @@ bool falls_to_math(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v
 bool multiplies_through_fp32(const at::Tensor& factor) {
   // LibTorch reaches the instructions through oneDNN.
   static const bool native = cpu_has_bf16() && at::hasMKLDNN();
-  return !native && factor.is_cpu() && factor.scalar_type() == at::kBFloat16;
+  return factor.is_cpu() && (factor.scalar_type() == at::kHalf || (!native && factor.scalar_type() == at::kBFloat16));
 }
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
-  return multiplies_through_fp32(a) ? at::mm(a.to(at::kFloat), b.to(at::kFloat)).to(at::kBFloat16) : at::mm(a, b);
+  return multiplies_through_fp32(a) ? at::mm(a.to(at::kFloat), b.to(at::kFloat)).to(a.scalar_type()) : at::mm(a, b);
 }
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
@@ -48,6 +48,14 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
 at::Tensor rope_angles(const ModelDims& dims, int64_t seq_len) {
   const at::Tensor frequencies = at::tensor(dims.rope.frequencies(dims.head_dim(), seq_len), at::kDouble);
   return at::outer(at::arange(seq_len, at::kDouble), frequencies).unsqueeze(1);
+}
+
+at::Tensor choose_experts(const ModelDims& dims, const at::Tensor& logits, int layer, int step) {
+  return std::get<1>(logits.narrow(1, 0, dims.open_experts(layer, step)).topk(dims.experts.top_k, 1));
+}
+
+at::Tensor expert_weights(const ModelDims& dims, const at::Tensor& logits, const at::Tensor& chosen) {
+  return dims.experts.normalised ? logits.gather(1, chosen).softmax(1) : logits.softmax(1).gather(1, chosen);
 }
 
 at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
@@ -69,27 +77,25 @@ at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::
   return mixed.transpose(1, 2).reshape(q.sizes());
 }
 
-Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims), seq_len_(seq_len) {
+Core::Core(const ModelDims& dims, int64_t seq_len, const at::TensorOptions& master) : dims_(dims) {
   if (!dims.is_llama()) return;
   const at::Tensor angles = rope_angles(dims, seq_len);
   cos_ = at::cat({angles.cos(), angles.cos()}, -1).mul_(dims.rope.gain).to(master);
   sin_ = at::cat({-angles.sin(), angles.sin()}, -1).mul_(dims.rope.gain).to(master);
 }
 
-at::Tensor Core::operator()(SegmentKind kind, const std::vector<at::Tensor>& inputs) const {
-  if (kind == SegmentKind::Attention) return attention(rotate(inputs[0]), rotate(inputs[1]), inputs[2]);
-  return dims_.is_llama() ? at::silu(inputs[0]) * inputs[1] : at::gelu(inputs[0], "tanh");
+at::Tensor Core::activate(const std::vector<at::Tensor>& inputs) {
+  return inputs.size() == 2 ? at::silu(inputs[0]) * inputs[1] : at::gelu(inputs[0], "tanh");
 }
 
-/// RoPE: feature i of a head turns with feature i + head_dim / 2.
-at::Tensor Core::rotate(const at::Tensor& x) const {
+/// Feature i of a head turns with feature i + head_dim / 2.
+at::Tensor Core::rotate(const at::Tensor& x, const at::Tensor& positions) const {
   if (!cos_.defined()) return x;
-  const at::Tensor wide = heads_of(x).to(cos_.scalar_type());
-  return at::addcmul(wide * cos_, wide.roll(dims_.head_dim() / 2, -1), sin_).to(x.scalar_type()).view(x.sizes());
-}
-
-at::Tensor Core::attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
-  return causal_attention(q, k, v, seq_len_, dims_.head_dim());
+  const at::Tensor wide = x.view({x.size(0), -1, dims_.head_dim()}).to(cos_.scalar_type());
+  return at::addcmul(wide * cos_.index_select(0, positions), wide.roll(dims_.head_dim() / 2, -1),
+                     sin_.index_select(0, positions))
+      .to(x.scalar_type())
+      .view(x.sizes());
 }
 
 }  // namespace isograd::reference

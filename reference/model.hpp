@@ -5,7 +5,7 @@
 #include <string>
 
 #include "harness/plan/workload.hpp"
-#include "reference/data.hpp"
+#include "reference/anchors.hpp"
 #include "reference/layers.hpp"
 #include "reference/precision.hpp"
 #include "reference/store.hpp"
@@ -33,6 +33,18 @@ struct Setting {
   bool library_softmax = false;
   /// The matrices of products take their bf16 values, whatever the precision of the products is.
   bool bf16_matrices = false;
+  std::optional<Precision> orthogonalises_in = {};  ///< Muon's, if that is not the model's.
+};
+
+/// Some whole rows of a step, with all that a segment needs beside its input.
+struct Rows {
+  int step;
+  Range tokens;          ///< In the step's flattened batch.
+  at::Tensor positions;  ///< [tokens]
+  at::Tensor starts;     ///< [rows, seq_len]
+  at::Tensor emphasis;   ///< [tokens, 1]: the loss scale, times what a hypothesis makes of the row's weight.
+  const Anchors* anchors;
+  std::map<std::string, Routing>* routings;  ///< Forward fills them in, and backward goes by them.
 };
 
 /// The arithmetic of the model's segments on one device, which autograd differentiates. This is what "right" means.
@@ -41,11 +53,9 @@ class Model {
   /// `precision` replaces the workload's, so that one workload can be run as the oracle and as the baseline.
   Model(const Workload& workload, Precision precision, Setting setting = {});
 
-  /// One segment on some whole rows, whose place in the step's flattened batch is `tokens`. Both ends are
-  /// [tokens, hidden]. The two tables are the caller's: the embedding takes the rows that were looked up, and the head
-  /// gives what the logits are computed from.
-  at::Tensor segment(const SegmentSpec& spec, const Tensors& weights, const at::Tensor& x, int step,
-                     Range tokens) const;
+  /// Both ends are [tokens, hidden]. The two tables are the caller's: the embedding takes the rows that were looked up,
+  /// and the head gives what the logits are computed from.
+  at::Tensor segment(const SegmentSpec& spec, const Tensors& weights, const at::Tensor& x, const Rows& rows) const;
   /// For some rows of the head's table.
   at::Tensor logits(const at::Tensor& normed, const at::Tensor& table) const;
 
@@ -56,11 +66,19 @@ class Model {
   Dataset data;
   Dtypes dtypes;
   Setting setting;
+  bool quantises;
 
  private:
   at::Tensor as_sent(const at::Tensor& x) const;
   at::Tensor norm(const Tensors& weights, const std::string& prefix, const at::Tensor& x) const;
-  at::Tensor mix(SegmentKind kind, const std::vector<at::Tensor>& projected) const;
+  /// `tokens` are those of x's rows, on the CPU.
+  std::vector<at::Tensor> project(const Tensors& weights, const Strings& names, const at::Tensor& x,
+                                  const at::Tensor& tokens, const Anchors& anchors) const;
+  at::Tensor attend(const SegmentSpec& spec, const Tensors& weights, std::vector<at::Tensor> projected,
+                    const Rows& rows) const;
+  /// The weights of each token's experts, which it notes in the routing.
+  at::Tensor route(const SegmentSpec& spec, const at::Tensor& logits, const Rows& rows) const;
+  at::Tensor mixture(const SegmentSpec& spec, const Tensors& weights, const at::Tensor& normed, const Rows& rows) const;
 
   Core core_;
 };

@@ -15,10 +15,14 @@ struct UpdateRule {
   bool decays;
 };
 
-/// AdamW and SGD with momentum, as torch.optim defines them, on a span of a tensor at a time and in its dtype.
+/// AdamW, SGD with momentum and Muon, as torch.optim defines them, on a span of a tensor at a time and in its dtype.
 class Optimizer {
  public:
-  Optimizer(const OptimizerSettings& settings, const Spill& spill) : settings_(settings), moments_(spill) {}
+  Optimizer(const OptimizerSettings& settings, const Spill& spill, Precision orthogonalises_in)
+      : settings_(settings), moments_(spill), orthogonalises_in_(orthogonalises_in) {}
+
+  /// The spans in which it takes a parameter. Muon needs all of it at once.
+  std::vector<Range> spans_of(const ParameterSpec& spec) const;
 
   /// A span of one of the arrays that are updated, with its values before the step and its clipped gradient.
   struct Input {
@@ -29,6 +33,8 @@ class Optimizer {
     int step;
     at::Tensor parameter;
     at::Tensor gradient;
+    int skipped = 0;    ///< Of the earlier steps.
+    Shape matrix = {};  ///< If Muon updates it.
   };
   struct Moments {
     at::Tensor first;
@@ -40,7 +46,9 @@ class Optimizer {
   /// What absorb gave, until the next step is absorbed.
   Moments absorbed(const Input& input) const;
 
-  UpdateRule rule(const Input& input) const { return {settings_.lr_at(input.step), input.step + 1, input.decays}; }
+  UpdateRule rule(const Input& input) const {
+    return {settings_.lr_at(input.step), input.step + 1 - input.skipped, input.decays};
+  }
   at::Tensor updated(const Input& input, const Moments& moments, const UpdateRule& rule) const;
 
  private:
@@ -49,6 +57,7 @@ class Optimizer {
 
   OptimizerSettings settings_;
   Store moments_;
+  Precision orthogonalises_in_;
 };
 
 }  // namespace isograd::reference

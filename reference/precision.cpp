@@ -10,6 +10,7 @@ void configure_kernels(bool deterministic) {
   at::Context& context = at::globalContext();
   context.setAllowTF32CuBLAS(false);
   context.setAllowBF16ReductionCuBLAS(false);
+  context.setAllowFP16ReductionCuBLAS(false);
   // LibTorch prefers cuDNN's attention on recent GPUs, but not when it must be deterministic. A benchmark would then
   // time a kernel that was never judged.
   context.setSDPUseCuDNN(false);

@@ -14,7 +14,8 @@ struct Dtypes {
 
 inline Dtypes dtypes_of(Precision precision) {
   if (precision == Precision::Fp64) return {at::kDouble, at::kDouble};
-  return {at::kFloat, precision == Precision::Bf16 ? at::kBFloat16 : at::kFloat};
+  if (precision == Precision::Fp16) return {at::kFloat, at::kHalf};
+  return {at::kFloat, works_in_bf16(precision) ? at::kBFloat16 : at::kFloat};
 }
 
 /// Asks LibTorch for full-precision products and, if `deterministic`, for kernels that repeat bit for bit.

@@ -8,13 +8,13 @@ namespace isograd::reference {
 
 Parameters Training::parameters() const {
   return [this](const ParameterSpec& spec, Range span) {
-    const bool has_moved = step_ > 0 && store_.has(spec.name);
+    const bool has_moved = step_ > skipped_ && store_.has(spec.name);
     return has_moved ? store_.read(spec.name, span) : initial_parameters(model_.workload)(spec, span);
   };
 }
 
-Losses Training::differentiate() {
-  Walk walk(model_, parameters(), step_);
+Losses Training::differentiate(const Anchors& anchors) {
+  Walk walk(model_, parameters(), step_, anchors);
   double squares = 0;
   while (const std::optional<GradientBlock> block = walk.next()) {
     const at::Tensor values = block->values.cpu();
@@ -29,7 +29,7 @@ Losses Training::differentiate() {
 void Training::update(const ParameterSpec& spec) {
   model_.setting.progress(fmt::format("step {}, updating {}", step_, spec.name));
   const int64_t size = elements(spec.shape);
-  for (const Range& span : slices_of({0, size})) {
+  for (const Range& span : optimizer_.spans_of(spec)) {
     const Optimizer::Input input{
         spec.name,
         size,
@@ -37,15 +37,24 @@ void Training::update(const ParameterSpec& spec) {
         spec.decays(),
         step_,
         parameters()(spec, span).to(model_.dtypes.master),
-        store_.read("gradient " + spec.name, span).mul_(clip_factor(model_.workload.optimizer, norm_))};
+        store_.read("gradient " + spec.name, span).mul_(clip_factor(model_.workload.optimizer, norm_)),
+        skipped_,
+        model_.workload.optimizer.orthogonalises(spec) ? spec.shape : Shape{}};
     store_.write(spec.name, size, span.begin,
                  optimizer_.updated(input, optimizer_.absorb(input), optimizer_.rule(input)));
   }
 }
 
-Losses Training::step() {
+Losses Training::step(Anchors anchors) {
+  if (anchors.is_skipped) {
+    Losses losses = Walk::losses_of(model_, parameters(), step_, anchors);
+    ++skipped_;
+    ++step_;
+    return losses;
+  }
   // Clipping needs the whole gradient's norm, so no update can start before the walk ends.
-  Losses losses = differentiate();
+  Losses losses = differentiate(anchors);
+  while (!std::isfinite(norm_) && anchors.make_room()) differentiate(anchors);
   for (const ParameterSpec& spec : model_.architecture.parameters) {
     if (model_.workload.trains(spec)) update(spec);
   }

@@ -9,10 +9,14 @@ namespace isograd::reference {
 class Training {
  public:
   explicit Training(const Model& model)
-      : model_(model), store_(model.setting.spill), optimizer_(model.workload.optimizer, model.setting.spill) {}
+      : model_(model),
+        store_(model.setting.spill),
+        optimizer_(model.workload.optimizer, model.setting.spill,
+                   model.setting.orthogonalises_in.value_or(model.dtypes.master == at::kDouble ? Precision::Fp64
+                                                                                               : Precision::Fp32)) {}
 
-  /// Takes the next step, and returns its losses.
-  Losses step();
+  /// Takes the next step, and returns its losses. It skips the step only if the anchors say so.
+  Losses step(Anchors anchors = {});
 
   /// Whatever they are when it is called.
   Parameters parameters() const;
@@ -21,13 +25,14 @@ class Training {
   double norm() const { return norm_; }
 
  private:
-  Losses differentiate();
+  Losses differentiate(const Anchors& anchors);
   void update(const ParameterSpec& spec);
 
   const Model& model_;
   Store store_;
   Optimizer optimizer_;
   int step_ = 0;
+  int skipped_ = 0;
   double norm_ = 0;
 };
 

@@ -24,10 +24,11 @@ struct Columns {
 
 }  // namespace
 
-Walk::Walk(const Model& model, Parameters parameters, int step, const std::vector<double>& row_weights, bool returns)
+Walk::Walk(const Model& model, Parameters parameters, int step, Anchors anchors, bool returns)
     : model_(model),
       parameters_(std::move(parameters)),
       step_(step),
+      anchors_(std::move(anchors)),
       returns_(returns),
       segments_(static_cast<int>(model.architecture.segments.size())),
       hidden_(model.workload.model.hidden),
@@ -35,7 +36,7 @@ Walk::Walk(const Model& model, Parameters parameters, int step, const std::vecto
       head_(model.workload.model.tied ? embedding_ : model.architecture.parameters.back()),
       blocks_(parts_of({0, model.workload.model.vocab}, model.setting.chunks.vocabulary)),
       store_(model.setting.spill) {
-  load_batch(row_weights);
+  load_batch();
   look_up();
   for (int segment = 0; segment < segments_; ++segment) forward(segment);
   score();
@@ -59,7 +60,7 @@ Tensors Walk::weights_of(const SegmentSpec& segment) const {
     const ParameterSpec& spec = model_.architecture.parameters[index];
     if (&spec == &embedding_ || &spec == &head_) continue;
     const at::Tensor values = parameters_(spec, {0, elements(spec.shape)}).view(spec.shape);
-    const bool multiplies = spec.shape.size() == 2 && segment.kind != SegmentKind::Embedding;
+    const bool multiplies = spec.role == Role::Projection;
     weights[spec.name] = (multiplies ? as_factor(values) : values.to(model_.master())).detach();
   }
   return weights;
@@ -75,23 +76,34 @@ Range Walk::words_in(Range block) const {
   return {place(block.begin), place(block.end)};
 }
 
-void Walk::load_batch(const std::vector<double>& row_weights) {
+void Walk::load_batch() {
   const Workload& workload = model_.workload;
-  const Batch batch = model_.data.rows(step_, {0, workload.batch});
+  const std::vector<double>& row_weights = anchors_.row_weights;
+  Batch batch = model_.data.rows(step_, {0, workload.batch});
+  if (anchors_.edit) anchors_.edit(batch);
+  losses_.counted = batch.targets.ne(ignored_target);
   for (int64_t row = 0; row < workload.batch; ++row)
     losses_.row_tokens.push_back(model_.data.loss_tokens(step_, {row, row + 1}));
   const at::Tensor of_rows = row_weights.empty()
                                  ? at::full({workload.batch}, 1 / static_cast<double>(losses_.tokens()), at::kDouble)
                                  : at::tensor(row_weights, at::kDouble);
-  const at::Tensor weights = batch.targets.ne(ignored_target) * of_rows.unsqueeze(1);
+  const at::Tensor scaled = (of_rows * anchors_.loss_scale).unsqueeze(1).expand_as(batch.targets);
+  const at::Tensor weights = losses_.counted * scaled;
   const auto [words, places] = at::_unique(batch.inputs, /*sorted=*/true, /*return_inverse=*/true);
   words_ = words;
   for (const Range& rows : parts_of({0, workload.batch}, model_.setting.chunks.rows)) {
     const auto own = [&](const at::Tensor& all) { return all.narrow(0, rows.begin, rows.size()).reshape({-1, 1}); };
     const at::Tensor zeros = at::zeros({rows.size() * workload.seq_len, 1}, model_.master());
-    chunks_.push_back({times(rows, workload.seq_len), own(places).flatten(),
-                       own(batch.targets).to(model_.setting.device), own(weights).to(model_.master()),
-                       at::full_like(zeros, -INFINITY), zeros, zeros});
+    chunks_.push_back({times(rows, workload.seq_len),
+                       own(places).flatten(),
+                       own(batch.targets).to(model_.setting.device),
+                       own(weights).to(model_.master()),
+                       at::full_like(zeros, -INFINITY),
+                       zeros,
+                       zeros,
+                       {step_, times(rows, workload.seq_len), own(batch.positions).flatten().to(model_.setting.device),
+                        own(batch.starts).view({rows.size(), -1}).to(model_.setting.device),
+                        (own(scaled) * losses_.tokens()).to(model_.master()), &anchors_, &losses_.routings}});
   }
 }
 
@@ -111,8 +123,18 @@ void Walk::forward(int segment) {
   model_.setting.progress(fmt::format("step {}, forward through {}", step_, spec.prefix));
   const Tensors weights = weights_of(spec);
   for (const Chunk& chunk : chunks_)
-    write(input_of(segment + 1), chunk,
-          model_.segment(spec, weights, read(input_of(segment), chunk), step_, chunk.tokens));
+    write(input_of(segment + 1), chunk, model_.segment(spec, weights, read(input_of(segment), chunk), chunk.rows));
+  if (spec.kind == SegmentKind::Experts) share_out(losses_.routings.at(spec.prefix));
+}
+
+void Walk::share_out(Routing& routing) const {
+  const ExpertDims& dims = model_.workload.model.experts;
+  const at::Tensor groups =
+      anchors_.balanced_with.defined() ? anchors_.balanced_with.unsqueeze(1) : at::zeros({1}, at::kLong);
+  const at::Tensor cells = (groups * dims.count + routing.experts).flatten();
+  const at::Tensor counts =
+      at::bincount(cells, {}, (groups.max().item<int64_t>() + 1) * dims.count).view({-1, dims.count}).to(at::kDouble);
+  routing.shares = counts * dims.top_k / counts.sum(1, /*keepdim=*/true).clamp_min(1);
 }
 
 void Walk::score() {
@@ -197,9 +219,13 @@ void Walk::backward(int segment) {
   for (const Chunk& chunk : chunks_) {
     leaves.back() = read(input_of(segment), chunk).requires_grad_();
     const std::vector<at::Tensor> gradients = torch::autograd::grad(
-        {model_.segment(spec, weights, leaves.back(), step_, chunk.tokens)}, leaves, {read(gradient_stream, chunk)});
+        {model_.segment(spec, weights, leaves.back(), chunk.rows)}, leaves, {read(gradient_stream, chunk)},
+        /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
     for (size_t i = 0; i < ready_.size(); ++i) {
       at::Tensor& sum = ready_[i].values;
+      // An expert may get no token.
+      if (!gradients[i].defined() && !sum.defined()) sum = at::zeros({leaves[i].numel()}, model_.master());
+      if (!gradients[i].defined()) continue;
       sum = sum.defined() ? sum.add_(gradients[i].reshape({-1})) : gradients[i].contiguous().view({-1});
     }
     if (segment == 0) {
@@ -236,6 +262,7 @@ std::optional<GradientBlock> Walk::next() {
   if (ready_.empty()) return std::nullopt;
   GradientBlock block = std::move(ready_.front());
   ready_.pop_front();
+  if (anchors_.loss_scale != 1) block.values = block.values / anchors_.loss_scale;
   return block;
 }
 

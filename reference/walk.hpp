@@ -10,12 +10,13 @@ namespace isograd::reference {
 struct Losses {
   at::Tensor of_tokens;  ///< [batch, seq_len], fp64, on the CPU; 0 where a target is ignored.
   std::vector<int64_t> row_tokens;
+  at::Tensor counted;                       ///< [batch, seq_len], true where a target counts.
+  std::map<std::string, Routing> routings;  ///< By segment.
 
   int64_t tokens(Range rows) const {
     return std::accumulate(row_tokens.begin() + rows.begin, row_tokens.begin() + rows.end, int64_t{0});
   }
   int64_t tokens() const { return tokens({0, std::ssize(row_tokens)}); }
-  double sum(Range rows) const { return of_tokens.narrow(0, rows.begin, rows.size()).sum().item<double>(); }
   double mean() const { return of_tokens.sum().item<double>() / static_cast<double>(tokens()); }
 };
 
@@ -30,14 +31,16 @@ struct GradientBlock {
 /// It keeps each segment's input in a store, and computes the segment again on the way back.
 class Walk {
  public:
-  /// Walks forward. The gradient is that of the mean loss, or with `row_weights` of each row's summed loss times its
-  /// weight.
-  Walk(const Model& model, Parameters parameters, int step, const std::vector<double>& row_weights = {})
-      : Walk(model, std::move(parameters), step, row_weights, /*returns=*/true) {}
+  /// Walks forward. The gradient is that of the mean loss and any balancing loss, without the loss scale.
+  Walk(const Model& model, Parameters parameters, int step, Anchors anchors = {})
+      : Walk(model, std::move(parameters), step, std::move(anchors), /*returns=*/true) {}
   /// Forward alone, which keeps no inputs.
-  static Losses losses_of(const Model& model, Parameters parameters, int step) {
-    return Walk(model, std::move(parameters), step, {}, /*returns=*/false).losses_;
+  static Losses losses_of(const Model& model, Parameters parameters, int step, Anchors anchors = {}) {
+    return Walk(model, std::move(parameters), step, std::move(anchors), /*returns=*/false).losses_;
   }
+
+  Walk(const Walk&) = delete;
+  Walk& operator=(const Walk&) = delete;
 
   const Losses& losses() const { return losses_; }
   /// Walks back until a gradient is complete. Models with equal chunks give the same blocks in the same order, and
@@ -55,13 +58,15 @@ class Walk {
     at::Tensor largest_logit;
     at::Tensor exponentials;  ///< Their sum, with the largest logit taken off.
     at::Tensor target_logit;
+    Rows rows;
   };
 
-  Walk(const Model& model, Parameters parameters, int step, const std::vector<double>& row_weights, bool returns);
+  Walk(const Model& model, Parameters parameters, int step, Anchors anchors, bool returns);
 
-  void load_batch(const std::vector<double>& row_weights);
+  void load_batch();
   void look_up();
   void forward(int segment);
+  void share_out(Routing& routing) const;
   void score();
   at::Tensor library_sums(const Store& logits, const Chunk& chunk) const;
   void backward_logits(Range block);
@@ -80,6 +85,7 @@ class Walk {
   const Model& model_;
   Parameters parameters_;
   int step_;
+  Anchors anchors_;
   bool returns_;
   int segments_;
   int64_t hidden_;

@@ -4,90 +4,130 @@ import argparse
 import json
 import math
 import random
+from dataclasses import dataclass
 from typing import Any
 
 Keys = dict[str, Any]
+AXES = ["pp", "replicate", "shard", "cp", "tp"]
 
 
-def draw_degrees(rng: random.Random, most_ranks: int) -> tuple[int, int, int, int]:
-    """Returns pp, replicate, shard and tp. The world size is drawn first, so that large ones are not rare."""
-    degrees = [1, 1, 1, 1]
-    rest = rng.choice([size for size in range(1, most_ranks + 1) for _ in range(divisor_count(size))])
-    factor = 2
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def draw_degrees(rng: random.Random, most_ranks: int) -> dict[str, int]:
+    """The world size is drawn first, so that large ones are not rare."""
+    degrees = dict.fromkeys(AXES, 1)
+    rest = rng.choice([size for size in range(1, most_ranks + 1) for _ in divisors(size)])
     while rest > 1:
-        if rest % factor == 0:
-            degrees[rng.randrange(4)] *= factor
-            rest //= factor
-        else:
-            factor += 1
-    return degrees[0], degrees[1], degrees[2], degrees[3]
+        factor = divisors(rest)[1]
+        degrees[rng.choice(AXES)] *= factor
+        rest //= factor
+    return degrees
 
 
-def divisor_count(number: int) -> int:
-    return sum(number % divisor == 0 for divisor in range(1, number + 1))
+@dataclass
+class Layout:
+    """With what it needs of the workload."""
+
+    text: str
+    tp: int
+    cp: int
+    ep: int
+    kv_heads: int
+    layers: int
+    rows: int
 
 
-def draw_layout(rng: random.Random, most_ranks: int) -> tuple[str, int, int, int]:
-    """Returns the layout, and the tp degree, layers and rows that it needs."""
-    pp, replicate, shard, tp = draw_degrees(rng, most_ranks)
+def draw_layout(rng: random.Random, most_ranks: int, has_experts: bool) -> Layout:
+    pp, replicate, shard, cp, tp = draw_degrees(rng, most_ranks).values()
     schedule = rng.choice(["gpipe", "1f1b", "interleaved", "zero-bubble"])
     chunks = rng.randint(2, 3) if schedule == "interleaved" and pp <= 4 else 1
     microbatches = rng.randint(1, 2 * pp + 1) if pp > 1 else 1
     accumulate = rng.choice([1, 1, 2, 3])
+    parts = replicate * shard * cp
+    ep = rng.choice([*divisors(parts), parts]) if has_experts else 1
+    attention = rng.choice(["ring", "ring", "all-to-all"])
     keys = {
         "pp": pp,
         "hsdp": f"{replicate}x{shard}",
-        "zero": rng.randint(1, 3),
+        "zero": rng.randint(int(shard > 1), 3),
         "wrap": rng.choice(["whole", "block", f"size:{rng.choice([1, 2000, 20000])}"]),
+        "cp": cp,
+        "attention": attention,
         "tp": tp,
         "sp": rng.choice(["on", "off"]),
+        "ep": ep,
         "schedule": schedule,
         "chunks": chunks,
         "microbatches": microbatches,
         "accumulate": accumulate,
         "recompute": rng.choice(["on", "off", "off"]),
-        "order": "-".join(rng.sample(["pp", "dp", "tp"], 3)),
+        "order": "-".join(rng.sample(["pp", "dp", "cp", "tp"], 4)),
     }
     text = ",".join(f"{key}={value}" for key, value in keys.items())
-    return text, tp, pp * chunks, replicate * shard * microbatches * accumulate
+    kv_heads = tp * (cp if attention == "all-to-all" else 1)
+    return Layout(text, tp, cp, ep, kv_heads, pp * chunks, replicate * shard * microbatches * accumulate)
 
 
-def draw_model(rng: random.Random, tps: list[int], least_layers: int) -> Keys:
-    model = rng.choice(["llama-tiny", "gpt2-tiny", "mlp-tiny"])
+def draw_experts(rng: random.Random, layouts: list[Layout], widest_tp: int) -> Keys:
+    unit = math.lcm(*(layout.ep for layout in layouts))
+    experts = rng.choice([count for count in range(2, max(unit, 6) + 1) if count % unit == 0])
+    return {
+        "experts": experts,
+        "top_k": rng.randint(1, min(experts, 3)),
+        "shared_ffn": rng.choice([0, rng.randint(widest_tp, 80)]),
+        "balance": rng.choice([0, 0.01, 0.01, 0.5]),
+        "idle_experts": rng.random() < 0.5,
+    }
+
+
+def draw_model(rng: random.Random, model: str, layouts: list[Layout]) -> Keys:
+    widest_tp = max(layout.tp for layout in layouts)
     keys: Keys = {
         "model": model,
-        "layers": least_layers + rng.randint(0, 3),
+        "layers": max(layout.layers for layout in layouts) + rng.randint(0, 1 if model == "moe-tiny" else 3),
         "hidden": rng.randint(8, 96),
-        "ffn": rng.randint(max(tps), 160),
-        "vocab": rng.randint(max(2, *tps), 300),
+        "ffn": rng.randint(widest_tp, 160),
+        "vocab": rng.randint(max(2, widest_tp), 300),
         "tied": rng.random() < 0.5,
     }
     if model != "mlp-tiny":
-        unit = math.lcm(*tps)
+        unit = math.lcm(*(layout.kv_heads for layout in layouts))
         kv_heads = unit * (rng.randint(1, 2) if unit <= 4 else 1)
         heads = kv_heads * (rng.choice([1, 1, 2, 3]) if kv_heads <= 4 else 1)
         head_dim = rng.choice([size for size in (2, 4, 6, 8, 16) if 8 <= heads * size <= 128])
         keys |= {"kv_heads": kv_heads, "heads": heads, "hidden": heads * head_dim}
-    return keys
+    return keys | (draw_experts(rng, layouts, widest_tp) if model == "moe-tiny" else {})
+
+
+def draw_scaler(rng: random.Random) -> Keys:
+    """Half of them start so high that some steps overflow by themselves."""
+    keys = {"growth_interval": rng.choice([1, 2, 2000]), "overflow_step": rng.choice([-1, 0, 1, 2])}
+    return keys | rng.choice([{}, {"loss_scale": 1 << 16, "steps": 5}])
 
 
 def draw_case(rng: random.Random, precisions: list[str], most_ranks: int) -> Keys:
-    layouts = [draw_layout(rng, most_ranks) for _ in range(2 if rng.random() < 0.15 else 1)]
-    texts, tps, layers, rows = (list(column) for column in zip(*layouts, strict=True))
-    keys = draw_model(rng, tps, max(layers))
+    model = rng.choice(["llama-tiny", "gpt2-tiny", "mlp-tiny", "moe-tiny", "moe-tiny"])
+    layouts = [draw_layout(rng, most_ranks, model == "moe-tiny") for _ in range(2 if rng.random() < 0.15 else 1)]
+    pieces = math.lcm(*(2 * layout.cp if layout.cp > 1 else 1 for layout in layouts))
+    keys = draw_model(rng, model, layouts)
     keys |= {
-        "layout": texts[0],
+        "layout": layouts[0].text,
         "precision": rng.choice(precisions),
-        "batch": max(rows) + rng.randint(0, 12),
-        "seq_len": rng.randint(2, 33),
+        "batch": max(layout.rows for layout in layouts) + rng.randint(0, 12),
+        "seq_len": math.ceil(rng.randint(2, 33) / pieces) * pieces,
+        "packing": rng.random() < 0.3,
         "seed": rng.randrange(2**31),
-        "optimizer": rng.choice(["adamw", "adamw", "sgd"]),
+        "optimizer": rng.choice(["adamw", "adamw", "sgd", "muon"]),
         "dropout": rng.choice([0, 0, 0.1, 0.4]),
         "clip_norm": rng.choice([0.25, 0.25, 0, 100]),
         "freeze": rng.choice([[], [], [], ["embed.*"], ["*.norm.*"], ["layers.0.*", "head.*"]]),
     }
-    if len(texts) > 1:
-        keys |= {"resume_from": texts[1], "resume_step": rng.randint(1, 2)}
+    if keys["precision"] == "fp16":
+        keys |= draw_scaler(rng)
+    if len(layouts) > 1:
+        keys |= {"resume_from": layouts[1].text, "resume_step": rng.randint(1, 2)}
     return keys
 
 
@@ -96,7 +136,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--most-ranks", type=int, choices=range(1, 9), default=8)
-    parser.add_argument("--precisions", default="fp64,fp32,bf16")
+    parser.add_argument("--precisions", default="fp64,fp32,bf16,fp16,fp8")
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
     precisions = arguments.precisions.split(",")

@@ -6,8 +6,8 @@ import math
 import statistics
 from pathlib import Path
 
-CHECKS = ["baseline", "loss", "gradients", "grad_norm", "update", "curve"]
-PRECISIONS = ["fp64", "fp32", "bf16"]
+CHECKS = ["baseline", "loss", "routing", "fp8", "gradients", "grad_norm", "update", "curve"]
+PRECISIONS = ["fp64", "fp32", "bf16", "fp16", "fp8"]
 
 
 def spread(shares: list[float]) -> str:

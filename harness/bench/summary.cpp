@@ -93,7 +93,7 @@ RankResult summarise_rank(const Measured& measured, const Steps& steps, int inde
 PlannedRank planned_rank(const Case& c, const Schedule& schedule, const std::vector<double>& bubbles, int rank) {
   const RankPlan plan = plan_rank(c.workload, c.layout, schedule, rank);
   const PredictedMemory memory = predict_memory(c.workload, plan);
-  const auto tokens = static_cast<double>((plan.rows.back().end - plan.rows.front().begin) * c.workload.seq_len);
+  const auto tokens = static_cast<double>(plan.step_tokens());
   return {memory.peak(),
           memory.parameters,
           memory.gradients,

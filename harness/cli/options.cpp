@@ -36,7 +36,7 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   key("layout", "KEYS", "Such as ddp=4, hsdp=2x2,tp=2 or pp=2,ddp=2,zero=1");
   key("world", "N", "The world size, for a layout with a degree of -1");
   key("engine", "NAMES", fmt::format("{}, or several as {}", join(engine_names(), " or "), join(engine_names(), ",")));
-  key("precision", "NAME", "fp64, fp32 or bf16");
+  key("precision", "NAME", "fp64, fp32, bf16, fp16 or fp8");
   key("steps", "N", "Steps to trace and judge");
   key("seed", "N", "Of the weights, batches and dropout masks");
   key("inject", "FAULT", "Plant a known bug, such as sum-not-mean");

@@ -28,19 +28,26 @@ struct CasePlan {
       fail("the schedule of {} would deadlock", c.id);
     for (RankClass& alike : plan_classes(c.workload, c.layout, schedule)) {
       const RankPlan& plan = alike.plan;
-      const int64_t rows = plan.rows.back().end - plan.rows.front().begin;
-      predictions.push_back({std::move(alike.ranks), plan.stage, rows * c.workload.seq_len,
-                             predict_memory(c.workload, plan), predict_traffic(c.workload, plan)});
+      predictions.push_back({std::move(alike.ranks), plan.stage, plan.step_tokens(), predict_memory(c.workload, plan),
+                             predict_traffic(c.workload, plan)});
     }
   }
 
-  /// Every group along an axis, by its first rank.
-  std::vector<std::vector<int>> groups(Axis axis) const {
-    std::vector<std::vector<int>> all;
-    for (int rank = 0; rank < c.layout.world_size() && mesh.size(axis) > 1; ++rank) {
-      if (mesh.index(rank, axis) == 0) all.push_back(mesh.group(rank, {axis}).ranks);
-    }
-    return all;
+  /// For each axis, and for the experts, every group of several ranks, by its first rank.
+  std::vector<std::pair<std::string, std::vector<std::vector<int>>>> groups() const {
+    std::vector<std::pair<std::string, std::vector<std::vector<int>>>> named;
+    const auto add = [&](const std::string& name, int size, const auto& group_of) {
+      auto& all = named.emplace_back(name, std::vector<std::vector<int>>{}).second;
+      std::vector<bool> is_listed(c.layout.world_size(), size == 1);
+      for (int rank = 0; rank < c.layout.world_size(); ++rank) {
+        if (is_listed[rank]) continue;
+        for (const int member : all.emplace_back(group_of(rank).ranks)) is_listed[member] = true;
+      }
+    };
+    for (const AxisSpec& spec : axis_table())
+      add(spec.name, mesh.size(spec.axis), [&](int rank) { return mesh.group(rank, {spec.axis}); });
+    add(expert_key, c.layout.ep, [&](int rank) { return mesh.expert_group(rank); });
+    return named;
   }
 
   const Case& c;
@@ -55,15 +62,14 @@ std::string bytes(int64_t count) { return format_bytes(static_cast<double>(count
 
 std::string groups_text(const CasePlan& plan) {
   Table table({"", ""});
-  for (const Axis axis : plan.mesh.axes()) {
-    const std::vector<std::vector<int>> groups = plan.groups(axis);
+  for (const auto& [name, groups] : plan.groups()) {
+    if (groups.empty()) continue;
     const size_t shown = groups.size() > 8 ? 3 : groups.size();
     Strings lists(shown);
     std::transform(groups.begin(), groups.begin() + std::ssize(lists), lists.begin(), rank_list);
-    table.add(
-        {spec_of(axis).name,
-         join(lists, " ") +
-             (shown < groups.size() ? fmt::format(" ... {} groups of {}", groups.size(), groups.front().size()) : "")});
+    table.add({name, join(lists, " ") + (shown < groups.size()
+                                             ? fmt::format(" ... {} groups of {}", groups.size(), groups.front().size())
+                                             : "")});
   }
   return table.render("  ");
 }
@@ -138,12 +144,17 @@ std::string plan_text(const CasePlan& plan) {
     text += fmt::format("\n{}\nGroups\n{}", draw_rank_grid(c.layout), groups_text(plan));
   }
   if (c.layout.pp > 1) text += "\n" + schedule_text(plan);
+  if (c.layout.ep > 1) text += "\nThe experts' memory and traffic are those of even routing.\n";
+  if (needs_survey(c.workload, c.layout))
+    text += '\n' + wrap(
+                       "The balancing loss needs the whole batch's routing before the first backward pass, so each "
+                       "step starts with a further forward pass. balance=0 saves it.");
   return text + "\n" + predictions_text(plan) + judge_text(c);
 }
 
 Json plan_json(const CasePlan& plan) {
   Json groups = Json::object();
-  for (const AxisSpec& spec : axis_table()) groups[spec.name] = plan.groups(spec.axis);
+  for (const auto& [name, all] : plan.groups()) groups[name] = all;
   Json predictions = Json::array();
   for (const Prediction& row : plan.predictions) {
     predictions.push_back({{"ranks", row.ranks},

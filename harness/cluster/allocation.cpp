@@ -64,9 +64,7 @@ void review_launch(const Machine& machine, int widest, const Strings& transports
   const std::optional<Finding> sockets =
       result.oversubscribed && share_a_gpu(verdict.ranks) ? std::nullopt : find_sockets(transports);
   for (const auto& finding : {find_idle_gpus(machine, widest, verdict.ranks), sockets}) {
-    if (!finding) continue;
-    const bool is_cause = !finding->warning && verdict.status == Status::Pass;
-    is_cause ? verdict.overrule(*finding) : verdict.findings.push_back(*finding);
+    if (finding) verdict.add(*finding);
   }
   result.conclude(std::move(verdict));
 }

@@ -29,7 +29,7 @@ Demand tensor_demand(const Workload& workload, const Layout& layout) {
 
 std::optional<std::string> gpu_obstacle(const Host& host, Precision precision, double bytes_on_each) {
   for (const ProbedGpu& gpu : host.libraries.gpus) {
-    if (precision == Precision::Bf16 && gpu.compute_capability > 0 && gpu.compute_capability < 80)
+    if (works_in_bf16(precision) && gpu.compute_capability > 0 && gpu.compute_capability < 80)
       return fmt::format("{} has no bf16", gpu.name);
     if (bytes_on_each > static_cast<double>(gpu.memory_bytes)) {
       return fmt::format("it needs about {} on a GPU, and {} has {}", format_bytes(bytes_on_each), gpu.name,

@@ -20,7 +20,7 @@ void require_contiguous(const at::Tensor& tensor, Operation operation) {
 Handle finished_work() { return std::make_shared<Finished>(); }
 
 const char* operation_name(Operation operation) {
-  constexpr std::array names = {"all_reduce", "all_gather", "reduce_scatter", "exchange"};
+  constexpr std::array names = {"all_reduce", "all_gather", "reduce_scatter", "exchange", "all_to_all"};
   return names.at(static_cast<size_t>(operation));
 }
 
@@ -47,6 +47,33 @@ Handle Communicator::collective(const Call& call, const at::Tensor& whole, const
   if (size() > 1) return issue(call);
   if (call.output.data_ptr() != call.input.data_ptr()) call.output.view(-1).copy_(call.input.view(-1));
   return finished_work();
+}
+
+Handle Communicator::all_to_all(const at::Tensor& output, const std::vector<PeerRows>& arriving,
+                                const at::Tensor& input, const std::vector<PeerRows>& leaving) {
+  require_contiguous(output, Operation::AllToAll);
+  require_contiguous(input, Operation::AllToAll);
+  Call call{Operation::AllToAll, output, input};
+  std::array<std::vector<at::Tensor>, 2> own;  // Arriving, and leaving.
+  for (const bool send : {false, true}) {
+    for (const auto& [peer, rows] : send ? leaving : arriving) {
+      if (peer < 0 || peer >= size()) fail("all_to_all over {} ranks has a block for rank {}", size(), peer);
+      const at::Tensor block = (send ? input : output).narrow(0, rows.begin, rows.size());
+      if (block.numel() == 0) continue;
+      peer == rank() ? own.at(size_t{send}).push_back(block) : call.transfers.push_back({send, peer, block});
+    }
+  }
+  if (!std::ranges::equal(own[0], own[1], {}, &at::Tensor::sizes, &at::Tensor::sizes))
+    fail("in all_to_all, rank {} sends itself other blocks than it expects", rank());
+  Handle work = size() == 1 ? finished_work() : issue(call);
+  for (size_t i = 0; i < own[0].size(); ++i) own[0][i].copy_(own[1][i]);
+  return work;
+}
+
+Handle Communicator::all_to_all(const at::Tensor& output, const at::Tensor& input) {
+  std::vector<PeerRows> blocks;
+  for (int peer = 0; peer < size(); ++peer) blocks.push_back({peer, {peer, peer + 1}});
+  return all_to_all(output, blocks, input, blocks);
 }
 
 Handle Communicator::exchange(std::vector<PeerTransfer> transfers) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "harness/support/range.hpp"
+
 namespace isograd {
 
 /// A call in flight. Its tensors must not be touched until wait() returns, but may be dropped at any time.
@@ -21,7 +23,7 @@ using Handle = std::shared_ptr<Work>;
 /// Work that has nothing left to do.
 Handle finished_work();
 
-enum class Operation { AllReduce, AllGather, ReduceScatter, Exchange };
+enum class Operation { AllReduce, AllGather, ReduceScatter, Exchange, AllToAll };
 enum class Reduction { Sum, Max };
 
 const char* operation_name(Operation operation);
@@ -32,12 +34,21 @@ struct PeerTransfer {
   at::Tensor tensor;
 };
 
+/// Rows of a tensor that go to one rank, or come from it.
+struct PeerRows {
+  int peer;
+  Range rows;
+};
+
 struct Call {
   Operation operation;
   at::Tensor output = {};
   at::Tensor input = {};
   Reduction reduction = Reduction::Sum;
   std::vector<PeerTransfer> transfers = {};
+
+  /// A backend makes its transfers, as one group. NCCL has no other all-to-all with uneven counts.
+  bool is_pairwise() const { return operation == Operation::Exchange || operation == Operation::AllToAll; }
 };
 
 /// A group of ranks. Every backend keeps NCCL's rules, so that what would hang on GPUs hangs on CPUs too: a group's
@@ -62,6 +73,11 @@ class Communicator {
   Handle all_reduce(const at::Tensor& tensor, Reduction reduction = Reduction::Sum);
   Handle all_gather(const at::Tensor& whole, const at::Tensor& shard);
   Handle reduce_scatter(const at::Tensor& shard, const at::Tensor& whole);
+  /// Blocks may be of any size, or empty, and a pair of ranks may have several, which match by order.
+  Handle all_to_all(const at::Tensor& output, const std::vector<PeerRows>& arriving, const at::Tensor& input,
+                    const std::vector<PeerRows>& leaving);
+  /// Row r of the input goes to rank r, and row r of the output comes from it.
+  Handle all_to_all(const at::Tensor& output, const at::Tensor& input);
   /// Sends and receives that make progress together.
   Handle exchange(std::vector<PeerTransfer> transfers);
   Handle send(const at::Tensor& tensor, int peer) { return exchange({{true, peer, tensor}}); }

@@ -26,7 +26,7 @@ class Tampered : public ForwardingCommunicator {
 };
 
 bool is_on_shards(const std::string& group, const Call& call, Operation operation) {
-  return group == spec_of(Axis::Shard).name && call.operation == operation;
+  return group.starts_with(spec_of(Axis::Shard).name) && call.operation == operation;
 }
 
 Tamper scaled_per_stage(const RankPlan& plan) {
@@ -34,9 +34,9 @@ Tamper scaled_per_stage(const RankPlan& plan) {
   for (const Instruction& instruction : plan.program) {
     if (instruction.op == Op::Exchange) exchanges.push_back(instruction.messages);
   }
-  return [exchanges, count = plan.layout.microbatches, next = size_t{0}](const std::string&, Communicator& real,
+  return [exchanges, count = plan.layout.microbatches, next = size_t{0}](const std::string& group, Communicator& real,
                                                                          const Call& call) mutable {
-    if (call.operation == Operation::Exchange) {
+    if (group == spec_of(Axis::Pp).name) {
       const std::vector<Message>& messages = exchanges[next++ % exchanges.size()];
       for (size_t i = 0; i < messages.size(); ++i) {
         if (messages[i].send && messages[i].tensor.gradient) call.transfers[i].tensor.div_(count);
@@ -104,8 +104,22 @@ Tamper overflow_send_buffers() {
   };
 }
 
+Tamper reduce_in_bf16() {
+  return [](const std::string& group, Communicator& real, const Call& call) {
+    const bool is_on_replicas =
+        group.starts_with(spec_of(Axis::Replicate).name) && call.operation == Operation::AllReduce;
+    if (!is_on_replicas && !is_on_shards(group, call, Operation::ReduceScatter)) return real.issue(call);
+    const at::Tensor input = call.input.to(at::kBFloat16);
+    const at::Tensor output = is_on_replicas ? input : at::empty_like(call.output, at::kBFloat16);
+    real.issue({call.operation, output, input})->wait();
+    call.output.copy_(output);
+    return finished_work();
+  };
+}
+
 Tamper tamper_for(const std::string& fault, const RankPlan& plan) {
   if (fault == "scaled-per-stage") return scaled_per_stage(plan);
+  if (fault == "reduce-in-bf16") return reduce_in_bf16();
   if (fault == "shard-padding") return shard_padding();
   if (fault == "stale-gather") return stale_gather();
   if (fault == "sync-every-microbatch") return sync_every_microbatch(plan);

@@ -1,6 +1,7 @@
 #include "harness/faults/faults.hpp"
 
 #include <csignal>
+#include <set>
 
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
@@ -16,7 +17,9 @@ class EngineWrapper : public Engine {
   void update(int step) override { inner_->update(step); }
   StepTotals totals() override { return inner_->totals(); }
   std::vector<Shard> shards(StateKind kind) override { return inner_->shards(kind); }
-  void resume(int updates) override { inner_->resume(updates); }
+  Choices take_choices() override { return inner_->take_choices(); }
+  Progress progress() const override { return inner_->progress(); }
+  void resume(const Progress& progress) override { inner_->resume(progress); }
   StateBytes state_bytes() const override { return inner_->state_bytes(); }
 
  private:
@@ -27,7 +30,30 @@ class LosesStep : public EngineWrapper {
  public:
   using EngineWrapper::EngineWrapper;
 
-  void resume(int updates) override { EngineWrapper::resume(updates - 1); }
+  void resume(const Progress& progress) override { EngineWrapper::resume({progress.updates - 1, progress.scaler}); }
+};
+
+/// An expert with no token has no gradient in PyTorch, and an optimizer then passes over it.
+class SkipsIdleExperts : public EngineWrapper {
+ public:
+  using EngineWrapper::EngineWrapper;
+
+  void update(int step) override {
+    std::set<const ParameterSpec*> idle;
+    for (const Shard& shard : shards(StateKind::Gradient)) {
+      if (shard.parameter->expert >= 0 && !shard.values.any().item<bool>()) idle.insert(shard.parameter);
+    }
+    std::vector<std::pair<at::Tensor, at::Tensor>> kept;
+    for (const StateKind kind : {StateKind::Parameter, StateKind::FirstMoment, StateKind::SecondMoment}) {
+      for (const Shard& shard : shards(kind)) {
+        if (idle.contains(shard.parameter)) kept.emplace_back(shard.values, shard.values.clone());
+      }
+    }
+    EngineWrapper::update(step);
+    for (const auto& [state, before] : kept) state.copy_(before);
+    // This brings the working copies back in line.
+    resume(progress());
+  }
 };
 
 class FlipsBit : public EngineWrapper {
@@ -91,7 +117,9 @@ class Idle : public Engine {
   void update(int /*step*/) override {}
   StepTotals totals() override { return {}; }
   std::vector<Shard> shards(StateKind /*kind*/) override { return {}; }
-  void resume(int /*updates*/) override {}
+  Choices take_choices() override { return {}; }
+  Progress progress() const override { return {}; }
+  void resume(const Progress& /*progress*/) override {}
   StateBytes state_bytes() const override { return {}; }
 };
 
@@ -115,13 +143,14 @@ std::unique_ptr<Engine> on_last_rank(EngineSetup setup) {
 
 std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup setup) {
   if (fault == "resume-loses-step") return std::make_unique<LosesStep>(std::move(setup));
+  if (fault == "idle-expert-not-stepped") return std::make_unique<SkipsIdleExperts>(std::move(setup));
   if (fault == "leak") return std::make_unique<Leaks>(std::move(setup));
   if (fault == "bit-flip") return on_last_rank<FlipsBit>(std::move(setup));
   if (fault == "slow-rank") return on_last_rank<Slow>(std::move(setup));
   if (fault == "rank-dies") return on_last_rank<Dies>(std::move(setup));
   if (fault == "dp-ignored") return without_data_parallelism(std::move(setup));
   // coarse-matmul is planted before the process starts: see coarse_matmul.cpp.
-  bool planted = fault == "coarse-matmul" || plant_in_plan(fault, setup.plan) || plant_in_policies(fault, setup);
+  bool planted = fault == "coarse-matmul" || plant_in_plan(fault, setup) || plant_in_policies(fault, setup);
   planted = plant_in_communicator(fault, setup) || planted;
   if (!planted) fail("there is no way to plant the fault {}", quote(fault));
   return make_native_engine(std::move(setup));

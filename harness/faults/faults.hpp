@@ -12,7 +12,7 @@ std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup
 CommunicatorPtr with_flipped_bit(const CommunicatorPtr& world);
 
 // Each of these plants the fault if it is of its kind, and says whether it was.
-bool plant_in_plan(const std::string& fault, RankPlan& plan);
+bool plant_in_plan(const std::string& fault, EngineSetup& setup);
 bool plant_in_policies(const std::string& fault, EngineSetup& setup);
 bool plant_in_communicator(const std::string& fault, EngineSetup& setup);
 

@@ -24,6 +24,27 @@ void copies_unsynced(RankPlan& plan) {
   });
 }
 
+void experts_not_averaged(RankPlan& plan) {
+  edit_buckets(plan, [&](Bucket& bucket) { bucket.scale *= bucket.of_experts ? plan.layout.ep : 1; });
+}
+
+/// The routers share a bucket with whatever else is summed over tp, so each gets one of its own first.
+void router_gradients_local(RankPlan& plan, const Architecture& model) {
+  for (Unit& unit : plan.units) {
+    std::vector<Bucket> buckets;
+    for (const Bucket& bucket : unit.buckets) {
+      Bucket routers = bucket;
+      const auto is_router = [&](const Slot& slot) { return model.parameters[slot.parameter].role == Role::Router; };
+      std::erase_if(buckets.emplace_back(bucket).slots, is_router);
+      std::erase_if(routers.slots, std::not_fn(is_router));
+      if (routers.slots.empty()) continue;
+      if (drop_axis(routers.copies, plan, Axis::Tp)) routers.copies.name += '-' + spec_of(Axis::Tp).name;
+      buckets.push_back(std::move(routers));
+    }
+    unit.buckets = std::move(buckets);
+  }
+}
+
 void same_batch(RankPlan& plan) {
   const int64_t first = plan.rows.front().begin;
   for (Range& rows : plan.rows) rows = {rows.begin - first, rows.end - first};
@@ -57,9 +78,15 @@ void send_before_receive(RankPlan& plan) {
 
 }  // namespace
 
-bool plant_in_plan(const std::string& fault, RankPlan& plan) {
+bool plant_in_plan(const std::string& fault, EngineSetup& setup) {
+  RankPlan& plan = setup.plan;
+  if (fault == "router-grads-local") {
+    router_gradients_local(plan, Architecture(setup.workload.model));
+    return true;
+  }
   static const std::map<std::string, void (*)(RankPlan&)> edits = {
       {"same-batch", same_batch},
+      {"experts-not-averaged", experts_not_averaged},
       {"replicas-unsynced", copies_unsynced<Axis::Replicate>},
       {"norm-grads-local", copies_unsynced<Axis::Tp>},
       {"tied-unsynced", copies_unsynced<Axis::Pp>},

@@ -21,7 +21,10 @@ class WalkModel {
   int64_t row_values(SegmentKind kind) const {
     const int64_t kv = dims_.kv_heads * dims_.head_dim();
     const int64_t mixing = 5 * dims_.attention_width() + 4 * kv;
-    const int64_t inner = kind == SegmentKind::Attention ? mixing : (dims_.is_llama() ? 6 : 3) * dims_.ffn;
+    const ExpertDims& experts = dims_.experts;
+    const int64_t routed = experts.top_k * (6 * dims_.ffn + 3 * dims_.hidden) + 6 * experts.shared_ffn;
+    const int64_t dense = (dims_.is_llama() ? 6 : 3) * (dims_.has_experts() ? experts.dense_ffn : dims_.ffn);
+    const int64_t inner = kind == SegmentKind::Attention ? mixing : std::max(routed, dense);
     return workload_.seq_len * (5 * dims_.hidden + inner);
   }
 
@@ -35,14 +38,14 @@ class WalkModel {
   int64_t peak_bytes(const Chunks& chunks, bool scores) const {
     // A bf16 baseline keeps rounded copies beside its fp32 ones.
     const auto with_baseline = [&](int64_t own, int64_t given) {
-      return std::max(own, given + own * (workload_.precision == Precision::Bf16 ? 8 : 5) / 10);
+      return std::max(own, given + own * (is_mixed(workload_.precision) ? 8 : 5) / 10);
     };
     const int64_t block = chunks.vocabulary * dims_.hidden;
     const int64_t head =
         chunks.vocabulary * word_values(chunks.rows) + 2 * chunks.rows * workload_.seq_len * dims_.hidden;
     int64_t values = with_baseline(head, dims_.tied ? 0 : block);
     for (const SegmentSpec& segment : model_.segments) {
-      if (segment.kind != SegmentKind::Attention && segment.kind != SegmentKind::FeedForward) continue;
+      if (segment.kind == SegmentKind::Embedding || segment.kind == SegmentKind::Head) continue;
       int64_t weights = 0;
       for (const int index : segment.parameters) weights += elements(model_.parameters[index].shape);
       const bool attends = scores && segment.kind == SegmentKind::Attention;
@@ -88,6 +91,22 @@ Counts count_values(const Case& c) {
   return counts;
 }
 
+/// In one step of the trace: the routers' choices, and fp8's operands and weights.
+int64_t choice_bytes(const Case& c) {
+  const Architecture model(c.workload.model);
+  const int64_t top_k = model.dims.experts.top_k;
+  const int64_t tokens = c.workload.batch * c.workload.seq_len;
+  int64_t bytes = 8 * tokens * top_k * model.expert_layers() * c.layout.tp;
+  for (const ParameterSpec& spec : model.parameters) {
+    if (!c.workload.quantises(spec)) continue;
+    bytes += elements(spec.shape) * c.layout.token_parts() / (spec.expert < 0 ? 1 : c.layout.ep);
+    // Each tp rank writes the operand that is not split. The first expert stands for each of a token's.
+    const int64_t widths = spec.shape[spec.split_dim] + (spec.shape[1 - spec.split_dim] + 24) * c.layout.tp;
+    if (spec.expert <= 0) bytes += tokens * widths * (spec.expert == 0 ? top_k : 1);
+  }
+  return bytes;
+}
+
 /// The largest chunks whose activations take about `budget` bytes.
 Chunks chunks_within(const Workload& workload, const WalkModel& walk, int64_t budget) {
   const auto fitting = [&](int64_t values, int64_t most) {
@@ -111,7 +130,7 @@ JudgePlan plan_with(const Case& c, const JudgeRoom& room, int64_t budget, int64_
   JudgePlan plan{chunks_within(workload, walk, budget), room.device_bytes > 0 && flops >= 1e12, kept};
   // In fp64 only the CPU has an attention kernel that keeps no scores.
   const int64_t computing =
-      walk.peak_bytes(plan.chunks, plan.oracle_on_device || plan.chunks.queries < workload.seq_len);
+      walk.peak_bytes(plan.chunks, plan.oracle_on_device || workload.packing || plan.chunks.queries < workload.seq_len);
   // A block of weights passes through the host in fp32, and the baseline is half the size of the oracle.
   plan.host_bytes =
       process_bytes + std::max(12 * (walk.looked_up_values() + plan.chunks.vocabulary * workload.model.hidden),
@@ -189,7 +208,8 @@ int64_t trace_bytes(const Case& c) {
   const Counts counts = count_values(c);
   const int64_t saved = c.resume_from ? counts.all + c.workload.optimizer.state_tensors() * counts.trained : 0;
   return master_bytes(c.workload.precision) *
-         (c.steps * (counts.all + counts.traced) + (c.sketch ? 0 : counts.all) + saved);
+             (c.steps * (counts.all + counts.traced) + (c.sketch ? 0 : counts.all) + saved) +
+         c.steps * choice_bytes(c);
 }
 
 fs::path spill_folder(const fs::path& usual) { return environment_variable("ISOGRAD_SCRATCH").value_or(usual); }

@@ -68,6 +68,7 @@ struct Evidence {
   Copies copies_after;         ///< A resume case has another layout after the step.
   uint64_t seed = 0;           ///< Of the sketches.
   bool loss_is_right = false;  ///< False if that is not known.
+  double loss_scale = 1;
 
   std::string key(const std::string& name) const;
   const Shape& shape(const std::string& name) const;
@@ -84,6 +85,10 @@ void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const s
 /// Adds all that hold any of it.
 void add_holders(std::set<int>& ranks, const trace::PieceReader& pieces, const std::string& key);
 void add_holders(std::set<int>& ranks, const trace::Part& part);
+/// Where a part's values lie in the flattened tensor.
+inline at::Tensor places_of(const trace::Part& part, const Shape& shape) {
+  return trace::places_of(at::arange(part.region.range.size()), part.region, shape);
+}
 inline std::vector<int> listed(const std::set<int>& ranks) { return {ranks.begin(), ranks.end()}; }
 
 inline double l2(const at::Tensor& tensor) { return at::linalg_vector_norm(tensor.to(at::kDouble)).item<double>(); }

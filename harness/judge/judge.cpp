@@ -13,6 +13,8 @@ bool judge_step(StepReference& reference, bool is_first, Replicas& replicas, Led
   const Evidence& evidence = reference.evidence();
   if (is_first && !replicas.check_first_parameters(evidence, ledger)) return false;
   if (!reference.check_parameters(ledger)) return false;
+  if (reference.is_skipped())
+    return reference.check_skip(ledger) && replicas.check_updated_parameters(reference, ledger);
   const Gaps gaps = reference.measure_gaps();
   const GradientTolerances tolerances(gaps, reference.rounding());
   if (!reference.check_forward(tolerances, ledger)) return false;

@@ -51,6 +51,11 @@ double curve_tolerance(Precision precision, double loss, double token_gap) {
   return std::max(k * token_gap * yardstick_scale(precision), 16 * master_eps(precision) * std::abs(loss));
 }
 
+double routing_tolerance(Precision precision, const at::Tensor& oracle, const at::Tensor& baseline) {
+  const double floor = baseline_eps(precision) * std::max(1.0, oracle.abs().max().item<double>()) / 2;
+  return k * std::max((baseline - oracle).abs_().max().item<double>(), floor) * yardstick_scale(precision);
+}
+
 at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr) {
   return parameter.abs().to(at::kDouble).mul_(4).add_(256 * lr).mul_(master_eps(precision));
 }
@@ -108,6 +113,7 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
   const double usual = rounding.trained_width > 0 ? k * rounding.to_yardstick * median_error(tensors) : 0;
   for (auto& [name, entry] : tensors) {
     const TensorGaps& tensor = gaps.at(name);
+    if (rounding.unused.contains(name)) continue;
     // A few elements are too small a sample of what rounding does, and terms that cancel can do so exactly by luck.
     if (tensor.size < 16 || (rounding.zeros_cancel && is_zero(entry))) {
       entry.l2 = std::max(entry.l2, largest_rms * std::sqrt(static_cast<double>(tensor.size)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <set>
 
 #include "harness/judge/gaps.hpp"
 
@@ -24,8 +25,14 @@ constexpr double fp16_eps = 0x1p-10;
 constexpr double bf16_eps = 0x1p-7;
 
 constexpr double master_eps(Precision precision) { return precision == Precision::Fp64 ? fp64_eps : fp32_eps; }
-/// Of the baseline, which is in fp32 for an fp64 subject.
-constexpr double baseline_eps(Precision precision) { return precision == Precision::Bf16 ? bf16_eps : fp32_eps; }
+constexpr Precision baseline_of(Precision precision) {
+  return precision == Precision::Fp64 ? Precision::Fp32 : precision;
+}
+/// Of the baseline.
+constexpr double baseline_eps(Precision precision) {
+  if (precision == Precision::Fp16) return fp16_eps;
+  return works_in_bf16(precision) ? bf16_eps : fp32_eps;
+}
 
 /// From the baseline's distance to a yardstick. In fp64 the oracle has no better run to be measured against, so the
 /// fp32 distance is scaled down, with room for the oracle's own rounding.
@@ -34,7 +41,9 @@ constexpr double yardstick_scale(Precision precision) {
 }
 
 /// The most that the baseline's whole gradient may be from the oracle's, relative to it.
-constexpr double baseline_cap(Precision precision) { return precision == Precision::Bf16 ? 0.1 : 2e-5; }
+constexpr double baseline_cap(Precision precision) {
+  return is_mixed(precision) ? 0.1 * baseline_eps(precision) / bf16_eps : 2e-5;
+}
 /// The same for a script's one-process runs. Noise that is not seeded would pass for rounding, and widen every
 /// tolerance.
 constexpr double rerun_cap(double working_eps, bool draws_noise) {
@@ -48,7 +57,6 @@ constexpr double norm_tolerance(double eps) { return (eps > fp32_eps ? 4 : 16) *
 /// An RMS error of the softmax's sums, relative to them, that the baseline's own rounding covers.
 constexpr double usual_softmax_error = 4 * fp32_eps;
 
-constexpr int most_gated_curve_steps = 5;
 /// For copies of a parameter whose gradients differ by rounding, from the length of the way that it has come.
 constexpr double drift_tolerance(double travelled) { return travelled / 100; }
 
@@ -100,6 +108,11 @@ double norm_allowance(const Evidence& evidence, Precision precision);
 /// From the oracle's and the baseline's losses for each token, of which `tokens` count.
 double loss_tolerance(Precision precision, const at::Tensor& oracle, const at::Tensor& baseline, int64_t tokens);
 double curve_tolerance(Precision precision, double loss, double token_gap);
+/// For a router's regret, from the oracle's and the baseline's for each token.
+double routing_tolerance(Precision precision, const at::Tensor& oracle, const at::Tensor& baseline);
+/// For the L2 norm of what an fp8 operand is off by beyond its own rounding, from the baseline's distance to the
+/// oracle.
+inline double operand_tolerance(double yardstick, double norm) { return std::max(k * yardstick, bf16_eps * norm); }
 /// For each element.
 at::Tensor update_tolerance(Precision precision, const at::Tensor& parameter, double lr);
 /// The farthest that Adam's update number `count` can move an element, over the learning rate, whatever the gradients.
@@ -144,6 +157,7 @@ struct GradientTolerances {
     int64_t trained_width = 0;
     /// The subject rounds each rank's gradient on its own, or compresses it, which no rerun does.
     bool rounds_unseen = false;
+    std::set<std::string> unused = {};  ///< Experts with no token, whose gradients are exactly zero.
   };
 
   /// The farthest of the reruns gives the yardstick.

@@ -73,6 +73,35 @@ class Checker {
             });
   }
 
+  /// Two parts, of which some queries see nothing.
+  void check_attention_in_parts() {
+    if (!device_.is_cpu()) return;
+    const at::Tensor place = at::arange(tokens, at::kInt).remainder(seq_len);
+    const std::array visible = {at::stack({place - place.remainder(20), place + 1}, 1),
+                                at::stack({place.remainder(5), (place * 7).remainder(seq_len)}, 1)};
+    compare("attend", {draw({tokens, 12 * width_}, at::kFloat), draw({tokens, 4 * width_}, at::kFloat)}, Rounding::Once,
+            [&](const Kernels& kernels, const Tensors& in) {
+              const auto part = [&](const at::Tensor& all, int64_t i) {
+                return Kernels::KeyPart{columns(all, 0, 3),
+                                        columns(all, 2 + 2 * i, 6),
+                                        columns(all, 3 + 2 * i, 6),
+                                        visible.at(i),
+                                        seq_len,
+                                        width_};
+              };
+              const Kernels::Softmax softmax{at::zeros_like(in[1]), in[1].new_full({tokens, 4}, -1e30),
+                                             in[1].new_zeros({tokens, 4})};
+              for (const int64_t i : {0, 1}) kernels.attend(softmax, part(in[0], i));
+              const at::Tensor means = (softmax.output * in[1]).view({tokens, 4, -1}).sum(2) / softmax.sums;
+              const at::Tensor gradients = at::zeros_like(in[0]);
+              for (const int64_t i : {0, 1}) {
+                const Kernels::KeyPart sums = part(gradients, i);
+                kernels.attend_backward({sums.q, sums.k, sums.v}, part(in[0], i), softmax, in[1], means);
+              }
+              return Tensors{softmax.output, softmax.sums, gradients};
+            });
+  }
+
   void check_swiglu() {
     const at::Tensor both = draw({tokens, 2 * width_}, {}, 3);
     compare("swiglu", {both}, Rounding::Once, [&](const Kernels& kernels, const Tensors& in) {
@@ -181,6 +210,7 @@ void check_kernels(const Kernels& kernels, at::Device device, at::ScalarType wor
     if (working != at::kFloat) checker.check_norm(working);
     checker.check_rope();
     checker.check_attention();
+    checker.check_attention_in_parts();
     checker.check_swiglu();
     checker.check_cross_entropy();
     checker.check_mask();

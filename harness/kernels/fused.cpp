@@ -84,7 +84,8 @@ at::Tensor LoopKernels::dropout_mask(uint64_t seed, double rate, const reference
 
 const Kernels& kernels_for(at::Device device, Precision precision, bool plain) {
   static const Kernels plain_forms;
-  if (plain || precision == Precision::Fp64 || !(device.is_cpu() || device.is_cuda())) return plain_forms;
+  if (plain || precision == Precision::Fp64 || precision == Precision::Fp16 || !(device.is_cpu() || device.is_cuda()))
+    return plain_forms;
   static std::mutex mutex;
   static std::map<std::pair<std::string, Precision>, std::unique_ptr<Kernels>> checked;
   const std::scoped_lock lock(mutex);

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "reference/fp8.hpp"
 #include "reference/precision.hpp"
 #include "reference/random.hpp"
 
@@ -22,6 +23,8 @@ class Kernels {
   /// Sets `result` to a · b, or adds that. `b` is first rounded to a's dtype, which may be narrower than the result's.
   virtual void multiply(const at::Tensor& result, Into into, const at::Tensor& a, const at::Tensor& b) const;
   at::Tensor product(const at::Tensor& a, const at::Tensor& b, at::ScalarType dtype) const;
+  /// a · b in fp32. The plain form widens both, and so needs no fp8 hardware.
+  virtual at::Tensor fp8_product(const reference::Quantised& a, const reference::Quantised& b) const;
 
   struct Normed {
     at::Tensor output;
@@ -50,6 +53,27 @@ class Kernels {
   virtual Attended attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
                              int64_t head_dim) const;
 
+  /// Queries, and one part of the keys that they attend to. Each sequence has `length` of both. All are wide.
+  struct KeyPart {
+    at::Tensor q, k, v;
+    at::Tensor visible;  ///< [tokens, 2], int32: the range of its sequence's keys in this part that a query sees.
+    int64_t length, head_dim;
+  };
+  /// A softmax over the parts so far. It starts at zero, with `largest` at the lowest finite number.
+  struct Softmax {
+    at::Tensor output;   ///< Not yet divided by `sums`.
+    at::Tensor largest;  ///< [tokens, heads]: of the scores, before they are scaled.
+    at::Tensor sums;     ///< [tokens, heads]
+  };
+  struct PartGradients {
+    at::Tensor q, k, v;
+  };
+
+  virtual void attend(const Softmax& running, const KeyPart& part) const;
+  /// Adds one part's share to `sums`. `whole` has taken in all parts, and `means` has each head's ⟨gradient, output⟩.
+  virtual void attend_backward(const PartGradients& sums, const KeyPart& part, const Softmax& whole,
+                               const at::Tensor& gradient, const at::Tensor& means) const;
+
   virtual at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) const;
   /// Replaces `gate` and `up` by their gradients, and returns what swiglu gave. May overwrite `gradient`.
   virtual at::Tensor swiglu_backward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& gradient) const;
@@ -69,8 +93,11 @@ class Kernels {
   virtual at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) const;
 };
 
-/// The fused kernels, or the plain forms if those are asked for, in fp64, or on a device that is neither a CPU nor
-/// CUDA. A process checks the fused ones when it first asks for them on a device and in a precision.
+/// Kernels::fp8_product by LibTorch's _scaled_mm, which multiplies in fp8 where the device can.
+at::Tensor scaled_product(const reference::Quantised& a, const reference::Quantised& b);
+
+/// The fused kernels, or the plain forms if those are asked for, in fp64 or fp16, or on a device that is neither a CPU
+/// nor CUDA. A process checks the fused ones when it first asks for them on a device and in a precision.
 const Kernels& kernels_for(at::Device device, Precision precision, bool plain);
 
 /// Runs each kernel on small seeded inputs. Throws, with the kernel's name, if one is further from its plain form in

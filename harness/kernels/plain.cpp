@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "harness/kernels/kernels.hpp"
+#include "harness/support/slices.hpp"
 #include "reference/layers.hpp"
 
 namespace isograd::kernels {
@@ -10,7 +11,88 @@ namespace {
 
 at::Tensor widened(const at::Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
+/// Some queries of a part, with each tensor as [sequences, key-value heads, their readers, tokens, features].
+class QueryChunk {
+ public:
+  QueryChunk(const Kernels::KeyPart& part, Range queries)
+      : scale(1 / std::sqrt(static_cast<double>(part.head_dim))), part_(part), queries_(queries) {}
+
+  static std::vector<Range> all_of(const Kernels::KeyPart& part) {
+    const int64_t scores_a_query = part.q.numel() / part.head_dim;
+    return parts_of({0, part.length}, std::max<int64_t>(1, (1 << 25) / scores_a_query));
+  }
+
+  at::Tensor keys(const at::Tensor& x) const { return by_head(x, 1); }
+  at::Tensor own(const at::Tensor& x) const {
+    return by_head(x, part_.q.size(1) / part_.k.size(1)).narrow(3, queries_.begin, queries_.size());
+  }
+  at::Tensor scores() const {
+    const at::Tensor visible =
+        part_.visible.view({-1, 1, 1, part_.length, 2}).narrow(3, queries_.begin, queries_.size());
+    const at::Tensor key = at::arange(part_.length, visible.options());
+    return at::matmul(own(part_.q), keys(part_.k).mT())
+        .masked_fill_(key.lt(visible.narrow(4, 0, 1)) | key.ge(visible.narrow(4, 1, 1)), -INFINITY);
+  }
+
+  double scale;
+
+ private:
+  at::Tensor by_head(const at::Tensor& x, int64_t readers) const {
+    return x.view({x.size(0) / part_.length, part_.length, part_.k.size(1) / part_.head_dim, readers, -1})
+        .permute({0, 2, 3, 1, 4});
+  }
+
+  const Kernels::KeyPart& part_;
+  Range queries_;
+};
+
 }  // namespace
+
+at::Tensor scaled_product(const reference::Quantised& a, const reference::Quantised& b) {
+  // cuBLAS wants sizes that 16 divides, and both factors contiguous along the sum.
+  const auto padded = [](const at::Tensor& x) {
+    const at::Tensor bytes =
+        at::zeros({round_up(x.size(0), 16), round_up(x.size(1), 16)}, x.options().dtype(at::kByte));
+    bytes.narrow(0, 0, x.size(0)).narrow(1, 0, x.size(1)).copy_(x.view(at::kByte));
+    return bytes.view(x.scalar_type());
+  };
+  return at::_scaled_mm(padded(a.values), padded(b.values.t()).t(), a.scale.reciprocal(), b.scale.reciprocal(),
+                        /*bias=*/{}, /*scale_result=*/{}, at::kFloat)
+      .narrow(0, 0, a.values.size(0))
+      .narrow(1, 0, b.values.size(1))
+      .contiguous();
+}
+
+at::Tensor Kernels::fp8_product(const reference::Quantised& a, const reference::Quantised& b) const {
+  return at::mm(a.values.to(at::kFloat), b.values.to(at::kFloat)).div_(a.scale * b.scale);
+}
+
+void Kernels::attend(const Softmax& running, const KeyPart& part) const {
+  for (const Range& queries : QueryChunk::all_of(part)) {
+    const QueryChunk chunk(part, queries);
+    const at::Tensor scores = chunk.scores();
+    const at::Tensor largest = at::maximum(chunk.own(running.largest), scores.amax(4, /*keepdim=*/true));
+    const at::Tensor kept = (chunk.own(running.largest) - largest).mul_(chunk.scale).exp_();
+    scores.sub_(largest).mul_(chunk.scale).exp_();
+    chunk.own(running.sums).mul_(kept).add_(scores.sum(4, /*keepdim=*/true));
+    chunk.own(running.output).mul_(kept).add_(at::matmul(scores, chunk.keys(part.v)));
+    chunk.own(running.largest).copy_(largest);
+  }
+}
+
+void Kernels::attend_backward(const PartGradients& sums, const KeyPart& part, const Softmax& whole,
+                              const at::Tensor& gradient, const at::Tensor& means) const {
+  for (const Range& queries : QueryChunk::all_of(part)) {
+    const QueryChunk chunk(part, queries);
+    const at::Tensor probabilities =
+        chunk.scores().sub_(chunk.own(whole.largest)).mul_(chunk.scale).exp_().div_(chunk.own(whole.sums));
+    const at::Tensor of_scores =
+        at::matmul(chunk.own(gradient), chunk.keys(part.v).mT()).sub_(chunk.own(means)).mul_(probabilities);
+    chunk.keys(sums.v).add_(at::matmul(probabilities.mT(), chunk.own(gradient)).sum(2, /*keepdim=*/true));
+    chunk.keys(sums.k).add_(at::matmul(of_scores.mT(), chunk.own(part.q)).sum(2, /*keepdim=*/true), chunk.scale);
+    chunk.own(sums.q).add_(at::matmul(of_scores, chunk.keys(part.k)), chunk.scale);
+  }
+}
 
 void Kernels::multiply(const at::Tensor& result, Into into, const at::Tensor& a, const at::Tensor& b) const {
   const at::Tensor rounded = b.to(a.scalar_type());

@@ -21,13 +21,17 @@ Context::Context(EngineSetup setup)
   }
   for (const auto& [name, group] : plan.groups()) groups_[name] = world->subgroup(name, group->ranks);
   for (const int segment : plan.segments) {
-    for (const char* suffix : {".weight", ".bias"}) join_inputs(model.segments[segment], suffix);
+    const SegmentSpec& spec = model.segments[segment];
+    for (const char* suffix : {".weight", ".bias"}) join_inputs(spec, suffix);
+    for (int64_t index = 0; index < std::ssize(spec.experts); ++index) join_inputs(spec.expert(index), ".weight");
   }
 }
 
 void Context::join_inputs(const SegmentSpec& segment, const char* suffix) {
   if (segment.inputs.empty() || !holds(segment.inputs.front() + suffix)) return;
   const Location first = locate(segment.inputs.front() + suffix);
+  // Each has a scale of its own.
+  if (buckets[first.bucket]->format == Format::Fp8) return;
   Slot whole = *first.slot;
   for (size_t i = 1; i < segment.inputs.size(); ++i) {
     const auto& [bucket, slot] = locate(segment.inputs[i] + suffix);

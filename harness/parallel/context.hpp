@@ -52,6 +52,10 @@ inline at::Tensor cut(const at::Tensor& tensor, const Range& range) {
   return tensor.narrow(0, range.begin, range.size());
 }
 
+inline at::Tensor cut(const at::Tensor& matrix, const Box& box) {
+  return matrix.narrow(0, box.offset[0], box.extent[0]).narrow(1, box.offset[1], box.extent[1]);
+}
+
 /// Calls `visit(slot, part of the slot, part of the shard)` for each slot that reaches into this rank's shard.
 template <class Visit>
 void for_each_owned(const Bucket& bucket, Visit visit) {

@@ -1,9 +1,9 @@
 #include "harness/parallel/engine.hpp"
 
+#include "harness/parallel/loader.hpp"
 #include "harness/parallel/pipeline.hpp"
 #include "harness/parallel/segments.hpp"
 #include "harness/parallel/sharded_optimizer.hpp"
-#include "reference/data.hpp"
 
 namespace isograd {
 namespace {
@@ -13,28 +13,35 @@ class NativeEngine : public Engine {
  public:
   explicit NativeEngine(EngineSetup setup)
       : context_(std::move(setup)),
-        data_(context_.workload),
         parameters_(context_),
         gradients_(context_),
         optimizer_(context_, parameters_, gradients_),
-        ops_(context_, parameters_, gradients_),
+        routers_(context_),
+        fp8_(context_, parameters_),
+        ops_(context_, parameters_, gradients_, routers_, fp8_),
+        loader_(context_, ops_.cp),
         pipeline_(context_),
         loss_sum_(at::zeros({}, context_.master().dtype(at::kDouble))) {}
 
   void compute_gradients(int step) override {
-    load_passes(step);
+    const LossScaler& scaler = optimizer_.progress.scaler;
+    passes_ = loader_.passes(step, scaler.scale);
     totals_ = {};
+    if (scaler.is_on()) totals_.loss_scale = scaler.scale;
+    if (context_.plan.cp.size() > 1) totals_.positions = context_.plan.positions;
+    routers_.begin_step();
     loss_sum_.zero_();
     gradients_.begin_step();
     for (const Instruction& instruction : context_.plan.program) execute(instruction);
     pipeline_.finish();
-    gradients_.finish();
+    gradients_.finish(scaler.scale);
+    if (step == context_.workload.overflow_step) overflow();
     passes_.clear();
   }
 
   void update(int step) override {
     totals_.lr = context_.workload.optimizer.lr_at(step);
-    optimizer_.step(*totals_.lr);
+    totals_.is_skipped = !optimizer_.step(*totals_.lr);
   }
 
   StepTotals totals() override {
@@ -59,8 +66,17 @@ class NativeEngine : public Engine {
     return result;
   }
 
-  void resume(int updates) override {
-    optimizer_.set_updates(updates);
+  Choices take_choices() override {
+    Choices choices;
+    routers_.hand_over(choices);
+    fp8_.hand_over(choices);
+    return choices;
+  }
+
+  Progress progress() const override { return optimizer_.progress; }
+
+  void resume(const Progress& progress) override {
+    optimizer_.progress = progress;
     parameters_.publish_all();
   }
 
@@ -75,17 +91,13 @@ class NativeEngine : public Engine {
     return kind == StateKind::FirstMoment ? optimizer_.first_moment(bucket) : optimizer_.second_moment(bucket);
   }
 
-  void load_passes(int step) {
-    const int64_t global = data_.loss_tokens(step, {0, context_.workload.batch});
-    const int64_t seq_len = context_.workload.seq_len;
-    for (const Range& rows : context_.plan.rows) {
-      const reference::Batch batch = data_.rows(step, rows);
-      const PassTokens tokens{static_cast<int>(passes_.size()), data_.loss_tokens(step, rows), global};
-      passes_.push_back({step,
-                         {rows.begin * seq_len, rows.end * seq_len},
-                         batch.inputs.flatten().to(context_.device),
-                         batch.targets.flatten().to(context_.device),
-                         context_.policies->loss_weight(tokens)});
+  /// As Workload::overflow_step says.
+  void overflow() {
+    const auto trains = [&](const ParameterSpec& spec) { return context_.workload.trains(spec); };
+    const ParameterSpec& first = *std::ranges::find_if(context_.model.parameters, trains);
+    for (const Shard& shard : shards(StateKind::Gradient)) {
+      if (shard.parameter == &first && shard.range.begin == 0 && std::ranges::max(shard.box.offset) == 0)
+        shard.values[0].fill_(INFINITY);
     }
   }
 
@@ -104,6 +116,12 @@ class NativeEngine : public Engine {
       case Op::Exchange:
         pipeline_.exchange(instruction.messages);
         return;
+      case Op::Count:
+        routers_.count();
+        return;
+      case Op::Route:
+        route(instruction.target, instruction.pass);
+        break;
       case Op::Forward:
         forward(instruction.target, instruction.pass);
         break;
@@ -118,19 +136,29 @@ class NativeEngine : public Engine {
     context_.world->progress();
   }
 
+  at::Tensor start(int segment, int pass) {
+    std::unique_ptr<SegmentRun>& run = runs_[{segment, pass}] =
+        start_segment(ops_, context_.model.segments[segment], passes_[pass]);
+    return run->forward(segment == 0 ? at::Tensor() : pipeline_.take({false, segment, pass}));
+  }
+
+  void route(int segment, int pass) {
+    at::Tensor output = start(segment, pass);
+    runs_.erase({segment, pass});
+    if (segment + 1 < context_.model.end_of_experts()) pipeline_.put({false, segment + 1, pass}, std::move(output));
+  }
+
   void forward(int segment, int pass) {
     const SegmentSpec& spec = context_.model.segments[segment];
-    std::unique_ptr<SegmentRun>& run = runs_[{segment, pass}] = start_segment(ops_, spec, passes_[pass]);
-    at::Tensor output =
-        run->forward(spec.kind == SegmentKind::Embedding ? at::Tensor() : pipeline_.take({false, segment, pass}));
+    at::Tensor output = start(segment, pass);
     const Range& rows = context_.plan.rows[pass];
     if (segment == context_.plan.segments.front()) {
-      totals_.tokens += passes_[pass].tokens.size();
+      totals_.tokens += passes_[pass].size();
       totals_.rows.push_back(rows);
     }
     if (spec.kind == SegmentKind::Head) {
       loss_sum_.add_(output.sum(at::kDouble));
-      totals_.loss_tokens += data_.loss_tokens(passes_[pass].step, rows);
+      totals_.loss_tokens += passes_[pass].loss_tokens;
     } else {
       pipeline_.put({false, segment + 1, pass}, std::move(output));
     }
@@ -147,11 +175,13 @@ class NativeEngine : public Engine {
   }
 
   Context context_;
-  reference::Dataset data_;
   ParameterStore parameters_;
   GradientStore gradients_;
   ShardedOptimizer optimizer_;
+  Routers routers_;
+  Fp8Products fp8_;
   LayerOps ops_;
+  Loader loader_;
   Pipeline pipeline_;
   std::vector<Pass> passes_;
   std::map<Key, std::unique_ptr<SegmentRun>> runs_;

@@ -25,9 +25,21 @@ struct StepTotals {
   int64_t loss_tokens = 0;
   int64_t tokens = 0;  ///< Positions that this rank computed.
   std::vector<Range> rows;
+  std::vector<Range> positions;  ///< Of each row. Empty for all.
   std::optional<double> grad_norm;
   std::optional<double> lr;
+  std::optional<double> loss_scale;
+  bool is_skipped = false;
 };
+
+/// What a checkpoint holds beside tensors.
+struct Progress {
+  int updates = 0;
+  LossScaler scaler;
+};
+
+/// What a rank chose where rounding can flip a choice, under the names of docs/trace.md.
+using Choices = std::map<std::string, at::Tensor>;
 
 struct StateBytes {
   int64_t parameters = 0;
@@ -47,8 +59,11 @@ class Engine {
   virtual StepTotals totals() = 0;
 
   virtual std::vector<Shard> shards(StateKind kind) = 0;
-  /// Goes on from a checkpoint made after this many updates, once its values are in the shards.
-  virtual void resume(int updates) = 0;
+  /// Of the latest step. Each step's can be taken once.
+  virtual Choices take_choices() = 0;
+  virtual Progress progress() const = 0;
+  /// Goes on from a checkpoint, once its values are in the shards.
+  virtual void resume(const Progress& progress) = 0;
   /// The size of the storage held now.
   virtual StateBytes state_bytes() const = 0;
 };
@@ -59,6 +74,7 @@ struct EngineSetup {
   CommunicatorPtr world;
   at::Device device = at::kCPU;
   bool plain_kernels = false;
+  bool keeps_operands = false;  ///< Those of fp8 products, among the choices.
   std::shared_ptr<Policies> policies = std::make_shared<Policies>();
   /// Called before each instruction, for a timeline. It may be empty.
   std::function<void(const Instruction&)> on_instruction = {};

@@ -3,14 +3,11 @@
 namespace isograd {
 
 GradientStore::GradientStore(const Context& context)
-    : context_(context),
-      keeps_whole_(context.plan.layout.zero < 2),
-      wholes_(context.buckets.size()),
-      shards_(wholes_.size()) {
+    : context_(context), wholes_(context.buckets.size()), shards_(wholes_.size()) {
   for (int i = 0; i < std::ssize(shards_); ++i) {
     const Bucket& bucket = *context.buckets[i];
     if (!bucket.trainable) continue;
-    shards_[i] = keeps_whole_ ? cut(whole(i), bucket.shard) : at::zeros({bucket.shard.size()}, context.master());
+    shards_[i] = bucket.is_scattered ? at::zeros({bucket.shard.size()}, context.master()) : cut(whole(i), bucket.shard);
   }
 }
 
@@ -77,7 +74,7 @@ void GradientStore::reduce(int unit) {
 void GradientStore::end_scatters() {
   for (const auto& [bucket, work] : std::exchange(scattering_, {})) {
     work->wait();
-    if (!keeps_whole_) wholes_[bucket].reset();
+    if (context_.buckets[bucket]->is_scattered) wholes_[bucket].reset();
     if (!context_.buckets[bucket]->spans_stages) sum_copies(bucket);
   }
 }
@@ -86,7 +83,7 @@ void GradientStore::sum_copies(int bucket) {
   summing_.push_back(context_.group(context_.buckets[bucket]->copies).all_reduce(shards_[bucket]));
 }
 
-void GradientStore::finish() {
+void GradientStore::finish(double loss_scale) {
   end_scatters();
   // Any earlier, the last stage would issue this sum before a send that the first stage needs in order to join it.
   for (int i = 0; i < std::ssize(shards_); ++i) {
@@ -94,7 +91,8 @@ void GradientStore::finish() {
   }
   for (const Handle& work : std::exchange(summing_, {})) work->wait();
   for (int i = 0; i < std::ssize(shards_); ++i) {
-    if (shards_[i].defined() && context_.buckets[i]->scale != 1) shards_[i].mul_(context_.buckets[i]->scale);
+    const double factor = context_.buckets[i]->scale / loss_scale;
+    if (shards_[i].defined() && factor != 1) shards_[i].mul_(factor);
   }
 }
 

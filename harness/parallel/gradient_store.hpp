@@ -22,7 +22,8 @@ class GradientStore {
   void add_product(const std::string& name, const at::Tensor& a, const at::Tensor& b);
 
   void reduce(int unit);
-  void finish();
+  /// Ends the sums, and takes the loss scale off.
+  void finish(double loss_scale);
 
   /// Reduced, after finish(). Undefined for a frozen bucket.
   const at::Tensor& shard(int bucket) const { return shards_[bucket]; }
@@ -38,7 +39,6 @@ class GradientStore {
   void sum_copies(int bucket);
 
   const Context& context_;
-  bool keeps_whole_;
   std::vector<at::Tensor> wholes_;
   std::vector<at::Tensor> shards_;
   std::vector<std::pair<int, Handle>> scattering_;

@@ -2,21 +2,15 @@
 
 #include <functional>
 
+#include "harness/parallel/context_parallel.hpp"
+#include "harness/parallel/fp8_products.hpp"
 #include "harness/parallel/gradient_store.hpp"
 #include "harness/parallel/parameter_store.hpp"
+#include "harness/parallel/routers.hpp"
 #include "harness/parallel/tensor_parallel.hpp"
 #include "reference/layers.hpp"
 
 namespace isograd {
-
-/// One micro-batch of one step.
-struct Pass {
-  int step;
-  Range tokens;        ///< In the flattened global batch.
-  at::Tensor inputs;   ///< [tokens], on the device.
-  at::Tensor targets;  ///< Likewise.
-  double loss_weight;
-};
 
 /// Weight gradients that a segment's backward leaves for later, under the zero-bubble schedule.
 using Deferred = std::vector<std::function<void()>>;
@@ -26,7 +20,8 @@ using Deferred = std::vector<std::function<void()>>;
 /// weight gradients off; and every collective stays on the main thread, in the order of the plan.
 class LayerOps {
  public:
-  LayerOps(const Context& context, ParameterStore& parameters, GradientStore& gradients);
+  LayerOps(const Context& context, ParameterStore& parameters, GradientStore& gradients, Routers& routers,
+           Fp8Products& fp8);
 
   struct Normed {
     at::Tensor output;  ///< In the working dtype.
@@ -40,17 +35,27 @@ class LayerOps {
   at::Tensor norm_backward(const std::string& prefix, const Normed& saved, const at::Tensor& gradient,
                            const at::Tensor& skip) const;
 
+  /// The RMSNorm of each head of a projection's output, in place. Backward replaces the gradient likewise.
+  Normed norm_heads(const std::string& projection, const at::Tensor& x) const;
+  void norm_heads_backward(const std::string& projection, const Normed& saved, const at::Tensor& gradient) const;
+
   /// All of a segment's input projections in one product, side by side.
-  at::Tensor project(const SegmentSpec& segment, const at::Tensor& x) const;
+  at::Tensor project(const SegmentSpec& segment, const at::Tensor& x, const TokenIds& tokens) const;
   /// Each projection's columns of such a tensor.
   std::vector<at::Tensor> split(const SegmentSpec& segment, const at::Tensor& projected) const;
-  /// The gradient of `x`, not yet summed over tp.
-  at::Tensor project_backward(const SegmentSpec& segment, const at::Tensor& gradient) const;
+  /// Sets `of_x`, which is then not yet summed over tp.
+  void project_backward(const at::Tensor& of_x, const SegmentSpec& segment, const at::Tensor& gradient,
+                        const TokenIds& tokens) const;
   void add_projection_gradients(const SegmentSpec& segment, const at::Tensor& gradient, const at::Tensor& x,
                                 Deferred* deferred) const;
 
+  /// Sets `partial` to this rank's part of the output projection, without its bias.
+  void project_out(const at::Tensor& partial, const SegmentSpec& segment, const at::Tensor& hidden,
+                   const TokenIds& tokens) const;
+  at::Tensor project_out_backward(const SegmentSpec& segment, const at::Tensor& gradient, const TokenIds& tokens) const;
+
   /// Copies whole heads, and turns them if the model has RoPE. The direction -1 is its backward. `to` may be `from`.
-  void rotate(const at::Tensor& to, const at::Tensor& from, int direction) const;
+  void rotate(const at::Tensor& to, const at::Tensor& from, const Pass& pass, int direction) const;
 
   /// Now, or into `deferred` if that is not null.
   void add_weight_gradient(const std::string& weight, const at::Tensor& gradient, const at::Tensor& input,
@@ -67,16 +72,18 @@ class LayerOps {
   const Context& context;
   ParameterStore& parameters;
   GradientStore& gradients;
+  Routers& routers;
   TensorParallel tp;
-  reference::Core core;
+  ContextParallel cp;
 
  private:
-  at::Tensor mask(const reference::MaskBlock& block) const;
+  /// For some of a pass's tokens, which may reach into sp's padding.
+  at::Tensor mask(const std::string& site, const Pass& pass, Range tokens, Range columns, int64_t width) const;
+  bool in_fp8() const { return context.workload.precision == Precision::Fp8; }
   /// A segment's input weights or biases as one tensor: a copy, unless they lie so already. Undefined if it has none.
   at::Tensor joined(const SegmentSpec& segment, const char* suffix) const;
 
-  at::Tensor cos_;  ///< [seq_len, head_dim / 2]
-  at::Tensor sin_;
+  Fp8Products& fp8_;
 };
 
 }  // namespace isograd

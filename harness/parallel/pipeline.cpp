@@ -18,7 +18,7 @@ at::Tensor Pipeline::take(const Boundary& boundary) {
 void Pipeline::exchange(const std::vector<Message>& messages) {
   std::vector<PeerTransfer> transfers;
   for (const auto& [send, stage, boundary] : messages) {
-    const int64_t tokens = context_.plan.rows[boundary.pass].size() * context_.workload.seq_len;
+    const int64_t tokens = context_.plan.tokens(boundary.pass);
     const Shape shape = {context_.plan.local_tokens(tokens).size(), context_.model.dims.hidden};
     transfers.push_back(
         {send, stage, send ? take(boundary) : at::empty(shape, context_.master().dtype(context_.stream))});

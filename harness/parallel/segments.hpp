@@ -16,5 +16,7 @@ class SegmentRun {
 };
 
 std::unique_ptr<SegmentRun> start_segment(const LayerOps& ops, const SegmentSpec& spec, const Pass& pass);
+/// For a segment of experts.
+std::unique_ptr<SegmentRun> start_mixture(const LayerOps& ops, const SegmentSpec& spec, const Pass& pass);
 
 }  // namespace isograd

@@ -11,8 +11,10 @@ class ShardedOptimizer {
  public:
   ShardedOptimizer(const Context& context, ParameterStore& parameters, const GradientStore& gradients);
 
-  void step(double lr);
-  void set_updates(int updates) { updates_ = updates; }
+  /// Returns false if the loss scaler has it skip the update.
+  bool step(double lr);
+
+  Progress progress;
 
   /// Of the latest step, before clipping: an fp64 scalar on the device.
   const at::Tensor& norm() const { return norm_; }
@@ -22,7 +24,11 @@ class ShardedOptimizer {
   int64_t bytes() const { return storage_bytes(first_) + storage_bytes(second_); }
 
  private:
-  at::Tensor global_norm() const;
+  at::Tensor own_squares() const;
+  at::Tensor global_norm(const at::Tensor& squares) const;
+  /// Each matrix's direction is gathered whole, and a rank orthogonalises those of which it updates a part.
+  void update_by_muon(int bucket, double lr);
+  at::Tensor whole_matrix(const at::Tensor& block, const ParameterSpec& spec) const;
   void update(int bucket, bool decays, double lr, const at::Tensor& count, const std::optional<at::Tensor>& divisor);
 
   const Context& context_;
@@ -31,7 +37,6 @@ class ShardedOptimizer {
   std::vector<at::Tensor> first_;
   std::vector<at::Tensor> second_;
   at::Tensor norm_;
-  int updates_ = 0;
 };
 
 }  // namespace isograd

@@ -37,6 +37,11 @@ class TensorParallel {
   Communicator& group_;
 };
 
+/// Some entries of a vector, with zeros for those that lie in sp's padding.
+inline at::Tensor padded_cut(const at::Tensor& values, Range range) {
+  return cut(at::constant_pad_nd(values, {0, std::max<int64_t>(0, range.end - values.size(0))}), range);
+}
+
 /// Token ids as rows of one rank's slice of the vocabulary.
 struct VocabularySlice {
   VocabularySlice(const at::Tensor& ids, int64_t first, int64_t size);

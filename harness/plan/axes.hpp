@@ -9,14 +9,15 @@ namespace isograd {
 struct Layout;
 
 /// In the order of the table, which is the default order of ranks, outermost first.
-enum class Axis { Pp, Replicate, Shard, Tp };
+enum class Axis { Pp, Replicate, Shard, Cp, Tp };
 using Axes = std::vector<Axis>;
 
 /// What the ranks along an axis divide among them.
 enum class Splits {
   Layers,
-  Rows,      ///< Of the batch.
-  Features,  ///< Of the matrices and embeddings.
+  Rows,       ///< Of the batch.
+  Positions,  ///< Of each row.
+  Features,   ///< Of the matrices and embeddings.
 };
 
 /// An axis of the mesh. Layout strings, ranks, groups, placements and buckets are all derived from these.
@@ -27,7 +28,10 @@ struct AxisSpec {
   std::string order_key;          ///< In `order=`. Axes that share one stay together.
   int Layout::* degree;
   Splits splits;
-  bool shards_state = false;  ///< Ranks that would hold copies of a tensor each keep a flat shard of it instead.
+  /// Under ZeRO, ranks that would hold copies of a tensor each keep a flat shard of it instead.
+  bool shards_state = false;
+
+  bool splits_tokens() const { return splits == Splits::Rows || splits == Splits::Positions; }
 };
 
 std::span<const AxisSpec> axis_table();

@@ -15,7 +15,9 @@ struct PredictedTraffic {
   double bytes_sent = 0;  ///< What leaves the rank under ring algorithms.
 };
 
-PredictedTraffic predict_traffic(const Workload& workload, const RankPlan& plan);
+/// An all-to-all's payload is what a rank puts in. The experts' is that of even routing: for other routing, only its
+/// sum over the ranks holds. `is_skipped` is for a step that the loss scaler skips.
+PredictedTraffic predict_traffic(const Workload& workload, const RankPlan& plan, bool is_skipped = false);
 
 struct PredictedMemory {
   // Held between steps. These are exact.
@@ -31,7 +33,7 @@ struct PredictedMemory {
 
 PredictedMemory predict_memory(const Workload& workload, const RankPlan& plan);
 
-/// The FLOPs of one stage's segments for one token, recomputation included.
+/// The FLOPs of one stage's segments for one token, recomputation and the survey included.
 double stage_flops_per_token(const Workload& workload, const Layout& layout, int stage);
 
 /// The share of the stages' time spent idle, with each task costed by its FLOPs and links that take no time.

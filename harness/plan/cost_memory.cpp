@@ -21,45 +21,48 @@ class MemoryModel : CostModel {
  private:
   void add_state(const Bucket& bucket) {
     const int64_t shard = bucket.shard.size() * master_;
-    if (plan_.layout.zero == 3) {
-      memory_.parameters += shard;
-    } else {
-      // At full precision the master shard is a part of the working copy.
-      memory_.parameters += bucket.low_precision ? shard + bucket.size * working_ : bucket.size * master_;
-    }
+    // At full precision the master shard is a part of the working copy.
+    if (bucket.is_gathered || bucket.format != Format::Master) memory_.parameters += shard;
+    if (!bucket.is_gathered) memory_.parameters += working_copy(bucket);
     if (!bucket.trainable) return;
-    memory_.gradients += plan_.layout.zero >= 2 ? shard : bucket.size * master_;
-    memory_.optimizer += shard * workload_.optimizer.state_tensors();
+    memory_.gradients += bucket.is_scattered ? shard : bucket.size * master_;
+    memory_.optimizer += shard * workload_.optimizer.state_tensors(bucket.is_orthogonalised);
   }
 
   int64_t gathered(int unit) const {
     int64_t bytes = 0;
-    for (const Bucket& bucket : plan_.units[unit].buckets)
-      bytes += bucket.size * (bucket.low_precision ? working_ : master_);
+    for (const Bucket& bucket : plan_.units[unit].buckets) bytes += bucket.is_gathered ? working_copy(bucket) : 0;
     return bytes;
   }
 
   int64_t unreduced(int unit) const {
     int64_t bytes = 0;
-    for (const Bucket& bucket : plan_.units[unit].buckets) bytes += bucket.trainable ? bucket.size * master_ : 0;
-    return plan_.layout.zero >= 2 ? bytes : 0;
+    for (const Bucket& bucket : plan_.units[unit].buckets)
+      bytes += bucket.trainable && bucket.is_scattered ? bucket.size * master_ : 0;
+    return bytes;
+  }
+
+  /// For one token: each of its experts' input, gate, up and output, and the router's probabilities.
+  int64_t saved_by_experts() const {
+    const ModelDims& dims = model_.dims;
+    const int64_t shared = dims.experts.shared_ffn > 0 ? dims.hidden + 2 * own(dims.experts.shared_ffn) : 0;
+    return (2 * dims.experts.top_k * (dims.hidden + own(dims.ffn)) + shared) * working_ + dims.experts.count * master_;
   }
 
   /// What a segment keeps from forward for backward.
   int64_t saved(const Instruction& instruction, bool recompute) const {
     const ModelDims& dims = model_.dims;
     const SegmentKind kind = model_.segments[instruction.target].kind;
-    const int64_t tokens = plan_.rows[instruction.pass].size() * workload_.seq_len;
+    const int64_t tokens = plan_.tokens(instruction.pass);
     const int64_t values = plan_.local_tokens(tokens).size() * dims.hidden;
-    const auto split = [&](int64_t width) {
-      return tokens * Range{0, width}.part(plan_.tp_index, plan_.tp.size()).size();
-    };
+    const auto split = [&](int64_t width) { return tokens * own(width); };
     if (kind == SegmentKind::Embedding) return 0;
     if (kind == SegmentKind::Head) return values * (stream_ + working_) + split(dims.vocab) * working_;
     if (recompute) return values * stream_;
+    if (kind == SegmentKind::Experts) return values * (stream_ + working_) + tokens * saved_by_experts();
     // Queries, keys, values and the result; or the gate and its input, or GELU's input and output.
     const int64_t attention = split(2 * dims.attention_width() + 2 * dims.kv_heads * dims.head_dim());
-    const int64_t feed_forward = 2 * split(dims.ffn);
+    const int64_t feed_forward = 2 * split(dims.has_experts() ? dims.experts.dense_ffn : dims.ffn);
     return values * (stream_ + working_) + (kind == SegmentKind::Attention ? attention : feed_forward) * working_;
   }
 
@@ -72,7 +75,7 @@ class MemoryModel : CostModel {
     if (instruction.op == Op::Backward) {
       for (const int parameter : model_.segments[instruction.target].parameters) {
         const int unit = plan_.unit_of[parameter];
-        if (accumulating_.insert(unit).second) change(unreduced(unit));
+        if (unit >= 0 && accumulating_.insert(unit).second) change(unreduced(unit));
       }
       change(saved(instruction, false) - saved(instruction, recompute));
     }

@@ -11,6 +11,14 @@ class CostModel {
       : workload_(workload), plan_(plan), model_(workload.model) {}
 
  protected:
+  int64_t working_copy(const Bucket& bucket) const {
+    if (bucket.format == Format::Fp8) return bucket.size;
+    return bucket.size * (bucket.format == Format::Working ? working_ : master_);
+  }
+  /// This rank's share of a width that tensor parallelism splits.
+  int64_t own(int64_t width) const { return Range{0, width}.part(plan_.tp_index, plan_.tp.size()).size(); }
+  int64_t key_value_width() const { return 2 * own(model_.dims.kv_heads * model_.dims.head_dim()); }
+
   const Workload& workload_;
   const RankPlan& plan_;
   Architecture model_;

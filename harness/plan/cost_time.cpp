@@ -7,6 +7,7 @@ namespace {
 struct ChunkCost {
   double forward = 0;
   double recomputed = 0;
+  double surveyed = 0;
 };
 
 std::vector<ChunkCost> chunk_costs(const Workload& workload, const Layout& layout) {
@@ -18,7 +19,9 @@ std::vector<ChunkCost> chunk_costs(const Workload& workload, const Layout& layou
     for (auto segment = static_cast<int>(segments.begin); segment < segments.end; ++segment) {
       const double forward = model.flops_per_token(segment, workload.seq_len) / 3;
       costs[chunk].forward += forward;
-      if (layout.recompute && model.segments[segment].kind != SegmentKind::Head) costs[chunk].recomputed += forward;
+      if (model.segments[segment].kind == SegmentKind::Head) continue;
+      if (layout.recompute) costs[chunk].recomputed += forward;
+      if (needs_survey(workload, layout)) costs[chunk].surveyed += forward;
     }
   }
   return costs;
@@ -30,7 +33,7 @@ double stage_flops_per_token(const Workload& workload, const Layout& layout, int
   const std::vector<ChunkCost> costs = chunk_costs(workload, layout);
   double flops = 0;
   for (int chunk = stage; chunk < std::ssize(costs); chunk += layout.pp)
-    flops += 3 * costs[chunk].forward + costs[chunk].recomputed;
+    flops += 3 * costs[chunk].forward + costs[chunk].recomputed + costs[chunk].surveyed;
   return flops;
 }
 

@@ -25,11 +25,30 @@ int Layout::parts(Splits what) const {
   return product_of(*this, [&](const AxisSpec& spec) { return spec.splits == what; });
 }
 
-int Layout::copies() const {
+int Layout::carved(Axis axis) const {
+  int rest = ep;
+  for (const AxisSpec& spec : std::views::reverse(axis_table())) {
+    const int own = spec.splits_tokens() ? std::gcd(rest, degree(spec.axis)) : 1;
+    if (spec.axis == axis) return own;
+    rest /= own;
+  }
+  return 1;
+}
+
+int Layout::copies(bool of_expert) const {
   int count = 1;
-  for (const AxisSpec& spec : axis_table())
-    count *= spec.splits == Splits::Rows && !spec.shards_state ? degree(spec.axis) : 1;
+  for (const AxisSpec& spec : axis_table()) {
+    if (spec.splits_tokens() && !shards_state(spec.axis))
+      count *= degree(spec.axis) / (of_expert ? carved(spec.axis) : 1);
+  }
   return count;
+}
+
+std::vector<Range> Layout::positions(int cp_index, int64_t seq_len) const {
+  const Range row{0, seq_len};
+  if (cp == 1) return {row};
+  const int pieces = 2 * cp;
+  return {row.part(cp_index, pieces), row.part(pieces - 1 - cp_index, pieces)};
 }
 
 int Layout::world_size() const {
@@ -37,7 +56,8 @@ int Layout::world_size() const {
 }
 
 int Layout::pieces_of_a_matrix() const {
-  return product_of(*this, [](const AxisSpec& spec) { return spec.shards_state || spec.splits == Splits::Features; });
+  return product_of(*this,
+                    [&](const AxisSpec& spec) { return shards_state(spec.axis) || spec.splits == Splits::Features; });
 }
 
 Layout Layout::of_one_replica() const {
@@ -46,6 +66,7 @@ Layout Layout::of_one_replica() const {
     if (spec.splits == Splits::Rows) replica.*spec.degree = 1;
   }
   replica.zero = 0;
+  replica.ep = carved(Axis::Cp);
   return replica;
 }
 
@@ -58,8 +79,9 @@ std::vector<std::pair<int, std::string>> Layout::named_degrees() const {
     if (spec.splits == Splits::Rows) add(spec);
   }
   named.emplace_back(dp(), "the data-parallel degree");
+  add(spec_of(Axis::Cp));
   for (const AxisSpec& spec : std::views::reverse(axis_table())) {
-    if (spec.splits != Splits::Rows) add(spec);
+    if (!spec.splits_tokens()) add(spec);
   }
   append(named, {{microbatches, "the micro-batch count"},
                  {accumulate, "the accumulation count"},
@@ -78,7 +100,7 @@ std::string Layout::slug() const {
   Strings items;
   for (auto [key, value] : entries) {
     std::erase_if(value, [](char c) { return c == '-' || c == ':'; });
-    if (key == "schedule" || key == "stages" || key == "wrap" || key == "order") {
+    if (key == "schedule" || key == "stages" || key == "wrap" || key == "order" || key == "attention") {
       items.push_back(value);
     } else if (value == "on" || value == "off") {
       items.push_back(value == "on" ? key : "no" + key);

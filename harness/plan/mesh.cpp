@@ -8,6 +8,7 @@ namespace isograd {
 
 Mesh::Mesh(const Layout& layout) : strides_(axis_table().size(), 1) {
   for (const AxisSpec& spec : axis_table()) {
+    carved_.push_back(layout.carved(spec.axis));
     if (sizes_.emplace_back(layout.degree(spec.axis)) > 1) axes_.push_back(spec.axis);
   }
   int stride = layout.world_size();
@@ -47,6 +48,28 @@ Group Mesh::group(int rank, const Axes& axes) const {
   Group group{names.empty() ? "self" : join(names, "+"), grid(rank, axes)};
   std::ranges::sort(group.ranks);
   return group;
+}
+
+Group Mesh::expert_group(int rank) const {
+  Group group{expert_key, {rank}};
+  for (const Axis axis : axes_) {
+    const int first = index_among_same_experts(rank, axis) * carved(axis);
+    for (const int member : std::exchange(group.ranks, {})) {
+      for (int i = 0; i < carved(axis); ++i) group.ranks.push_back(moved(member, axis, first + i));
+    }
+  }
+  std::ranges::sort(group.ranks);
+  return group;
+}
+
+Group Mesh::with_same_experts(int rank, const Axes& axes) const {
+  Group same = group(rank, axes);
+  const auto has_others = [&](int member) {
+    return std::ranges::any_of(
+        axes, [&](Axis axis) { return (index(member, axis) - index(rank, axis)) % carved(axis) != 0; });
+  };
+  if (std::erase_if(same.ranks, has_others) > 0) same.name += fmt::format("-{}", expert_key);
+  return same;
 }
 
 }  // namespace isograd

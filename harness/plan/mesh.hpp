@@ -37,11 +37,19 @@ class Mesh {
   std::vector<int> grid(int rank, const Axes& axes) const;
   /// The same ranks. The name joins the axes' with "+".
   Group group(int rank, const Axes& axes) const;
+  /// The ranks that divide each layer's experts among them, in the experts' order.
+  Group expert_group(int rank) const;
+  /// Those of `group(rank, axes)` that have the rank's experts.
+  Group with_same_experts(int rank, const Axes& axes) const;
+  /// The rank's position along an axis, among the ranks that have its experts.
+  int index_among_same_experts(int rank, Axis axis) const { return index(rank, axis) / carved(axis); }
 
  private:
   int stride(Axis axis) const { return strides_.at(static_cast<size_t>(axis)); }
+  int carved(Axis axis) const { return carved_.at(static_cast<size_t>(axis)); }
 
   Axes axes_;
+  std::vector<int> carved_;
   std::vector<int> sizes_;
   std::vector<int> strides_;
 };

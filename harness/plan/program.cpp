@@ -13,6 +13,7 @@ using Units = std::set<int>;
 Units units_of(const RankPlan& plan, const Architecture& model, int segment) {
   Units units;
   for (const int parameter : model.segments[segment].parameters) units.insert(plan.unit_of[parameter]);
+  units.erase(-1);
   return units;
 }
 
@@ -49,6 +50,31 @@ Program compute_and_exchange(const RankPlan& plan, const Schedule& schedule) {
   return program;
 }
 
+/// Chunk c routes pass p at tick p + c, and all stages exchange at the end of each tick, so none can wait for ever.
+Program survey(const RankPlan& plan, const Architecture& model) {
+  const int64_t end = model.end_of_experts();
+  const auto chunks =
+      static_cast<int>(std::ranges::count_if(plan.chunks, [&](const Range& chunk) { return chunk.begin < end; }));
+  const int stages = plan.layout.pp;
+  Program program;
+  for (int tick = 0; tick < plan.layout.passes() + chunks - 1; ++tick) {
+    Instruction exchange{Op::Exchange};
+    for (int chunk = std::max(0, tick + 1 - plan.layout.passes()); chunk <= std::min(tick, chunks - 1); ++chunk) {
+      const int pass = tick - chunk;
+      const Range segments = plan.chunks[chunk].overlap({0, end});
+      const bool is_own = chunk % stages == plan.stage;
+      for (int64_t i = segments.begin; is_own && i < segments.end; ++i)
+        program.push_back({Op::Route, static_cast<int>(i), pass});
+      if (chunk + 1 == chunks) continue;
+      const Boundary tensor{false, static_cast<int>(segments.end), pass};
+      if (is_own) exchange.messages.push_back({true, (chunk + 1) % stages, tensor});
+      if ((chunk + 1) % stages == plan.stage) exchange.messages.push_back({false, chunk % stages, tensor});
+    }
+    if (!exchange.messages.empty()) program.push_back(std::move(exchange));
+  }
+  return program;
+}
+
 /// Reduces each unit once a step, as soon as its gradients are whole.
 Program with_reductions(const Program& program, const RankPlan& plan, const Architecture& model) {
   Program reversed;
@@ -68,7 +94,8 @@ Program with_reductions(const Program& program, const RankPlan& plan, const Arch
 Program with_gathers(const Program& program, const RankPlan& plan, const Architecture& model) {
   const auto reads_weights = [](const Instruction& instruction) {
     // An embedding's gradient does not depend on the embedding.
-    return instruction.op == Op::Forward || (instruction.op == Op::Backward && instruction.target > 0);
+    return instruction.op == Op::Forward || instruction.op == Op::Route ||
+           (instruction.op == Op::Backward && instruction.target > 0);
   };
   std::vector<Units> needs;
   for (const Instruction& instruction : program) {
@@ -104,8 +131,12 @@ Program with_gathers(const Program& program, const RankPlan& plan, const Archite
 
 }  // namespace
 
-void write_program(RankPlan& plan, const Architecture& model, const Schedule& schedule) {
-  plan.program = with_reductions(compute_and_exchange(plan, schedule), plan, model);
+void write_program(RankPlan& plan, const Workload& workload, const Architecture& model, const Schedule& schedule) {
+  if (needs_survey(workload, plan.layout)) plan.program = survey(plan, model);
+  append(plan.program, with_reductions(compute_and_exchange(plan, schedule), plan, model));
+  const auto has_experts = [&](int segment) { return model.segments[segment].kind == SegmentKind::Experts; };
+  if (workload.balances() && std::ranges::any_of(plan.segments, has_experts))
+    plan.program.insert(std::ranges::find(plan.program, Op::Backward, &Instruction::op), {Op::Count});
   if (plan.layout.zero == 3) plan.program = with_gathers(plan.program, plan, model);
 }
 

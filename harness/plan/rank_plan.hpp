@@ -29,6 +29,9 @@ enum class AxisPlacement {
 
 AxisPlacement place_parameter(const Architecture& model, int parameter, const Layout& layout, Axis axis);
 
+/// Of a bucket's working copy, which is what is gathered.
+enum class Format { Master, Working, Fp8 };
+
 struct Slot {
   int parameter;  ///< Index into Architecture::parameters.
   Box box;        ///< This rank's tensor-parallel block of it.
@@ -42,12 +45,16 @@ struct Bucket {
   Group shards;      ///< Ranks that each update one part of it.
   Range shard;       ///< The part that this rank updates.
   bool trainable = true;
-  bool low_precision = false;  ///< Its working copy is bf16.
-  Group copies;                ///< Ranks that hold the same shard, and sum their gradients.
-  double scale = 1;            ///< Applied after that sum.
-  bool spans_stages = false;   ///< A tied embedding, whose sum must wait for the end of the pipeline.
-  bool primary = true;         ///< False for all but one copy.
-  bool in_norm = true;         ///< False for all but one copy within `RankPlan::norm`.
+  Format format = Format::Master;
+  bool of_experts = false;
+  bool is_orthogonalised = false;  ///< By Muon.
+  Group copies;                    ///< Ranks that hold the same shard, and sum their gradients.
+  double scale = 1;                ///< Applied after that sum.
+  bool spans_stages = false;       ///< A tied embedding, whose sum must wait for the end of the pipeline.
+  bool primary = true;             ///< False for all but one copy.
+  bool in_norm = true;             ///< False for all but one copy within `RankPlan::norm`.
+  bool is_gathered = false;        ///< Its working copy exists only from gather to release.
+  bool is_scattered = false;       ///< Its whole gradient exists only until it is reduced.
 };
 
 struct Unit {
@@ -55,7 +62,10 @@ struct Unit {
   std::vector<Bucket> buckets;
 };
 
-enum class Op { Gather, Release, Forward, Backward, Weights, Reduce, Exchange };
+/// The balancing loss needs the whole batch's count of tokens for each expert, which Count sums, before any backward
+/// pass. Where the schedule has not made all forward passes by then, a *survey* comes first: Route is a forward pass
+/// that keeps only the routers' choices.
+enum class Op { Gather, Release, Forward, Backward, Weights, Reduce, Exchange, Route, Count };
 
 /// The input of a segment in one pass, or the gradient of that input.
 struct Boundary {
@@ -74,7 +84,7 @@ struct Message {
 
 struct Instruction {
   Op op;
-  int target = 0;  ///< A unit for Gather, Release and Reduce; a segment for Forward, Backward and Weights.
+  int target = 0;  ///< A unit for Gather, Release and Reduce; a segment for Forward, Backward, Weights and Route.
   int pass = 0;
   std::vector<Message> messages = {};
 };
@@ -86,16 +96,26 @@ struct RankPlan {
   int tp_index = 0;
   Group pp;
   Group tp;
-  Group norm;                 ///< Holds every gradient once.
-  std::vector<Range> rows;    ///< Of the global batch, for each pass.
-  std::vector<Range> chunks;  ///< The segments of each, on all stages.
+  int cp_index = 0;
+  Group cp;
+  Group ep;
+  Group balance;                 ///< Sums the experts' counts.
+  Range experts;                 ///< Of each layer.
+  std::vector<Range> positions;  ///< Of each row.
+  Group norm;                    ///< Holds every gradient once.
+  std::vector<Range> rows;       ///< Of the global batch, for each pass.
+  std::vector<Range> chunks;     ///< The segments of each, on all stages.
   std::vector<int> segments;
   std::vector<Unit> units;
-  std::vector<int> unit_of;  ///< For each parameter; -1 if it lives on another stage.
+  std::vector<int> unit_of;  ///< For each parameter; -1 if it lives on another stage, or is another rank's expert.
   std::vector<Instruction> program;
 
   /// Each that it uses, by name, which gives all ranks one order in which to connect.
   std::map<std::string, const Group*> groups() const;
+
+  int64_t row_length() const { return positions.front().size() * std::ssize(positions); }
+  int64_t tokens(int pass) const { return rows[pass].size() * row_length(); }
+  int64_t step_tokens() const { return (rows.back().end - rows.front().begin) * row_length(); }
 
   /// This rank's share of a pass's tokens between segments: all of them, or with sp one padded part.
   Range local_tokens(int64_t tokens) const {
@@ -103,6 +123,10 @@ struct RankPlan {
     return layout.sp ? Range{part * tp_index, part * (tp_index + 1)} : Range{0, part};
   }
 };
+
+inline bool needs_survey(const Workload& workload, const Layout& layout) {
+  return workload.balances() && !layout.forwards_first();
+}
 
 /// Whether a group with this name has ranks of several stages.
 bool joins_stages(const std::string& group);
@@ -121,6 +145,6 @@ struct RankClass {
 std::vector<RankClass> plan_classes(const Workload& workload, const Layout& layout, const Schedule& schedule);
 
 /// Fills `plan.program` from the rest of the plan.
-void write_program(RankPlan& plan, const Architecture& model, const Schedule& schedule);
+void write_program(RankPlan& plan, const Workload& workload, const Architecture& model, const Schedule& schedule);
 
 }  // namespace isograd

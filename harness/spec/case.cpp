@@ -75,7 +75,8 @@ void read_sketching(KeyReader& keys, Case& c) {
 }
 
 void read_procedure(KeyReader& keys, Case& c) {
-  c.steps = static_cast<int>(keys.integer("steps", std::max(3, c.resume_step + 2), 1, 100000));
+  c.steps = static_cast<int>(
+      keys.integer("steps", std::max(3, c.resume_step + 2) + int{c.workload.overflow_step >= 0}, 1, 100000));
   if (c.resume_from && c.resume_step >= c.steps) {
     blame("resume_step",
           "resume_step is {}, but the run ends after {}, so nothing would be resumed; use steps={} or more",
@@ -164,8 +165,9 @@ bool takes_key(const Json& keys, const std::string& key) {
 
 bool Case::sketches(const ParameterSpec& parameter) const {
   // A sketch has 4096 values. Copies that tp ranks each compute may differ by rounding, which no digest could tell.
-  return sketch && workload.trains(parameter) && parameter.shape.size() == 2 && elements(parameter.shape) > 4096 &&
-         parameter.split_dim >= 0 &&
+  // Muon's update cannot be judged from a sample.
+  return sketch && workload.trains(parameter) && !workload.optimizer.orthogonalises(parameter) &&
+         parameter.shape.size() == 2 && elements(parameter.shape) > 4096 && parameter.split_dim >= 0 &&
          std::ranges::none_of(whole, [&](const std::string& glob) { return glob_matches(glob, parameter.name); });
 }
 
@@ -254,8 +256,8 @@ std::string workload_hash(const Case& c) {
   Json identity;
   for (const std::string& key : workload_keys()) identity[key] = c.config.value(key, Json());
   // Newer keys count only where they are used, so that older hashes hold.
-  for (const char* key : {"comm_precision", "tokens"}) {
-    if (!contains(c.chosen, key)) identity.erase(key);
+  for (auto key = std::ranges::find(workload_keys(), "comm_precision"); key != workload_keys().end(); ++key) {
+    if (!contains(c.chosen, *key)) identity.erase(*key);
   }
   // Files count by what they hold, not by where they lie.
   const Workload& workload = c.workload;
@@ -279,6 +281,12 @@ std::string workload_hash(const Case& c) {
                          rope.whole_pairs,
                          rope.gain,
                          workload.checkpoint ? workload.checkpoint->identity() : 0};
+    const ExpertDims& experts = dims.experts;
+    if (dims.head_norms) identity["head_norms"] = true;
+    if (dims.has_experts()) {
+      identity["mixture"] = {experts.count,   experts.top_k,        experts.shared_ffn, experts.normalised,
+                             experts.balance, experts.dense_layers, experts.dense_ffn};
+    }
   }
   return hash_name(hash_text(dump(identity)));
 }

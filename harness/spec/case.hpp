@@ -46,6 +46,10 @@ struct Case {
   bool may_have_lossy_softmax(bool on_cpu) const {
     return engine->lossy_sums && on_cpu && workload.precision == Precision::Fp32;
   }
+  /// The precision of Muon's iteration.
+  Precision orthogonalises_in() const {
+    return engine->wide_muon && !is_mixed(workload.precision) ? workload.precision : Precision::Bf16;
+  }
   bool sketches(const ParameterSpec& parameter) const;
   int trace_version() const { return sketch ? 2 : 1; }
   const Layout& layout_at(int step) const { return resume_from && step < resume_step ? *resume_from : layout; }

@@ -27,6 +27,14 @@ std::string stored_name(const std::string& parameter, bool llama) {
                                                        {"attn.k", {"self_attn.k_proj", "attn.c_attn"}},
                                                        {"attn.v", {"self_attn.v_proj", "attn.c_attn"}},
                                                        {"attn.out", {"self_attn.o_proj", "attn.c_proj"}},
+                                                       {"attn.q_norm", {"self_attn.q_norm", ""}},
+                                                       {"attn.k_norm", {"self_attn.k_norm", ""}},
+                                                       {"moe.norm", {"post_attention_layernorm", ""}},
+                                                       {"moe.router", {"mlp.gate", ""}},
+                                                       {"moe.shared_router", {"mlp.shared_expert_gate", ""}},
+                                                       {"moe.shared.gate", {"mlp.shared_expert.gate_proj", ""}},
+                                                       {"moe.shared.up", {"mlp.shared_expert.up_proj", ""}},
+                                                       {"moe.shared.out", {"mlp.shared_expert.down_proj", ""}},
                                                        {"mlp.norm", {"post_attention_layernorm", "ln_2"}},
                                                        {"mlp.gate", {"mlp.gate_proj", ""}},
                                                        {"mlp.up", {"mlp.up_proj", "mlp.c_fc"}},
@@ -39,6 +47,8 @@ std::string stored_name(const std::string& parameter, bool llama) {
     layer = fmt::format("{}{}.", llama ? "layers." : "h.", words[1]);
     words.erase(words.begin(), words.begin() + 2);
   }
+  if (words.size() == 4)
+    return fmt::format("{}mlp.experts.{}.{}_proj.weight", layer, words[2], words[3] == "out" ? "down" : words[3]);
   const Names& names = modules.at(join(words, "."));
   return fmt::format("{}{}.{}", layer, llama ? names.first : names.second, leaf);
 }
@@ -48,12 +58,35 @@ bool is_buffer(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
 }
 
+/// Mixtral has its own names for the experts, and transformers 5 can save each layer's as two stacks. This gives a
+/// tensor, or each matrix of a stack, the name that Qwen has for it.
+std::map<std::string, SafetensorsEntry> as_in_qwen(const std::string& name, const SafetensorsEntry& entry) {
+  static const std::map<std::string, std::string> renamed = {
+      {"block_sparse_moe", "mlp"}, {"w1", "gate_proj"}, {"w2", "down_proj"}, {"w3", "up_proj"}};
+  Strings words = split(name, '.');
+  for (std::string& word : words) word = renamed.contains(word) ? renamed.at(word) : word;
+  const bool is_stack =
+      entry.shape.size() == 3 && elements(entry.shape) > 0 && words.size() > 1 && words.end()[-2] == "experts";
+  if (!is_stack) return {{join(words, "."), entry}};
+  const Strings leaves = words.back() == "gate_up_proj" ? Strings{"gate_proj", "up_proj"} : Strings{words.back()};
+  words.pop_back();
+  const int64_t each = std::ssize(leaves);
+  std::map<std::string, SafetensorsEntry> matrices;
+  for (int64_t i = 0; i < std::min<int64_t>(entry.shape[0], 1025) * each; ++i) {
+    SafetensorsEntry& matrix = matrices[fmt::format("{}.{}.{}.weight", join(words, "."), i / each, leaves[i % each])] =
+        entry;
+    matrix.shape = {entry.shape[1] / each, entry.shape[2]};
+    matrix.bytes = entry.bytes.part(i, entry.shape[0] * each);
+  }
+  return matrices;
+}
+
 Tensors read_headers(const std::vector<fs::path>& files) {
   Tensors tensors;
   for (const fs::path& file : files) {
     std::map<std::string, SafetensorsEntry> entries;
     try {
-      entries = read_safetensors_header(file);
+      for (const auto& [name, entry] : read_safetensors_header(file)) entries.merge(as_in_qwen(name, entry));
     } catch (const std::exception& error) {
       refuse("{} cannot be read: {}. It may be cut short, or a Git LFS pointer; download it again",
              printable(file.filename().string()), printable(error.what()));

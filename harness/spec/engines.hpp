@@ -28,6 +28,8 @@ struct EngineSpec {
   bool exact_copies = false;
   /// It may use PyTorch's norm() and log_softmax, which lose more than rounding does on a CPU.
   bool lossy_sums = true;
+  /// Its Muon works in fp32 or fp64 where the case does. torch.optim.Muon always works in bf16.
+  bool wide_muon = false;
 
   bool needs_python() const { return !python_module.empty(); }
 };

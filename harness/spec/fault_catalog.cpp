@@ -73,7 +73,7 @@ constexpr Need clipping{"clipping", "--set clip_norm=0.25",
 constexpr Need decay{"weight decay", "--set weight_decay=0.1",
                      [](const Case& c) { return c.workload.optimizer.weight_decay > 0; }};
 constexpr Need adamw{"AdamW", "--set optimizer=adamw",
-                     [](const Case& c) { return c.workload.optimizer.kind == OptimizerKind::AdamW; }};
+                     [](const Case& c) { return c.workload.optimizer.kind != OptimizerKind::Sgd; }};
 constexpr Need resume{"a resume case", "--set resume_from=ddp=2",
                       [](const Case& c) { return c.resume_from.has_value(); }};
 constexpr Need one_layout{"a case that does not resume", "no resume_from",
@@ -83,6 +83,44 @@ constexpr Need two_steps{"two steps under its layout", "--steps 3",
                          [](const Case& c) { return c.steps - c.resume_step >= 2; }};
 constexpr Need three_steps{"three steps under its layout", "--steps 4",
                            [](const Case& c) { return c.steps - c.resume_step >= 3; }};
+
+constexpr const char* with_experts = "--model moe-tiny --layout fsdp=2,ep=2";
+constexpr Need expert_parallel{"expert parallelism", with_experts, [](const Case& c) { return c.layout.ep > 1; }};
+constexpr Need experts{"experts that are trained", "--model moe-tiny", [](const Case& c) {
+                         return trains_any(c, [](const ParameterSpec& p) { return p.expert >= 0; });
+                       }};
+constexpr Need routers{"routers that are trained", "--model moe-tiny", [](const Case& c) {
+                         return trains_any(c, [](const ParameterSpec& p) { return p.role == Role::Router; });
+                       }};
+constexpr Need gates{"experts' weights that are not always 1", "--set top_k=2", [](const Case& c) {
+                       return c.workload.model.experts.top_k > 1 || !c.workload.model.experts.normalised;
+                     }};
+constexpr Need idle_experts{"experts that get no token", "--model moe-tiny --set idle_experts=on", [](const Case& c) {
+                              const ModelDims& dims = c.workload.model;
+                              for (int step = c.resume_step; step < c.steps; ++step) {
+                                const auto layer = static_cast<int>(step % dims.layers);
+                                if (step != c.workload.overflow_step &&
+                                    dims.open_experts(layer, step) < dims.experts.count &&
+                                    !contains(dims.experts.dense_layers, layer))
+                                  return true;
+                              }
+                              return false;
+                            }};
+constexpr Need balancing{"a balancing loss", "--model moe-tiny", [](const Case& c) { return c.workload.balances(); }};
+constexpr Need other_tokens{"ranks with different tokens", "--layout ddp=2",
+                            [](const Case& c) { return c.layout.token_parts() > 1; }};
+constexpr Need context_parallel{"context parallelism", "--layout cp=2", [](const Case& c) { return c.layout.cp > 1; }};
+constexpr Need attention{"a model with attention", "--model llama-tiny",
+                         [](const Case& c) { return c.workload.model.has_attention(); }};
+constexpr Need ring{"ring attention", "--layout cp=2,attention=ring", [](const Case& c) { return c.layout.ring; }};
+constexpr Need packing{"packed documents", "--set packing=on", [](const Case& c) { return c.workload.packing; }};
+constexpr Need fp16{"fp16", "--precision fp16", [](const Case& c) { return c.workload.precision == Precision::Fp16; }};
+constexpr Need fp8{"fp8", "--precision fp8", [](const Case& c) { return c.workload.precision == Precision::Fp8; }};
+constexpr Need overflow{"a step that overflows", "--set overflow_step=1 --steps 4", [](const Case& c) {
+                          return c.workload.overflow_step >= c.resume_step && c.workload.overflow_step < c.steps;
+                        }};
+constexpr Need muon{"Muon", "--set optimizer=muon",
+                    [](const Case& c) { return c.workload.optimizer.kind == OptimizerKind::Muon; }};
 
 struct Entry {
   const char* name;
@@ -118,6 +156,24 @@ const std::vector<Entry>& catalog() {
       {"skipped-collective", {gathers}},
       {"send-before-receive", {stages, swaps}},
       {"rank-dies", {}},
+      {"experts-not-averaged", {expert_parallel, experts}},
+      {"expert-norms-averaged", {expert_parallel, experts, clipping}},
+      {"router-grads-local", {routers, tensor_parallel}},
+      {"router-detached", {routers, gates}},
+      {"dispatch-grads-sliced", {expert_parallel}},
+      {"idle-expert-not-stepped", {experts, idle_experts, decay}},
+      {"empty-rank-skips-backward", {expert_parallel, idle_experts}},
+      {"balance-per-rank", {balancing, other_tokens}},
+      {"ring-stale-kv", {context_parallel, attention, ring}},
+      {"positions-local", {context_parallel, attention}},
+      {"documents-merged", {context_parallel, attention, packing}},
+      {"labels-shifted-after-cut", {context_parallel}},
+      {"context-averaged-twice", {context_parallel}},
+      {"overflow-seen-locally", {fp16, shards, overflow}},
+      {"clip-before-unscale", {fp16, clipping}},
+      {"amax-per-shard", {fp8, shards}},
+      {"muon-on-shards", {muon, shards}},
+      {"reduce-in-bf16", {replicas}},
   };
   return entries;
 }

@@ -20,10 +20,37 @@ void check_tensor_parallel(const Layout& layout, const ModelDims& dims) {
            count_of(heads ? dims.heads : dims.kv_heads, heads ? "attention head" : "key-value head"), layout.tp,
            join(sound, ", ", " or "));
   }
-  const int64_t narrowest = std::min(dims.ffn, dims.vocab);
-  if (narrowest < layout.tp) {
-    reject(layout, "{} is {}, too few for each of {} ranks to hold a part; use tp={} or less",
-           dims.ffn < dims.vocab ? "ffn" : "vocab", narrowest, layout.tp, narrowest);
+  const std::map<int64_t, const char*> widths = {{dims.vocab, "vocab"},
+                                                 {dims.ffn, "ffn"},
+                                                 {dims.experts.shared_ffn, "shared_ffn"},
+                                                 {dims.experts.dense_ffn, "intermediate_size"}};
+  if (const auto [narrowest, key] = *widths.upper_bound(0); narrowest < layout.tp) {
+    reject(layout, "{} is {}, too few for each of {} ranks to hold a part; use tp={} or less", key, narrowest,
+           layout.tp, narrowest);
+  }
+}
+
+void check_experts(const Layout& layout, const ModelDims& dims) {
+  if (layout.ep > 1 && !dims.has_experts())
+    reject(layout, "{} has no experts; remove ep, or use a model such as moe-tiny", dims.name);
+  if (dims.experts.count % layout.ep != 0) {
+    reject(layout, "{} has {} experts, which {} does not divide; use a divisor of {} for ep", dims.name,
+           dims.experts.count, layout.ep, dims.experts.count);
+  }
+}
+
+void check_context(const Layout& layout, const Workload& workload) {
+  const ModelDims& dims = workload.model;
+  if (const int pieces = 2 * layout.cp; layout.cp > 1 && workload.seq_len % pieces != 0) {
+    reject(layout,
+           "seq_len is {}, but {} ranks take two equal pieces each; use a multiple of {}, such as --set seq_len={}",
+           workload.seq_len, layout.cp, pieces, round_up(workload.seq_len, pieces));
+  }
+  if (!layout.ring && dims.has_attention() && dims.kv_heads / layout.tp % layout.cp != 0) {
+    reject(layout,
+           "all-to-all attention divides each rank's {} among {} ranks, which does not come out even; use "
+           "attention=ring, or a smaller cp",
+           count_of(dims.kv_heads / layout.tp, "key-value head"), layout.cp);
   }
 }
 
@@ -45,6 +72,8 @@ void check_pipeline(const Layout& layout, const ModelDims& dims) {
 void fit_layout(Layout& layout, const Workload& workload) {
   check_tensor_parallel(layout, workload.model);
   check_pipeline(layout, workload.model);
+  check_experts(layout, workload.model);
+  check_context(layout, workload);
   if (layout.microbatches == 0) {
     const int64_t affordable = workload.batch / layout.dp() / layout.accumulate;
     layout.microbatches =

@@ -13,7 +13,7 @@ constexpr size_t longest_layout = 1000;
 Strings keys_in_order() {
   Strings keys;
   for (const AxisSpec& spec : axis_table()) append(keys, spec.keys);
-  append(keys, {"schedule", "chunks", "stages", "microbatches", "accumulate", "recompute", "order"});
+  append(keys, {expert_key, "schedule", "chunks", "stages", "microbatches", "accumulate", "recompute", "order"});
   return keys;
 }
 
@@ -28,6 +28,7 @@ class LayoutParser {
     read_wrap();
     read_pipeline();
     read_order();
+    read_experts_and_context();
     layout_.sp = flag("sp") && layout_.tp > 1;
     layout_.recompute = flag("recompute");
     layout_.accumulate = count("accumulate", 1);
@@ -124,7 +125,7 @@ class LayoutParser {
       reject("zero=0 shards nothing, but {} shards are asked for; use zero=1, 2 or 3, or ddp alone", layout_.shard);
     }
     if (!names_shards && layout_.zero > 0) std::swap(layout_.replicate, layout_.shard);
-    if (layout_.shard == 1) layout_.zero = 0;
+    if (layout_.shard == 1 && layout_.cp == 1) layout_.zero = 0;
   }
 
   void read_wrap() {
@@ -164,6 +165,26 @@ class LayoutParser {
           parse_whole(given_["stages"]) ? fmt::format(", and pp={} for the number of stages", given_["stages"]) : "");
     }
     layout_.balanced = has("stages") && given_["stages"] == "balanced" && layout_.pp > 1;
+  }
+
+  void read_experts_and_context() {
+    if (has("attention")) {
+      std::ranges::replace(given_["attention"], '_', '-');
+      layout_.ring = given_["attention"] == "ring";
+      if (!layout_.ring && given_["attention"] != "all-to-all")
+        reject("attention is {}, but it says how cp ranks attend; use ring or all-to-all", quote(given_["attention"]));
+    }
+    if (!has(expert_key)) return;
+    const int parts = layout_.token_parts();
+    layout_.ep = degree(expert_key, given_[expert_key]);
+    if (layout_.ep == -1) layout_.ep = parts;
+    if (parts % layout_.ep != 0) {
+      reject(
+          "ep is carved out of the {} that have other tokens (ddp x fsdp x cp), which {} does not divide; use a layout "
+          "such as fsdp={},ep={}",
+          count_of(parts, "rank"), layout_.ep, layout_.ep, layout_.ep);
+    }
+    given_[expert_key] = std::to_string(layout_.ep);
   }
 
   /// The axes named change places among themselves, and the others stay where the default has them.

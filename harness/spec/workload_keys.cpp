@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <limits>
 
 #include "harness/spec/model_source.hpp"
@@ -33,7 +34,7 @@ void check_source(const KeyReader& keys, const ModelSource& source, const Worklo
   if (workload.model.layers > own.layers)
     blame("layers", "layers is {}, but {} has weights for {}; use no more", workload.model.layers, own.name,
           own.layers);
-  for (const char* key : {"hidden", "heads", "kv_heads", "ffn", "vocab", "tied"}) {
+  for (const char* key : {"hidden", "heads", "kv_heads", "ffn", "vocab", "tied", "experts", "shared_ffn"}) {
     if (!contains(keys.chosen(), key)) continue;
     blame(key,
           "{} is {}, which the weights of {} do not fit; remove {}, or give its config.json as the model, for seeded "
@@ -44,8 +45,8 @@ void check_source(const KeyReader& keys, const ModelSource& source, const Worklo
 
 bool read_comm_precision(KeyReader& keys, Precision precision) {
   if (!keys.has("comm_precision") || keys.choice("comm_precision", {"fp32", "bf16"}) == 0) return false;
-  if (precision != Precision::Bf16)
-    blame("comm_precision", "comm_precision is bf16, which only a bf16 case can use; add precision=bf16");
+  if (!works_in_bf16(precision))
+    blame("comm_precision", "comm_precision is bf16, which only a bf16 or fp8 case can use; add precision=bf16");
   return true;
 }
 
@@ -87,12 +88,53 @@ void read_attention(KeyReader& keys, ModelDims& dims) {
   }
 }
 
+void read_experts(KeyReader& keys, ModelDims& dims) {
+  ExpertDims& experts = dims.experts;
+  if (!dims.has_experts()) {
+    for (const char* key : {"experts", "top_k", "shared_ffn", "balance", "idle_experts"}) {
+      if (keys.has(key))
+        blame(key, "{} is given, but {} has no experts; remove it, or use a model such as moe-tiny", key, dims.name);
+    }
+    return;
+  }
+  experts.count = keys.integer("experts", experts.count, 2, 1024);
+  experts.top_k = keys.integer("top_k", experts.top_k, 1, 1024);
+  if (experts.top_k > experts.count)
+    blame("top_k", "top_k is {}, but there are {} experts; use no more", experts.top_k, experts.count);
+  experts.shared_ffn = keys.integer("shared_ffn", experts.shared_ffn, 0, 1 << 20);
+  experts.balance = keys.real("balance", experts.balance, 0, 100);
+  experts.idles = keys.boolean("idle_experts", experts.idles);
+  // Fewer layers than the config has may leave none with experts.
+  if (std::ranges::count_if(experts.dense_layers, [&](int64_t layer) { return layer < dims.layers; }) == dims.layers)
+    blame("layers", "none of the first {} of {} has experts; use more", count_of(dims.layers, "layer"), dims.name);
+}
+
+void read_scaler(KeyReader& keys, Workload& workload) {
+  if (workload.precision != Precision::Fp16) {
+    for (const char* key : {"loss_scale", "growth_interval", "overflow_step"}) {
+      if (keys.has(key))
+        blame(key, "{} is given, but only fp16 scales its loss; add precision=fp16, or remove it", key);
+    }
+    return;
+  }
+  // GradScaler's 65536 would have a small batch skip all the steps that are judged.
+  const auto tokens = static_cast<uint64_t>(workload.batch * workload.seq_len);
+  const auto usual = static_cast<int64_t>(std::min<uint64_t>(std::bit_ceil(16 * tokens), 65536));
+  const int64_t scale = keys.integer("loss_scale", usual, 1, int64_t{1} << 40);
+  if (!std::has_single_bit(static_cast<uint64_t>(scale)))
+    blame("loss_scale", "loss_scale is {}, but only a power of two scales without rounding; use {}", scale,
+          std::bit_floor(static_cast<uint64_t>(scale)));
+  workload.scaler = {static_cast<double>(scale), static_cast<int>(keys.integer("growth_interval", 2000, 1, 1 << 30))};
+  workload.overflow_step = static_cast<int>(keys.integer("overflow_step", 1, -1, 100000));
+}
+
 ModelDims read_dims(KeyReader& keys, ModelDims dims, int64_t seq_len) {
   dims.layers = keys.integer("layers", dims.layers, 1, 1024);
   // A norm over fewer values leaves too little of its input for a gradient to be judged.
   dims.hidden = keys.integer("hidden", dims.hidden, 8, 1 << 17);
   read_attention(keys, dims);
   dims.ffn = keys.integer("ffn", dims.ffn, 1, 1 << 20);
+  read_experts(keys, dims);
   dims.vocab = keys.integer("vocab", dims.vocab, 2, 1 << 22);
   dims.tied = keys.boolean("tied", dims.tied);
   if (dims.positions > 0) dims.positions = std::max(dims.positions, seq_len);
@@ -101,7 +143,7 @@ ModelDims read_dims(KeyReader& keys, ModelDims dims, int64_t seq_len) {
 
 OptimizerSettings read_optimizer(KeyReader& keys, double adamw_lr) {
   OptimizerSettings settings;
-  settings.kind = static_cast<OptimizerKind>(keys.choice("optimizer", {"adamw", "sgd"}));
+  settings.kind = static_cast<OptimizerKind>(keys.choice("optimizer", {"adamw", "sgd", "muon"}));
   const bool sgd = settings.kind == OptimizerKind::Sgd;
   settings.lr = keys.real("lr", sgd ? 0.1 : adamw_lr, 1e-9, 100);
   // With lr × decay much below 3e-4, a wrong decay would hide in the update's rounding.
@@ -109,7 +151,7 @@ OptimizerSettings read_optimizer(KeyReader& keys, double adamw_lr) {
   if (sgd) {
     settings.momentum = keys.real("momentum", 0.9, 0, 0.999);
   } else if (keys.has("momentum")) {
-    blame("momentum", "momentum is given, but only SGD has one; add optimizer=sgd, or remove momentum");
+    blame("momentum", "momentum is given, but only SGD's can be set; add optimizer=sgd, or remove momentum");
   }
   settings.clip_norm = keys.real("clip_norm", 0.25, 0, 1e9);
   return settings;
@@ -154,10 +196,12 @@ void check_freeze(const Workload& workload) {
 }  // namespace
 
 const Strings& workload_keys() {
-  static const Strings keys = {"model",    "layers",    "hidden",         "heads",     "kv_heads", "ffn",
-                               "vocab",    "tied",      "precision",      "optimizer", "lr",       "weight_decay",
-                               "momentum", "clip_norm", "batch",          "seq_len",   "seed",     "data",
-                               "dropout",  "freeze",    "comm_precision", "tokens"};
+  static const Strings keys = {
+      "model",      "layers",          "hidden",       "heads",      "kv_heads",     "ffn",          "vocab",
+      "tied",       "precision",       "optimizer",    "lr",         "weight_decay", "momentum",     "clip_norm",
+      "batch",      "seq_len",         "seed",         "data",       "dropout",      "freeze",       "comm_precision",
+      "tokens",     "experts",         "top_k",        "shared_ffn", "balance",      "idle_experts", "packing",
+      "loss_scale", "growth_interval", "overflow_step"};
   return keys;
 }
 
@@ -168,7 +212,7 @@ Workload read_workload(KeyReader& keys, int64_t least_rows) {
   const ModelSource source = read_source(keys);
   const ModelPreset& preset = source.preset;
   workload.checkpoint = source.checkpoint;
-  workload.precision = static_cast<Precision>(keys.choice("precision", {"fp64", "fp32", "bf16"}, 1));
+  workload.precision = static_cast<Precision>(keys.choice("precision", {"fp64", "fp32", "bf16", "fp16", "fp8"}, 1));
   workload.bf16_messages = read_comm_precision(keys, workload.precision);
   constexpr int64_t largest_batch = 1 << 24;
   workload.batch = keys.integer("batch", std::clamp(least_rows, preset.batch, largest_batch), 1, largest_batch);
@@ -179,6 +223,8 @@ Workload read_workload(KeyReader& keys, int64_t least_rows) {
   workload.seed = static_cast<uint64_t>(keys.integer("seed", 0, 0, std::numeric_limits<int64_t>::max()));
   workload.text_file = read_data(keys, workload);
   workload.token_file = read_tokens(keys, workload);
+  workload.packing = keys.has("packing") && keys.boolean("packing", false);
+  read_scaler(keys, workload);
   workload.dropout = keys.real("dropout", 0, 0, 0.9);
   workload.freeze = keys.texts("freeze");
   check_freeze(workload);

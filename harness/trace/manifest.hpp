@@ -145,6 +145,14 @@ struct Clipping {
   static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(norm); }
 };
 
+struct Scaling {
+  double scale = 1;  ///< Of this step's loss.
+  bool skipped = false;
+  std::optional<int> clean_steps = {};  ///< In a checkpoint: since the scale last changed.
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(scale, skipped, clean_steps); }
+};
+
 /// What one rank did in one step. The manifest after the last step has parameters and nothing else.
 struct Manifest {
   int rank = 0;
@@ -156,6 +164,8 @@ struct Manifest {
   int64_t loss_tokens = 0;
   int64_t tokens = 0;
   std::vector<Range> rows;
+  std::vector<Range> positions;  ///< Of each of those rows. Empty for all.
+  std::optional<Scaling> scaling;
   /// An object, so that a norm of NaN, which JSON writes as null, differs from no norm.
   std::optional<Clipping> clipping;
   std::optional<double> lr;
@@ -169,8 +179,8 @@ struct Manifest {
     ISOGRAD_FIELDS(rank, step);
     ISOGRAD_OPTIONAL_FIELDS(host, device);
     ISOGRAD_FIELDS(device_uuid, loss_sum, loss_tokens, tokens);
-    ISOGRAD_OPTIONAL_FIELDS(rows);
-    ISOGRAD_FIELDS(clipping, lr, timing, memory, traffic, script, pieces);
+    ISOGRAD_OPTIONAL_FIELDS(rows, positions);
+    ISOGRAD_FIELDS(scaling, clipping, lr, timing, memory, traffic, script, pieces);
   }
 };
 
@@ -186,6 +196,12 @@ inline fs::path header_path(const fs::path& trace) { return trace / "trace.json"
 fs::path step_folder(const fs::path& trace, int step);
 fs::path rank_file(const fs::path& folder, int rank, const char* extension);
 inline fs::path timed_path(const fs::path& trace, int rank) { return rank_file(trace / "timed", rank, ".json"); }
+/// What a rank chose where rounding can flip a choice.
+inline fs::path choices_path(const fs::path& trace, bool timed, int step, int rank) {
+  return step_folder(timed ? trace / "timed" : trace, step) / fmt::format("choices-{}.safetensors", rank);
+}
+/// The judge follows the losses of so many steps, and so needs the timed pass's choices for them.
+constexpr int most_gated_curve_steps = 5;
 
 // These throw Damaged.
 /// That no rank or step in a folder has a number from `count` on. It would never be judged.

@@ -16,10 +16,12 @@ struct Dtype {
   at::ScalarType type;
 };
 
-constexpr std::array<Dtype, 6> dtypes = {{{"F64", at::kDouble},
+constexpr std::array<Dtype, 8> dtypes = {{{"F64", at::kDouble},
                                           {"F32", at::kFloat},
                                           {"BF16", at::kBFloat16},
                                           {"F16", at::kHalf},
+                                          {"F8_E4M3", at::kFloat8_e4m3fn},
+                                          {"F8_E5M2", at::kFloat8_e5m2},
                                           {"I64", at::kLong},
                                           {"BOOL", at::kBool}}};
 

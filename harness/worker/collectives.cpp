@@ -21,6 +21,12 @@ class Trial {
       for (int rank = 0; rank < group.size(); ++rank) parts.push_back(values_of(rank).narrow(0, 0, part));
       source_ = parts[group.rank()];
       expected_ = at::cat(parts);
+    } else if (operation == Operation::AllToAll) {
+      std::vector<at::Tensor> parts;
+      for (int rank = 0; rank < group.size(); ++rank)
+        parts.push_back(values_of(rank).narrow(0, part * group.rank(), part));
+      source_ = values_of(group.rank()).view({-1, part});
+      expected_ = at::stack(parts);
     } else if (operation == Operation::Exchange) {
       source_ = values_of(group.rank());
       expected_ = values_of(neighbour(-1));
@@ -41,6 +47,7 @@ class Trial {
     if (operation_ == Operation::AllReduce) group_.all_reduce(output_)->wait();
     if (operation_ == Operation::AllGather) group_.all_gather(output_, source_)->wait();
     if (operation_ == Operation::ReduceScatter) group_.reduce_scatter(output_, source_)->wait();
+    if (operation_ == Operation::AllToAll) group_.all_to_all(output_, source_)->wait();
     if (operation_ == Operation::Exchange)
       group_.exchange({{true, neighbour(1), source_}, {false, neighbour(-1), output_}})->wait();
   }
@@ -116,11 +123,13 @@ CaseEnding benchmark_collectives(const Case& c, const CommunicatorPtr& world, Co
   const Shape sizes =
       device.is_cpu() ? Shape{1 << 12, 1 << 16, 1 << 20, 1 << 24} : Shape{1 << 12, 1 << 16, 1 << 20, 1 << 24, 1 << 28};
   std::deque<CollectiveResult> rows;
-  for (const Axis axis : mesh.axes()) {
-    const Group members = mesh.group(world->rank(), {axis});
+  std::vector<Group> groups;
+  for (const Axis axis : mesh.axes()) groups.push_back(mesh.group(world->rank(), {axis}));
+  if (c.layout.ep > 1) groups.push_back(mesh.expert_group(world->rank()));
+  for (const Group& members : groups) {
     const CommunicatorPtr group = carrier->subgroup(members.name, members.ranks);
-    for (const Operation operation :
-         {Operation::AllReduce, Operation::AllGather, Operation::ReduceScatter, Operation::Exchange}) {
+    for (const Operation operation : {Operation::AllReduce, Operation::AllGather, Operation::ReduceScatter,
+                                      Operation::AllToAll, Operation::Exchange}) {
       for (const int64_t bytes : sizes) {
         const int64_t elements = round_up(bytes / 4, group->size());
         CollectiveResult& row =

@@ -25,6 +25,7 @@ Json describe_model(const Case& c, const Architecture& model) {
                           {"shape", spec.shape},
                           {"trains", workload.trains(spec)},
                           {"decays", spec.decays()},
+                          {"orthogonalised", workload.optimizer.orthogonalises(spec)},
                           {"sketched", c.sketches(spec)}});
   }
   constexpr std::array families = {"llama", "gpt2", "mlp"};
@@ -43,16 +44,23 @@ Json describe_model(const Case& c, const Architecture& model) {
           {"rope_frequencies",
            dims.is_llama() ? dims.rope.frequencies(dims.head_dim(), workload.seq_len) : std::vector<double>{}},
           {"rope_gain", dims.rope.gain},
+          {"head_norms", dims.head_norms},
+          {"experts", !dims.has_experts() ? Json()
+                                          : Json{{"count", dims.experts.count},
+                                                 {"top_k", dims.experts.top_k},
+                                                 {"normalised", dims.experts.normalised},
+                                                 {"balance", dims.experts.balance}}},
           {"parameters", parameters}};
 }
 
 Json describe_optimizer(const OptimizerSettings& settings, int steps) {
   std::vector<double> rates(steps);
   for (int step = 0; step < steps; ++step) rates[step] = settings.lr_at(step);
-  return {{"kind", settings.kind == OptimizerKind::Sgd ? "sgd" : "adamw"},
+  constexpr std::array kinds = {"adamw", "sgd", "muon"};
+  return {{"kind", kinds.at(static_cast<size_t>(settings.kind))},
           {"betas", {OptimizerSettings::beta1, OptimizerSettings::beta2}},
           {"epsilon", OptimizerSettings::epsilon},
-          {"momentum", settings.momentum},
+          {"momentum", settings.kind == OptimizerKind::Muon ? OptimizerSettings::muon_momentum : settings.momentum},
           {"weight_decay", settings.weight_decay},
           {"clip_norm", settings.clip_norm},
           {"lr", rates}};
@@ -80,12 +88,23 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
     for (int pass = 0; pass < layout.passes(); ++pass)
       passes.push_back(encode(Range{0, workload.batch}.part(replica, layout.dp()).part(pass, layout.passes())));
   }
+  Json positions = Json::array();
+  for (int index = 0; index < layout.cp; ++index)
+    positions.push_back(encode(layout.positions(index, workload.seq_len)));
+  Json expert_groups = Json::array();
+  for (int rank = 0; rank < layout.world_size() && layout.ep > 1; ++rank) {
+    if (const Group group = mesh.expert_group(rank); group.ranks.front() == rank) expert_groups.push_back(group.ranks);
+  }
   Json described;
   for (const AxisSpec& spec : axis_table()) {
     described[spec.name] = layout.degree(spec.axis);
     described["axes"].push_back(spec.name);
   }
   described.update({{"zero", layout.zero},
+                    {expert_key, layout.ep},
+                    {"expert_groups", expert_groups},
+                    {"attention", layout.ring ? "ring" : "all-to-all"},
+                    {"positions", positions},
                     {"sp", layout.sp},
                     {"recompute", layout.recompute},
                     {"schedule", schedule_name(layout.schedule)},
@@ -100,6 +119,10 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
 void export_batch(const Workload& workload, const Architecture& model, int step, const fs::path& path) {
   const reference::Batch batch = reference::Dataset(workload).rows(step, {0, workload.batch});
   trace::NamedTensors tensors = {{"inputs", batch.inputs}, {"targets", batch.targets}};
+  if (workload.packing) append(tensors, {{"positions", batch.positions}, {"starts", batch.starts}});
+  Shape open;
+  for (int layer = 0; layer < model.dims.layers; ++layer) open.push_back(model.dims.open_experts(layer, step));
+  if (model.dims.has_experts()) tensors.emplace_back("open_experts", at::tensor(open));
   const auto add_mask = [&](const std::string& site, int64_t width) {
     const reference::MaskBlock whole{site, step, {0, workload.batch * workload.seq_len}, {0, width}, width};
     tensors.emplace_back("keep/" + site, reference::dropout_mask(workload.seed, workload.dropout, whole)
@@ -111,8 +134,10 @@ void export_batch(const Workload& workload, const Architecture& model, int step,
       add_mask(segment.prefix, model.dims.hidden);
       continue;
     }
-    add_mask(segment.prefix + ".hidden",
-             segment.kind == SegmentKind::Attention ? model.dims.attention_width() : model.dims.ffn);
+    if (segment.kind != SegmentKind::Experts) {
+      const auto out = std::ranges::find(model.parameters, segment.prefix + ".out.weight", &ParameterSpec::name);
+      add_mask(segment.prefix + ".hidden", out->shape[1]);
+    }
     add_mask(segment.prefix + ".residual", model.dims.hidden);
   }
   trace::write_safetensors(path, tensors);

@@ -74,13 +74,17 @@ int64_t Meter::issuing(const GroupLabel& group, const Call& call) {
                      .group_name = ShortText::of(group.name),
                      .operation = ShortText::of(operation_name(call.operation))};
   traffic_.groups.try_emplace(group.name, group.ranks);
+  // Its sizes differ from rank to rank, so the record has none.
+  if (call.operation == Operation::AllToAll)
+    traffic_.payloads[group.name + "/all_to_all"] += static_cast<int64_t>(call.input.nbytes());
   for (const auto& [send, peer, tensor] : call.transfers) {
     const auto bytes = static_cast<int64_t>(tensor.nbytes());
-    traffic_.payloads[group.name + (send ? "/send" : "/receive")] += bytes;
     if (send) traffic_.bytes_sent += static_cast<double>(bytes);
+    if (call.operation == Operation::AllToAll) continue;
+    traffic_.payloads[group.name + (send ? "/send" : "/receive")] += bytes;
     note_peer(send ? entry.sends_to : entry.receives_from, group.ranks.at(peer));
   }
-  if (call.operation != Operation::Exchange) {
+  if (!call.is_pairwise()) {
     entry.bytes = static_cast<int64_t>(std::max(call.input.nbytes(), call.output.nbytes()));
     traffic_.payloads[group.name + "/" + operation_name(call.operation)] += entry.bytes;
     // What a ring sends; the library's real algorithm is not visible from here.
@@ -88,7 +92,7 @@ int64_t Meter::issuing(const GroupLabel& group, const Call& call) {
     traffic_.bytes_sent +=
         (call.operation == Operation::AllReduce ? 2 : 1) * static_cast<double>(entry.bytes) * (ranks - 1) / ranks;
   }
-  pipelined_ = pipelined_ || call.operation == Operation::Exchange;
+  pipelined_ = pipelined_ || group.name == spec_of(Axis::Pp).name;
   const int64_t number = record_.add(entry);
   if (slices_) slices_->open(number, group.name, operation_name(call.operation));
   return number;

@@ -19,12 +19,13 @@ namespace isograd {
 namespace {
 
 std::string describe(const Instruction& instruction, const Architecture& model) {
-  constexpr std::array names = {"gather", "release", "forward", "backward", "weights", "reduce", "exchange"};
+  constexpr std::array names = {"gather", "release",  "forward", "backward", "weights",
+                                "reduce", "exchange", "route",   "count"};
   const Op op = instruction.op;
   const char* name = names.at(static_cast<size_t>(op));
-  if (op == Op::Forward || op == Op::Backward || op == Op::Weights)
+  if (op == Op::Forward || op == Op::Backward || op == Op::Weights || op == Op::Route)
     return fmt::format("{} {}, pass {}", name, model.segments[instruction.target].prefix, instruction.pass);
-  return op == Op::Exchange ? name : fmt::format("{} unit {}", name, instruction.target);
+  return op == Op::Exchange || op == Op::Count ? name : fmt::format("{} unit {}", name, instruction.target);
 }
 
 at::Device claim_device(const Placement& placement, int local_rank) {
@@ -110,10 +111,12 @@ void Rank::barrier() {
   record_.activity = FlightRecord::Activity::Computing;
 }
 
-std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault, Mode mode) {
+std::unique_ptr<Engine> Rank::make_engine(const Case& c, const Layout& layout, const std::string& fault,
+                                          std::optional<Mode> mode) {
   if (rank_ >= layout.world_size()) return nullptr;
   EngineSetup setup{c.workload, plan_rank(c.workload, layout, make_schedule(layout), rank_), world_, device_};
   setup.plain_kernels = c.config.value("kernels", "") == "plain";
+  setup.keeps_operands = !mode;
   if (mode == Mode::TimeWithoutCommunication)
     setup.world = logged(std::make_shared<NullCommunicator>(rank_, world_->size()), meter_);
   if (mode == Mode::Timeline) {
@@ -139,7 +142,7 @@ void Rank::traced_pass(const Case& c, const fs::path& trace) {
   if (c.resume_from) {
     if (const std::unique_ptr<Engine> engine = make_engine(c, *c.resume_from, "")) {
       trace_steps(*engine, c, {0, c.resume_step}, trace);
-      save_checkpoint(*engine, checkpoint, rank_, c.resume_step);
+      save_checkpoint(*engine, checkpoint, rank_);
     }
     barrier();
   }
@@ -159,6 +162,7 @@ void Rank::trace_steps(Engine& engine, const Case& c, Range steps, const fs::pat
     engine.compute_gradients(step);
     meter_.pause();
     std::vector<trace::Piece> pieces = write_step(engine, c, step, folder, rank_);
+    write_choices(engine, trace::choices_path(trace, /*timed=*/false, step, rank_));
     meter_.resume();
     engine.update(step);
     trace::Manifest manifest = end_step(engine, step);
@@ -180,6 +184,8 @@ void Rank::timed_pass(const Case& c, const fs::path& trace, Mode mode) {
     meter_.label("clip and update");
     engine->update(step);
     pass.steps.push_back(end_step(*engine, step));
+    if (mode == Mode::TraceAndTime && step < trace::most_gated_curve_steps)
+      write_choices(*engine, trace::choices_path(trace, /*timed=*/true, step, rank_));
   }
   fs::create_directories(trace::timed_path(trace, rank_).parent_path());
   if (mode == Mode::Timeline) write_json(slices_path(trace, rank_), encode(meter_.take_slices()));
@@ -208,6 +214,8 @@ trace::Manifest Rank::end_step(Engine& engine, int step) {
   manifest.loss_tokens = totals.loss_tokens;
   manifest.tokens = totals.tokens;
   manifest.rows = totals.rows;
+  manifest.positions = totals.positions;
+  if (totals.loss_scale) manifest.scaling = {*totals.loss_scale, totals.is_skipped};
   if (totals.grad_norm) manifest.clipping = {*totals.grad_norm};
   manifest.lr = totals.lr;
   return manifest;

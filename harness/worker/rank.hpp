@@ -22,9 +22,10 @@ class Rank {
   CaseEnding perform(const Case& c, const JobCase& item);
   void timed_pass(const Case& c, const fs::path& trace, Mode mode);
 
-  /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does.
+  /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does. Only the timed pass has a
+  /// mode.
   std::unique_ptr<Engine> make_engine(const Case& c, const Layout& layout, const std::string& fault,
-                                      Mode mode = Mode::TraceAndTime);
+                                      std::optional<Mode> mode = {});
   trace::Manifest blank_manifest(int step) const;
   trace::Manifest end_step(Engine& engine, int step);
   void barrier();

@@ -45,7 +45,14 @@ std::vector<trace::Piece> write_step(Engine& engine, const Case& c, int step, co
   return trace::write_pieces(folder, rank, pieces, c.workload.seed);
 }
 
-void save_checkpoint(Engine& engine, const fs::path& folder, int rank, int updates) {
+void write_choices(Engine& engine, const fs::path& path) {
+  const Choices choices = engine.take_choices();
+  if (choices.empty()) return;
+  fs::create_directories(path.parent_path());
+  trace::write_safetensors(path, {choices.begin(), choices.end()});
+}
+
+void save_checkpoint(Engine& engine, const fs::path& folder, int rank) {
   std::vector<trace::PieceValues> pieces;
   for (const StateKind kind : saved_kinds) {
     for (const Shard& shard : engine.shards(kind))
@@ -53,7 +60,9 @@ void save_checkpoint(Engine& engine, const fs::path& folder, int rank, int updat
   }
   trace::Manifest manifest;
   manifest.rank = rank;
+  const auto [updates, scaler] = engine.progress();
   manifest.step = updates;
+  if (scaler.is_on()) manifest.scaling = {scaler.scale, false, scaler.clean_steps};
   manifest.pieces = trace::write_pieces(folder, rank, pieces);
   trace::write_manifest(folder, manifest);
 }
@@ -72,7 +81,10 @@ void load_checkpoint(Engine& engine, const fs::path& folder, int saved_ranks) {
       shard.values.copy_(trace::extract(whole, wanted.region));
     }
   }
-  engine.resume(saved.manifests().front().step);
+  const trace::Manifest& manifest = saved.manifests().front();
+  const trace::Scaling scaling = manifest.scaling.value_or(trace::Scaling{});
+  engine.resume(
+      {manifest.step, {scaling.scale, engine.progress().scaler.growth_interval, scaling.clean_steps.value_or(0)}});
 }
 
 }  // namespace isograd

@@ -28,7 +28,7 @@ void include(Verdict& whole, const Verdict& part) {
   for (const Finding& finding : part.findings) {
     const Finding* known = whole.find(finding.code);
     const bool is_of_hosts = finding.code == Code::NotChecked && finding.warning && finding.ranks.empty();
-    if (!is_of_hosts && (known == nullptr || (known->warning && !finding.warning))) add_finding(whole, finding);
+    if (!is_of_hosts && (known == nullptr || (known->warning && !finding.warning))) whole.add(finding);
   }
   for (const Check& check : part.checks) {
     const auto own = std::ranges::find(whole.checks, check.name, &Check::name);
@@ -105,7 +105,7 @@ std::optional<Report> merge_audits(const Strings& paths) {
     extent.message =
         fmt::format("these folders have only {} of {}.", ranks.size(), count_of(result.world_size, "rank"));
   extent.warning = !audit.is_partial;
-  add_finding(verdict, extent);
+  verdict.add(extent);
   result.layout = together.layout;
   result.audit = audit;
   result.conclude(std::move(verdict));

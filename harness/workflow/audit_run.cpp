@@ -7,13 +7,6 @@
 
 namespace isograd {
 
-void add_finding(Verdict& verdict, const Finding& finding) {
-  const bool is_graver =
-      verdict.status == Status::Pass || (verdict.status != Status::Fail && finding.code.severity() == Severity::Fail);
-  if (is_graver && !finding.warning) return verdict.overrule(finding);
-  verdict.findings.push_back(finding);
-}
-
 AuditRun::AuditRun(Driver& driver, const AuditArguments& arguments, const AuditFolder& folder, CaseResult described)
     : driver_(driver),
       arguments_(arguments),
@@ -118,7 +111,7 @@ void AuditRun::conclude() {
   if (status_ > 0)
     std::erase_if(verdict.findings, [](const Finding& f) { return f.code == Code::NotChecked && f.warning; });
   for (const std::vector<Finding>& findings : {earlier_, troubles()}) {
-    for (const Finding& finding : findings) add_finding(verdict, finding);
+    for (const Finding& finding : findings) verdict.add(finding);
   }
   gpus_.add_to(verdict);
   for (RankResult& rank : verdict.ranks)

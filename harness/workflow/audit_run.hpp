@@ -46,7 +46,4 @@ class AuditRun {
   UsersJob job_;
 };
 
-/// Adds it behind the verdict's cause, unless it is graver.
-void add_finding(Verdict& verdict, const Finding& finding);
-
 }  // namespace isograd

@@ -271,7 +271,7 @@ void History::keep(size_t most) const {
   if (!has_judged) {
     Report report = read_run(judged.files);
     for (CaseResult& result : report.cases) {
-      result.verdict = {result.verdict.status, result.verdict.findings, {}, result.verdict.metrics, {}, {}, {}};
+      result.verdict = {result.verdict.status, result.verdict.findings, {}, result.verdict.metrics, {}, {}, {}, {}};
       result.folder.reset();
     }
     const std::string text = dump(encode(report)) + '\n';

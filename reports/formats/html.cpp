@@ -27,7 +27,7 @@ void shorten_numbers(Json& json) {
 /// What only the view of one case needs, which the page parses once that case is chosen.
 Json take_details(Json& c) {
   Json details;
-  for (const char* key : {"checks", "gradients", "ranks", "curve", "config"}) {
+  for (const char* key : {"checks", "gradients", "ranks", "curve", "experts", "config"}) {
     details[key] = std::move(c[key]);
     c.erase(key);
   }

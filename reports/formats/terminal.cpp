@@ -23,6 +23,27 @@ std::string unjudged_note(const Results& results) {
                           count_of(cases, "case"), example));
 }
 
+/// Of a single case. A wide layer has only its extremes.
+std::string experts_table(const Results& results) {
+  if (results.size() != 1 || results.front()->verdict.experts.empty()) return "";
+  const std::vector<ExpertLoad>& layers = results.front()->verdict.experts;
+  const size_t listed = layers.front().tokens.size() <= 12 ? layers.front().tokens.size() : 0;
+  Strings headings = {"tokens a step"};
+  for (size_t expert = 0; expert < listed; ++expert)
+    headings.push_back(fmt::format(">{}{}", expert == 0 ? "expert " : "", expert));
+  if (listed == 0) append(headings, {">idlest expert", ">busiest"});
+  Table table(headings);
+  for (const auto& [layer, tokens] : layers) {
+    if (tokens.empty()) continue;
+    Strings cells = {printable(layer)};
+    for (const double count : listed > 0 ? tokens : std::vector{std::ranges::min(tokens), std::ranges::max(tokens)})
+      cells.push_back(fixed(count, 0));
+    cells.resize(headings.size());
+    table.add(cells);
+  }
+  return '\n' + table.render();
+}
+
 std::string expectation_text(const CaseResult& result) {
   if (result.expected == Status::Pass) return "";
   const std::string with = result.expected_findings.empty() ? "" : " with " + join(result.expected_findings, " or ");
@@ -106,7 +127,7 @@ std::string results_table(const Results& results) {
   });
   return results_grid(results).render() +
          (any_shared ? "* Ranks shared cores or GPUs, so this is not the layout's speed.\n" : "") +
-         unjudged_note(results);
+         unjudged_note(results) + experts_table(results);
 }
 
 std::string checks_table(const CaseResult& result) {

@@ -35,6 +35,12 @@ void Verdict::overrule(Finding finding) {
   findings.insert(findings.begin(), std::move(finding));
 }
 
+void Verdict::add(Finding finding) {
+  const bool is_graver =
+      status == Status::Pass || (status != Status::Fail && finding.code.severity() == Severity::Fail);
+  is_graver && !finding.warning ? overrule(std::move(finding)) : findings.push_back(std::move(finding));
+}
+
 const Finding* Verdict::find(const FindingCode& code) const {
   const auto found = std::ranges::find(findings, code, &Finding::code);
   return found == findings.end() ? nullptr : &*found;

@@ -152,6 +152,14 @@ struct TensorErrors {
   static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(name, relative_error, tolerance_used, judged); }
 };
 
+/// How many tokens each of a layer's experts got in a judged step, on average.
+struct ExpertLoad {
+  std::string layer;
+  std::vector<double> tokens = {};
+
+  static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(layer, tokens); }
+};
+
 /// What the judge, or the supervisor in its place, says of one case.
 struct Verdict {
   Status status = Status::Error;
@@ -161,11 +169,14 @@ struct Verdict {
   std::vector<RankResult> ranks;
   std::vector<CurvePoint> curve;
   std::vector<TensorErrors> gradients;
+  std::vector<ExpertLoad> experts;
 
   /// For a case that ended before it could be judged.
   static Verdict without_evidence(Finding finding);
   /// Makes this finding the cause, and takes the status that its severity gives.
   void overrule(Finding finding);
+  /// It becomes the cause only if it is graver than what there is.
+  void add(Finding finding);
   bool is_caused_by(Code code) const { return cause() != nullptr && cause()->code == code; }
   /// The finding with this code, or null.
   const Finding* find(const FindingCode& code) const;
@@ -174,6 +185,7 @@ struct Verdict {
 
   static void fields(auto& self, auto& field) {
     ISOGRAD_FIELDS(status, findings, checks, metrics, ranks, curve, gradients);
+    ISOGRAD_OPTIONAL_FIELDS(experts);
   }
 };
 

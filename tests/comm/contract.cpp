@@ -57,13 +57,36 @@ void expect_ring(Communicator& group, int64_t count, const at::TensorOptions& op
   EXPECT_TRUE(second.equal(-first));
 }
 
+/// Rank a sends rank b (a + 2b) mod 3 rows, so some pairs have none.
+void expect_uneven_all_to_all(Communicator& group, int64_t count, const at::TensorOptions& options) {
+  const auto block = [&](int from, int to) {
+    return pattern(from * group.size() + to, count, options).repeat({(from + 2 * to) % 3, 1});
+  };
+  std::vector<at::Tensor> sent;
+  std::vector<at::Tensor> wanted;
+  std::vector<PeerRows> leaving;
+  std::vector<PeerRows> arriving;
+  const auto add = [](std::vector<PeerRows>& blocks, int peer, const at::Tensor& rows) {
+    const int64_t first = blocks.empty() ? 0 : blocks.back().rows.end;
+    blocks.push_back({peer, {first, first + rows.size(0)}});
+  };
+  for (int peer = 0; peer < group.size(); ++peer) {
+    add(leaving, peer, sent.emplace_back(block(group.rank(), peer)));
+    add(arriving, peer, wanted.emplace_back(block(peer, group.rank())));
+  }
+  const at::Tensor output = at::full_like(at::cat(wanted), -1);
+  group.all_to_all(output, arriving, at::cat(sent), leaving)->wait();
+  EXPECT_TRUE(output.equal(at::cat(wanted)));
+}
+
 void expect_calls(Communicator& group, at::Device device) {
-  for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf}) {
     const at::TensorOptions options = at::dtype(dtype).device(device);
     for (const int64_t count : {0, 1, 37, 40000}) {
       SCOPED_TRACE(fmt::format("{} of {} on rank {} of {}", count, at::toString(dtype), group.rank(), group.size()));
       expect_all_reduce(group, count, options);
       for (const bool in_place : {false, true}) expect_gather_and_scatter(group, count, options, in_place);
+      expect_uneven_all_to_all(group, count, options);
       if (group.size() > 1) expect_ring(group, count, options);
     }
   }

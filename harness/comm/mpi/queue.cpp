@@ -26,7 +26,8 @@ MPI_Datatype datatype(const at::Tensor& tensor) {
       return MPI_INT64_T;
     case at::kByte:
       return MPI_UINT8_T;
-    case at::kBFloat16:  // Only ever moved: MPI has no such type, so sums go through fp32.
+    case at::kHalf:
+    case at::kBFloat16:  // Only ever moved: MPI has no such types, so sums go through fp32.
       return MPI_UINT16_T;
     default:
       fail("the MPI backend does not carry {}", at::toString(tensor.scalar_type()));
@@ -77,7 +78,7 @@ at::Tensor MpiQueue::landing(const at::Tensor& destination, at::ScalarType dtype
 }
 
 void MpiQueue::start(const Call& call) {
-  if (call.operation != Operation::Exchange) {
+  if (!call.is_pairwise()) {
     start_collective(call);
     return;
   }
@@ -94,7 +95,7 @@ void MpiQueue::start(const Call& call) {
 }
 
 void MpiQueue::start_collective(const Call& call) {
-  const bool widens = call.operation != Operation::AllGather && call.input.scalar_type() == at::kBFloat16;
+  const bool widens = call.operation != Operation::AllGather && at::isReducedFloatingType(call.input.scalar_type());
   const at::ScalarType dtype = widens ? at::kFloat : call.input.scalar_type();
   const at::Tensor source = sources_.emplace_back(call.input.to(at::kCPU, dtype));
   MPI_Datatype type = datatype(source);

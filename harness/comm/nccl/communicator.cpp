@@ -24,6 +24,8 @@ ncclDataType_t datatype(const at::Tensor& tensor) {
       return ncclFloat32;
     case at::kBFloat16:
       return ncclBfloat16;
+    case at::kHalf:
+      return ncclFloat16;
     case at::kLong:
       return ncclInt64;
     case at::kByte:
@@ -172,7 +174,7 @@ class NcclCommunicator : public GpuWorld {
     in_flight.prune();
     in_flight.begin(stream_.get(), watchdog_->platform().tracker.number(), call);
     stream_->follow_compute();
-    if (call.operation == Operation::Exchange) {
+    if (call.is_pairwise()) {
       enqueue_transfers(call.transfers);
     } else {
       check_nccl(enqueue_collective(call), operation_name(call.operation));

@@ -65,8 +65,7 @@ Verdict Book::verdict() const {
       check.note = has_checked_numbers() ? "an earlier check failed" : "no optimizer step was checked";
   }
   Verdict verdict = ledger.close();
-  for (const Finding& finding : own_)
-    finding.warning || verdict.status != Status::Pass ? verdict.findings.push_back(finding) : verdict.overrule(finding);
+  for (const Finding& finding : own_) verdict.add(finding);
   return verdict;
 }
 

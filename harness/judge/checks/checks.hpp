@@ -8,7 +8,7 @@
 namespace isograd::judge {
 
 // These throw trace::Damaged.
-void require_copies(const trace::PieceReader& pieces, int copies);
+void require_copies(const trace::PieceReader& pieces, const std::function<int(const std::string&)>& copies_of);
 void require_gradients(const trace::PieceReader& pieces, const char* kind, bool may_be_partitioned);
 
 bool reject_damaged(const trace::Damaged& error, std::optional<int> step, Ledger& ledger);

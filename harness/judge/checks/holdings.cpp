@@ -6,10 +6,11 @@
 
 namespace isograd::judge {
 
-void require_copies(const trace::PieceReader& pieces, int copies) {
+void require_copies(const trace::PieceReader& pieces, const std::function<int(const std::string&)>& copies_of) {
   // An idle rank has a finding of its own.
   if (std::ranges::any_of(pieces.manifests(), [](const trace::Manifest& rank) { return rank.pieces.empty(); })) return;
   for (const auto& [key, entry] : pieces.entries()) {
+    const int copies = copies_of(key);
     int64_t held = 0;
     std::set<int> all;
     for (const trace::Part& part : entry.parts) {

@@ -70,6 +70,12 @@ std::string likely_cause(const Disagreement& found, const std::string& kind, siz
   const AxisSpec* only = found.axes.size() == 1 ? &spec_of(*found.axes.begin()) : nullptr;
   if (only != nullptr && only->splits == Splits::Layers)
     return "The stages that share a tied weight probably never sum its gradient.";
+  const auto is_router = [](const std::string& name) { return name.ends_with("router.weight"); };
+  if (only != nullptr && only->splits == Splits::Features && std::ranges::all_of(found.tensors, is_router))
+    return fmt::format(
+        "Each {0} rank has some features of the experts, so its gradient of a router is partial, and needs a sum over "
+        "{0}.",
+        only->name);
   if (only != nullptr && only->splits == Splits::Features)
     return fmt::format(
         "Tensor parallelism does not split these, so with a split sequence their gradients need a sum over {}.",

@@ -67,7 +67,21 @@ void for_each_step(const Subject& subject, bool timed, int first, Visit visit) {
   }
 }
 
-std::optional<Finding> compare_traffic(const Manifests& manifests, const std::vector<Payloads>& planned, int step) {
+/// Where the experts' payloads add up to the plan's, the routing has only moved them from rank to rank.
+void allow_for_routing(const Manifests& manifests, std::vector<Payloads>& planned) {
+  const std::string key = fmt::format("{}/all_to_all", expert_key);
+  std::vector<Payloads> routed = planned;
+  int64_t excess = 0;
+  for (const trace::Manifest& manifest : manifests) {
+    if (!planned[manifest.rank].contains(key)) continue;
+    routed[manifest.rank][key] = manifest.traffic.value_or(trace::Traffic{}).payloads[key];
+    excess += routed[manifest.rank][key] - planned[manifest.rank][key];
+  }
+  if (excess == 0) planned = routed;
+}
+
+std::optional<Finding> compare_traffic(const Manifests& manifests, std::vector<Payloads> planned, int step) {
+  allow_for_routing(manifests, planned);
   std::optional<Finding> finding;
   for (const trace::Manifest& manifest : manifests) {
     Payloads counted = manifest.traffic.value_or(trace::Traffic{}).payloads;
@@ -161,14 +175,16 @@ void check_traffic(const Subject& subject, Ledger& ledger) {
     ledger.note("traffic", fmt::format("only the {} engine's payloads are planned", engines().front().name));
     return;
   }
-  std::map<const Layout*, std::vector<Payloads>> plans;
-  const auto planned = [&](const Layout& layout) -> const std::vector<Payloads>& {
-    std::vector<Payloads>& ranks = plans[&layout];
+  std::map<std::pair<const Layout*, bool>, std::vector<Payloads>> plans;
+  const auto planned = [&](const Layout& layout, const Manifests& manifests) -> const std::vector<Payloads>& {
+    const bool is_skipped = manifests.front().scaling.value_or(trace::Scaling{}).skipped;
+    std::vector<Payloads>& ranks = plans[{&layout, is_skipped}];
     if (!ranks.empty()) return ranks;
     const Schedule schedule = make_schedule(layout);
     for (int rank = 0; rank < layout.world_size(); ++rank) {
       ranks.push_back(
-          predict_traffic(subject.c.workload, plan_rank(subject.c.workload, layout, schedule, rank)).payloads);
+          predict_traffic(subject.c.workload, plan_rank(subject.c.workload, layout, schedule, rank), is_skipped)
+              .payloads);
     }
     return ranks;
   };
@@ -178,8 +194,8 @@ void check_traffic(const Subject& subject, Ledger& ledger) {
       if (std::ranges::none_of(manifests,
                                [](const trace::Manifest& manifest) { return manifest.traffic.has_value(); })) {
         ledger.note("traffic", "the trace has no payload counts");
-      } else if (const auto finding =
-                     compare_traffic(manifests, planned(timed ? subject.c.layout : subject.c.layout_at(step)), step)) {
+      } else if (const auto finding = compare_traffic(
+                     manifests, planned(timed ? subject.c.layout : subject.c.layout_at(step), manifests), step)) {
         ledger.reject("traffic", *finding);
       } else {
         ledger.score("traffic", 0);

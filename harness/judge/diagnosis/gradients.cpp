@@ -186,17 +186,25 @@ class Explainer {
       by_chunk[partitioning.part_of.at(name)].push_back(own.factor());
     }
     if (scaled.empty()) return std::nullopt;
-    if (2 * scaled.size() > all_.size() / static_cast<size_t>(partitioning.parts)) {
+    const bool of_experts =
+        std::ranges::all_of(scaled, [&](const std::string& name) { return partitioning.experts.contains(name); });
+    if (!of_experts && 2 * scaled.size() > all_.size() / static_cast<size_t>(partitioning.parts)) {
       if (auto finding = scaled_stages(by_chunk)) return finding;
     }
     const auto [least, most] = std::ranges::minmax(factors);
     const bool alike = near(least, most);
+    const double usual = median(factors);
+    const bool is_ep = partitioning.ep > 1 && (near(usual, partitioning.ep) || near(1 / usual, partitioning.ep));
+    const std::string of_ep = fmt::format(
+        " All are experts', and {} is the {} degree. An expert sees the tokens of so many ranks, and its gradient "
+        "needs the same divisor as the others.",
+        partitioning.ep, expert_key);
     return found(
         Code::GradientScale,
         fmt::format("{} of {} gradients ({}) have the right direction at step {}, but {} times the reference's size.{}",
                     scaled.size(), all_.size(), some_of(scaled), evidence_.step,
                     alike ? factor_text(most) : fmt::format("from {} to {}", factor_text(least), factor_text(most)),
-                    alike ? cause_of_factor(partitioning, most) : ""));
+                    of_experts && is_ep ? of_ep : (alike ? cause_of_factor(partitioning, most) : "")));
   }
 
   std::optional<Finding> scaled_stages(const std::map<int, std::vector<double>>& by_chunk) const {

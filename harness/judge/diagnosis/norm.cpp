@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "harness/judge/diagnosis/alone.hpp"
 #include "harness/judge/diagnosis/diagnosis.hpp"
 
 namespace isograd::judge {
@@ -25,9 +26,17 @@ std::string cause_of_norm(const Evidence& evidence, const Gaps& gaps, double rig
   const auto fits = [&](double squares) { return explains_norm(std::sqrt(squares), used, right); };
   const int stages = std::ranges::max(partitioning.stage_of_rank) + 1;
   double own_stage = 0;
+  double of_experts = 0;
   for (const auto& [name, tensor] : gaps) {
+    if (partitioning.experts.contains(name)) of_experts += static_cast<double>(tensor.subject_squares);
     if (partitioning.part_of.at(name) % stages == partitioning.stage_of_rank[rank])
       own_stage += static_cast<double>(tensor.subject_squares);
+  }
+  if (partitioning.ep > 1 && fits(right * right - of_experts + of_experts / partitioning.ep)) {
+    return fmt::format(
+        "That has the mean of the {} {} ranks' squares for the experts. They own different experts, so it needs the "
+        "sum.",
+        partitioning.ep, expert_key);
   }
   const bool own_pieces = fits(held_squares(evidence, rank));
   if (stages > 1 && (fits(own_stage) || (own_pieces && stages == std::ssize(partitioning.stage_of_rank)))) {
@@ -50,6 +59,8 @@ Finding explain_norm(const Evidence& evidence, const Gaps& gaps, double right, c
   std::vector<int> ranks;
   for (const auto& [rank, norm] : used) ranks.push_back(rank);
   const auto [rank, norm] = *used.begin();
+  if (evidence.loss_scale > 1 && near(norm, right * evidence.loss_scale))
+    return clipped_before_unscaling(evidence.step, ranks, evidence.loss_scale);
   const std::string message =
       fmt::format("{} clipped by the wrong norm at step {}: the gradients' is {}, but rank {} used {}. {}",
                   numbered("rank", ranks), evidence.step, significant(right, 8), rank, significant(norm, 8),

@@ -27,6 +27,9 @@ struct Partitioning {
   std::vector<int> stage_of_rank;
   std::map<std::string, int> part_of;  ///< Where each parameter is first used.
   std::set<std::string> shared;        ///< Parameters that two parts use.
+  std::set<std::string> experts;       ///< Those of routed experts.
+  int ep = 1;
+  int cp = 1;
 };
 
 inline bool near(double a, double b) { return std::abs(a - b) <= 0.02 * std::abs(b); }

@@ -35,6 +35,10 @@ class StepReference {
   /// What must hold of the parameters before they are used.
   virtual bool check_parameters(Ledger& ledger) = 0;
 
+  /// A step that a loss scaler has skipped gets only this check of its arithmetic.
+  virtual bool is_skipped() const { return false; }
+  virtual bool check_skip(Ledger& /*ledger*/) { return true; }
+
   /// With reruns, for the yardsticks, or the oracle alone.
   virtual Gradients gradients(bool with_reruns) = 0;
   virtual Gaps measure_gaps() { return measure(gradients(/*with_reruns=*/true), &evidence()); }

@@ -2,6 +2,7 @@
 // block's queries, so the softmax needs no sum across lanes, and one small product serves for all seven. Backward
 // computes the probabilities again, and so needs nothing from forward.
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -46,42 +47,67 @@ class Blocks {
     for_each_block(group, [&](const Place& place, int64_t keys) {
       find_probabilities(place, keys);
       mix(values_.data(), probabilities_.data(), keys);
-      scatter_lanes(output, place, 1);
+      scatter_lanes(output, place, 1, Scatter::Set);
     });
   }
 
   void backward(Range groups, Matrix<T> gradient) {
-    Scratch of_scores(length_ * block);
-    Scratch of_keys(length_ * width_);
-    Scratch of_values(length_ * width_);
-    Scratch rows(block * width_);
-    // sums[key] += the sum over the block's queries of weights[key][query] × source[query]
-    const auto spread = [&](Scratch& sums, Scratch& weights, Matrix<T> source, const Place& place, int64_t keys) {
-      gather_rows(rows.data(), source, place);
-      for (int64_t column = 0; column < width_; column += block) {
-        multiply({sums.data() + column, width_}, {weights.data(), block, 1}, {rows.data() + column, width_}, keys,
-                 place.tokens.size(), true);
-      }
-    };
-    for (int64_t group = groups.begin; group < groups.end; ++group) {
-      of_keys.clear();
-      of_values.clear();
-      for_each_block(group, [&](const Place& place, int64_t keys) {
-        find_probabilities(place, keys);
-        spread(of_values, probabilities_, gradient, place, keys);
-        score(of_scores.data(), values_.data(), gradient, place, keys);
-        softmax_backward(of_scores.data(), keys);
-        spread(of_keys, of_scores, p_.q, place, keys);
-        mix(keys_.data(), of_scores.data(), keys);
-        scatter_lanes(p_.q, place, scale_);
+    differentiate(groups, gradient, {p_.q, p_.k, p_.v}, Scatter::Set,
+                  [&](const Place& place, int64_t keys, float* of_scores) {
+                    find_probabilities(place, keys);
+                    score(of_scores, values_.data(), gradient, place, keys);
+                    softmax_backward(of_scores, keys);
+                    return Range{0, keys};
+                  });
+  }
+
+  void forward(const AttentionPart& part, int64_t group, Matrix<T> output) {
+    for_each_block(group, [&](const Place& place, int64_t /*causal_keys*/) {
+      const Range keys = visible_scores(part, place);
+      if (keys.size() == 0) return;
+      float* scores = probabilities_.data();
+      const Lanes earlier = lanes_of(part.largest, place);
+      Lanes largest = earlier;
+      raise_to_largest(largest.data(), keys.size());
+      Lanes sums{};
+      sum_over_keys(sums.data(), keys.size(), [&, scale = scale_](int64_t i, int lane) {
+        return scores[i] = exponential((scores[i] - largest[lane]) * scale);
       });
-      scatter_rows(p_.k, place_of(group), of_keys.data(), scale_);
-      scatter_rows(p_.v, place_of(group), of_values.data(), 1);
-    }
+      mix(values_.data() + keys.begin * width_, scores, keys.size());
+      for (int64_t lane = 0, head = place.feature / p_.head_dim; lane < place.tokens.size(); ++lane) {
+        const int64_t token = place.tokens.begin + lane;
+        const float kept = exponential((earlier[lane] - largest[lane]) * scale_);
+        part.largest.row(token)[head] = largest[lane];
+        part.sums.row(token)[head] = part.sums.row(token)[head] * kept + sums[lane];
+        T* features = output.row(token) + place.feature;
+#pragma omp simd
+        for (int64_t i = 0; i < p_.head_dim; ++i) features[i] = features[i] * kept + lanes_.data()[i * block + lane];
+      }
+    });
+  }
+
+  void backward(const AttentionPart& part, Range groups, const AttentionPart::Backward& tensors) {
+    differentiate(groups, tensors.gradient, {tensors.of_q, tensors.of_k, tensors.of_v}, Scatter::Add,
+                  [&](const Place& place, int64_t /*causal_keys*/, float* of_scores) {
+                    const Range keys = visible_scores(part, place);
+                    if (keys.size() == 0) return keys;
+                    const Lanes largest = lanes_of(part.largest, place);
+                    const Lanes means = lanes_of(tensors.means, place);
+                    Lanes factors = lanes_of(part.sums, place);
+                    for (int64_t lane = 0; lane < place.tokens.size(); ++lane) factors[lane] = 1 / factors[lane];
+                    score(of_scores, values_.data() + keys.begin * width_, tensors.gradient, place, keys.size());
+                    for_each_score({0, keys.size()},
+                                   [&, scores = probabilities_.data(), scale = scale_](int64_t i, int lane) {
+                                     scores[i] = exponential((scores[i] - largest[lane]) * scale) * factors[lane];
+                                     of_scores[i] = scores[i] * (of_scores[i] - means[lane]);
+                                   });
+                    return keys;
+                  });
   }
 
  private:
   static constexpr int block = 2 * Floats;
+  static constexpr float hidden = -std::numeric_limits<float>::infinity();
   /// A product keeps this many rows of sums in registers, of which AVX-512 has twice as many.
   static constexpr int tile = Floats == 16 ? 8 : 4;
 
@@ -92,6 +118,82 @@ class Blocks {
     Range tokens;
     int64_t feature;
   };
+
+  using Lanes = std::array<float, block>;
+  enum class Scatter { Set, Add };
+
+  /// `find(place, causal keys, of_scores)` gives the keys that a block sees, and leaves their probabilities and the
+  /// scores' gradients. `targets` take the gradients of q, k and v.
+  template <class Find>
+  void differentiate(Range groups, Matrix<T> gradient, const std::array<Matrix<T>, 3>& targets, Scatter how,
+                     Find find) {
+    Scratch of_scores(length_ * block);
+    Scratch of_keys(length_ * width_);
+    Scratch of_values(length_ * width_);
+    Scratch rows(block * width_);
+    // sums[key] += the sum over the block's queries of weights[key][query] × source[query]
+    const auto spread = [&](Scratch& sums, Scratch& weights, Matrix<T> source, const Place& place, Range keys) {
+      gather_rows(rows.data(), source, place);
+      for (int64_t column = 0; column < width_; column += block) {
+        multiply({sums.data() + keys.begin * width_ + column, width_}, {weights.data(), block, 1},
+                 {rows.data() + column, width_}, keys.size(), place.tokens.size(), true);
+      }
+    };
+    for (int64_t group = groups.begin; group < groups.end; ++group) {
+      of_keys.clear();
+      of_values.clear();
+      for_each_block(group, [&](const Place& place, int64_t causal_keys) {
+        const Range keys = find(place, causal_keys, of_scores.data());
+        if (keys.size() == 0) return;
+        spread(of_values, probabilities_, gradient, place, keys);
+        spread(of_keys, of_scores, p_.q, place, keys);
+        mix(keys_.data() + keys.begin * width_, of_scores.data(), keys.size());
+        scatter_lanes(targets[0], place, scale_, how);
+      });
+      scatter_rows(targets[1], place_of(group), of_keys.data(), scale_, how);
+      scatter_rows(targets[2], place_of(group), of_values.data(), 1, how);
+    }
+  }
+
+  /// A block's entries of a [tokens, heads] matrix, and zeros after them.
+  Lanes lanes_of(Matrix<float> values, const Place& place) const {
+    Lanes lanes{};
+    for (int64_t lane = 0; lane < place.tokens.size(); ++lane)
+      lanes[lane] = values.row(place.tokens.begin + lane)[place.feature / p_.head_dim];
+    return lanes;
+  }
+
+  /// Scores the whole blocks of keys of which any query sees one, hides the rest of those, and returns their range.
+  Range visible_scores(const AttentionPart& part, const Place& place) {
+    std::array<int32_t, block> first{};
+    std::array<int32_t, block> end{};
+    Range some{length_, 0};
+    Range all{0, length_};
+    for (int64_t lane = 0; lane < place.tokens.size(); ++lane) {
+      first[lane] = part.visible[2 * (place.tokens.begin + lane)];
+      end[lane] = part.visible[2 * (place.tokens.begin + lane) + 1];
+      all = all.overlap({first[lane], end[lane]});
+      if (first[lane] < end[lane])
+        some = {std::min<int64_t>(some.begin, first[lane]), std::max<int64_t>(some.end, end[lane])};
+    }
+    if (some.size() <= 0) return {};
+    const Range keys{some.begin / block * block, round_up(some.end, block)};
+    score(probabilities_.data(), keys_.data() + keys.begin * width_, p_.q, place, keys.size());
+    for (auto key = static_cast<int32_t>(keys.begin); key < keys.end; ++key) {
+      if (key >= all.begin && key < all.end) continue;
+      float* row = probabilities_.data() + (key - keys.begin) * block;
+#pragma omp simd
+      for (int lane = 0; lane < block; ++lane)
+        row[lane] = (key >= first[lane]) & (key < end[lane]) ? row[lane] : hidden;
+    }
+    return keys;
+  }
+
+  void raise_to_largest(float* largest, int64_t keys) {
+    const float* scores = probabilities_.data();
+    for_each_score({0, keys},
+                   [&](int64_t i, int lane) { largest[lane] = scores[i] > largest[lane] ? scores[i] : largest[lane]; });
+  }
 
   Place place_of(int64_t group) const {
     const int64_t first = group / p_.kv_heads * p_.seq_len;
@@ -178,7 +280,6 @@ class Blocks {
   }
 
   void find_probabilities(const Place& place, int64_t keys) {
-    constexpr float hidden = -std::numeric_limits<float>::infinity();
     float* scores = probabilities_.data();
     score(scores, keys_.data(), p_.q, place, keys);
     for (int key = 1; key < block; ++key) {
@@ -188,8 +289,7 @@ class Blocks {
     }
     float largest[block];
     std::fill_n(largest, block, hidden);
-    for_each_score({0, keys},
-                   [&](int64_t i, int lane) { largest[lane] = scores[i] > largest[lane] ? scores[i] : largest[lane]; });
+    raise_to_largest(largest, keys);
     float sums[block];
     sum_over_keys(sums, keys, [&, scale = scale_](int64_t i, int lane) {
       return scores[i] = exponential((scores[i] - largest[lane]) * scale);
@@ -214,20 +314,22 @@ class Blocks {
     }
   }
 
-  void scatter_rows(Matrix<T> target, const Place& place, const float* rows, float factor) const {
+  void scatter_rows(Matrix<T> target, const Place& place, const float* rows, float factor, Scatter how) const {
     for (int64_t token = place.tokens.begin; token < place.tokens.end; ++token, rows += width_) {
       T* features = target.row(token) + place.feature;
 #pragma omp simd
-      for (int64_t i = 0; i < p_.head_dim; ++i) features[i] = narrow<T>(rows[i] * factor);
+      for (int64_t i = 0; i < p_.head_dim; ++i)
+        features[i] = narrow<T>(rows[i] * factor + (how == Scatter::Add ? widen(features[i]) : 0));
     }
   }
 
-  void scatter_lanes(Matrix<T> target, const Place& place, float factor) {
+  void scatter_lanes(Matrix<T> target, const Place& place, float factor, Scatter how) {
     const float* lanes = lanes_.data();
     for (int64_t token = place.tokens.begin; token < place.tokens.end; ++token, ++lanes) {
       T* features = target.row(token) + place.feature;
 #pragma omp simd
-      for (int64_t i = 0; i < p_.head_dim; ++i) features[i] = narrow<T>(lanes[i * block] * factor);
+      for (int64_t i = 0; i < p_.head_dim; ++i)
+        features[i] = narrow<T>(lanes[i * block] * factor + (how == Scatter::Add ? widen(features[i]) : 0));
     }
   }
 
@@ -254,6 +356,17 @@ void Attention<T>::forward(Vectors vectors, Range groups, Matrix<T> output) cons
 template <class T>
 void Attention<T>::backward(Vectors vectors, Range groups, Matrix<T> gradient) const {
   with_vectors(vectors, [&](auto width) { Blocks<T, width>(*this).backward(groups, gradient); });
+}
+
+void AttentionPart::forward(Vectors vectors, Range groups, Matrix<float> output) const {
+  with_vectors(vectors, [&](auto width) {
+    Blocks<float, width> blocks(inputs);
+    for (int64_t group = groups.begin; group < groups.end; ++group) blocks.forward(*this, group, output);
+  });
+}
+
+void AttentionPart::backward(Vectors vectors, Range groups, const Backward& tensors) const {
+  with_vectors(vectors, [&](auto width) { Blocks<float, width>(inputs).backward(*this, groups, tensors); });
 }
 
 template struct Attention<float>;

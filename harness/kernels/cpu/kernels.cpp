@@ -113,6 +113,22 @@ class CpuKernels : public LoopKernels {
     return attended;
   }
 
+  void attend(const Softmax& running, const KeyPart& part) const override {
+    for_each_group(running, part, [&](const cpu::AttentionPart& problem, Range groups) {
+      problem.forward(vectors_, groups, matrix_of<float>(running.output));
+    });
+  }
+
+  void attend_backward(const PartGradients& sums, const KeyPart& part, const Softmax& whole, const at::Tensor& gradient,
+                       const at::Tensor& means) const override {
+    const cpu::AttentionPart::Backward tensors{matrix_of<float>(gradient), matrix_of<float>(means),
+                                               matrix_of<float>(sums.q), matrix_of<float>(sums.k),
+                                               matrix_of<float>(sums.v)};
+    for_each_group(whole, part, [&](const cpu::AttentionPart& problem, Range groups) {
+      problem.backward(vectors_, groups, tensors);
+    });
+  }
+
   /// LibTorch's foreach norm takes one tensor at a time on a CPU, and loses tens of rounding units in fp32.
   at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) const override {
     constexpr int64_t length = 1 << 16;
@@ -129,6 +145,19 @@ class CpuKernels : public LoopKernels {
   }
 
  private:
+  static void for_each_group(const Softmax& softmax, const KeyPart& part,
+                             const std::function<void(const cpu::AttentionPart&, Range)>& work) {
+    const int64_t heads = part.q.size(1) / part.head_dim;
+    const int64_t kv_heads = part.k.size(1) / part.head_dim;
+    const cpu::AttentionPart problem{{part.length, heads, kv_heads, part.head_dim, matrix_of<float>(part.q),
+                                      matrix_of<float>(part.k), matrix_of<float>(part.v)},
+                                     part.visible.data_ptr<int32_t>(),
+                                     matrix_of<float>(softmax.largest),
+                                     matrix_of<float>(softmax.sums)};
+    in_parallel(part.q.size(0) / part.length * kv_heads, part.length * part.length * heads / kv_heads,
+                [&](Range groups) { work(problem, groups); });
+  }
+
   void run(const Loop& loop, at::Device /*device*/) const override {
     const Extent extent = std::visit([](const auto& one) { return one.extent; }, loop);
     in_parallel(extent.rows, extent.columns, [&](Range rows) { cpu::run(vectors_, loop, rows); });

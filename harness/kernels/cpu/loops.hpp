@@ -54,4 +54,18 @@ struct Attention {
   void backward(Vectors vectors, Range groups, Matrix<T> gradient) const;
 };
 
+/// Attention to one part of the keys, as Kernels::attend has it. `inputs.seq_len` is the part's length.
+struct AttentionPart {
+  Attention<float> inputs;
+  const int32_t* visible;
+  Matrix<float> largest, sums;
+
+  struct Backward {
+    Matrix<float> gradient, means, of_q, of_k, of_v;
+  };
+
+  void forward(Vectors vectors, Range groups, Matrix<float> output) const;
+  void backward(Vectors vectors, Range groups, const Backward& tensors) const;
+};
+
 }  // namespace isograd::kernels::cpu

@@ -20,6 +20,16 @@ class CudaKernels : public LoopKernels {
     at::mm_out(out, a, b.to(a.scalar_type()), result.scalar_type());
   }
 
+  at::Tensor fp8_product(const reference::Quantised& a, const reference::Quantised& b) const override {
+    int major = 0;
+    int minor = 0;
+    const int device = static_cast<unsigned char>(a.values.device().index());
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) != cudaSuccess ||
+        cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device) != cudaSuccess)
+      fail("CUDA does not give the GPU's compute capability");
+    return 10 * major + minor >= 89 ? scaled_product(a, b) : Kernels::fp8_product(a, b);
+  }
+
   Normed rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon, at::ScalarType dtype) const override {
     const auto [output, inverse_std] = at::_fused_rms_norm(x, weight.sizes(), weight, epsilon);
     return {output.to(dtype), inverse_std};

@@ -87,6 +87,17 @@ function memoryPanel({ ranks, unmeasured }) {
     !mark && faint(`There is no prediction: ${ranks[0].unmeasured.planned ?? "the trace does not have it"}.`));
 }
 
+function expertsPanel({ experts }) {
+  if (!experts.length) return null;
+  const most = extent(experts.flatMap(({ tokens }) => tokens))[1];
+  const cell = (count) => el("div", {
+    style: `padding:0 4px;background:color-mix(in srgb,var(--first) ${Math.round((60 * count) / most)}%,transparent)`,
+  }, count.toFixed(0));
+  const draw = (layers) => table(["layer", ...experts[0].tokens.map((_, expert) => `>${expert}`)],
+    layers.map(({ layer, tokens }) => [layer, ...tokens.map(cell)]));
+  return panel("experts", "Tokens a step, by layer and expert", gradually(experts, 32, draw));
+}
+
 function auditPanels({ audit }) {
   const names = audit.timeline.map((point) => point.step);
   const over = (id, title, series, format, ...notes) => series.some(({ values }) => values.some(known)) &&
@@ -115,7 +126,7 @@ function caseView(c) {
     c.as_expected && findingLines(c.findings),
     el("div", { class: "panels" },
       c.audit ? [checksPanel(details), timePanel(c, details), auditPanels(c)]
-        : [errorsPanel(details), lossPanel(details), timePanel(c, details), memoryPanel(details), checksPanel(details)],
+        : [errorsPanel(details), lossPanel(details), timePanel(c, details), memoryPanel(details), expertsPanel(details), checksPanel(details)],
       panel("keys", "Keys, and how to run it alone", commandLine(c.reproduce), faint(keys.join(", ")), c.folder && faint(`Evidence: ${c.folder}`))),
   ];
 }

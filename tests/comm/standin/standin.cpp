@@ -94,11 +94,9 @@ ncclResult_t violate(const std::string& rule) {
 }
 
 at::ScalarType dtype_of(ncclDataType_t type) {
-  static const std::map<ncclDataType_t, at::ScalarType> types = {{ncclUint8, at::kByte},
-                                                                 {ncclInt64, at::kLong},
-                                                                 {ncclFloat32, at::kFloat},
-                                                                 {ncclFloat64, at::kDouble},
-                                                                 {ncclBfloat16, at::kBFloat16}};
+  static const std::map<ncclDataType_t, at::ScalarType> types = {
+      {ncclUint8, at::kByte},    {ncclInt64, at::kLong},     {ncclFloat16, at::kHalf},
+      {ncclFloat32, at::kFloat}, {ncclFloat64, at::kDouble}, {ncclBfloat16, at::kBFloat16}};
   return types.at(type);
 }
 

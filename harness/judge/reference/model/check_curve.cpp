@@ -5,11 +5,17 @@
 namespace isograd::judge::model {
 namespace {
 
+/// An fp64 subject's yardstick is scaled down from fp32's, unless its optimizer is as coarse as the baseline's.
+double tolerance_of(const Case& c, double loss, double token_gap) {
+  const bool has_coarse_muon = c.workload.optimizer.kind == OptimizerKind::Muon && is_mixed(c.orthogonalises_in());
+  return curve_tolerance(has_coarse_muon ? baseline_of(c.workload.precision) : c.workload.precision, loss, token_gap);
+}
+
 bool follows(const Subject& subject, const FreeRun& reference, const std::vector<double>& losses, bool timed,
              Ledger& ledger) {
   for (int step = 0; step < std::min(std::ssize(losses), std::ssize(reference.token_gaps)); ++step) {
     const double expected = reference.losses[step];
-    const double tolerance = curve_tolerance(subject.c.workload.precision, expected, reference.token_gaps[step]);
+    const double tolerance = tolerance_of(subject.c, expected, reference.token_gaps[step]);
     if (ledger.score("curve", share(std::abs(losses[step] - expected), tolerance), step)) continue;
     const std::string message = fmt::format(
         "{} at step {} is {}, but one device reaches {}, and rounding explains {} at most. {}",
@@ -25,14 +31,14 @@ bool follows(const Subject& subject, const FreeRun& reference, const std::vector
 void check_learning(const Subject& subject, const Rerun& rerun, const FreeRun& reference, Ledger& ledger) {
   const double start = reference.losses.front();
   // If one device barely gains, that is the workload's doing, and rounding could turn the sign.
-  if (start - reference.first_batch_at_end <=
-      curve_tolerance(subject.c.workload.precision, start, reference.token_gaps.back())) {
+  if (start - reference.first_batch_at_end <= tolerance_of(subject.c, start, reference.token_gaps.back())) {
     ledger.note("curve", "whether training helps is not judged, since it does not clearly help one device");
     return;
   }
   const trace::PieceReader last = subject.read(subject.c.steps);
-  const double end =
-      reference::Walk::losses_of(rerun.exact, traced_parameters(subject, subject.c.steps, last), 0).mean();
+  const double end = reference::Walk::losses_of(rerun.exact, traced_parameters(subject, subject.c.steps, last), 0,
+                                                reference.first_anchors)
+                         .mean();
   if (end < start) return;
   ledger.reject(
       "curve",
@@ -42,13 +48,28 @@ void check_learning(const Subject& subject, const Rerun& rerun, const FreeRun& r
 
 }  // namespace
 
-FreeRun run_freely(const Case& c, const Rerun& rerun) {
-  const int timed = c.timed_steps > 0 ? c.warmup_steps + c.timed_steps : 0;
-  const int gated = std::min(std::max(c.steps, timed), most_gated_curve_steps);
-  return rerun.free_run(std::max(c.steps, gated), gated);
+FreeRuns run_freely(const Subject& subject, const Rerun& rerun) {
+  const auto run = [&](const std::vector<reference::Anchors>& steps) {
+    return rerun.free_run(steps, std::min(static_cast<int>(steps.size()), trace::most_gated_curve_steps));
+  };
+  std::vector<reference::Anchors> traced;
+  for (int step = 0; step < subject.c.steps; ++step)
+    traced.push_back(Choices(subject, step, subject.manifests(step)).anchors);
+  std::vector<reference::Anchors> timed;
+  bool agree = true;
+  for (const Manifests& manifests : subject.timed_steps()) {
+    const auto step = static_cast<int>(timed.size());
+    if (step == trace::most_gated_curve_steps) break;
+    timed.push_back(Choices(subject, step, manifests, /*timed=*/true).anchors);
+    agree = agree && (step >= subject.c.steps || fingerprint(timed.back()) == fingerprint(traced[step]));
+  }
+  if (!agree) return {run(traced), run(timed)};
+  const FreeRun both = run(timed.size() > traced.size() ? timed : traced);
+  return {both, both};
 }
 
-void check_curve(const Subject& subject, const FreeRun& reference, const Rerun& rerun, Ledger& ledger) {
+void check_curve(const Subject& subject, const FreeRuns& runs, const Rerun& rerun, Ledger& ledger) {
+  const FreeRun& reference = runs.traced;
   std::vector<double> traced(subject.c.steps);
   for (int step = 0; step < subject.c.steps; ++step) traced[step] = global_loss(subject.manifests(step));
   std::vector<double> timed;
@@ -58,7 +79,7 @@ void check_curve(const Subject& subject, const FreeRun& reference, const Rerun& 
     ledger.verdict.curve.push_back({step, traced[step], reference.losses[step]});
 
   if (!ledger.failed() && follows(subject, reference, traced, false, ledger) &&
-      follows(subject, reference, timed, true, ledger)) {
+      follows(subject, runs.timed, timed, true, ledger)) {
     check_learning(subject, rerun, reference, ledger);
   }
 }

@@ -1,4 +1,6 @@
-// The checks of one device's own rerun, and of the subject's loss.
+// The checks of one device's own rerun, and of the subject's loss and reduction.
+
+#include <ranges>
 
 #include "harness/judge/reference/model/step.hpp"
 
@@ -9,9 +11,9 @@ namespace {
 /// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
 double rounding_sensitivity(const Step& step) {
   const auto walk = [&](const Visit& visit) {
-    reference::Walk oracle(step.rerun.oracle, step.parameters, step.index);
+    reference::Walk oracle(step.rerun.oracle, step.parameters, step.index, step.anchors);
     reference::Walk moved(step.rerun.oracle, nudged(step.parameters, baseline_eps(step.precision()) / 2, /*seed=*/0),
-                          step.index);
+                          step.index, step.anchors);
     walk_back({&oracle, &moved}, visit);
   };
   return GradientTolerances(measure(walk, nullptr), {}).baseline_error;
@@ -20,13 +22,24 @@ double rounding_sensitivity(const Step& step) {
 /// A wrong count can move the mean by less than bf16's rounding, so it is compared by itself.
 bool counts_match(const Step& step) {
   return std::ranges::all_of(step.pieces.manifests(), [&](const trace::Manifest& manifest) {
-    int64_t tokens = 0;
-    for (const Range& rows : manifest.rows) tokens += step.oracle.tokens(rows);
-    return manifest.loss_tokens == 0 || manifest.rows.empty() || manifest.loss_tokens == tokens;
+    return manifest.loss_tokens == 0 || manifest.rows.empty() ||
+           manifest.loss_tokens == share_of(step.oracle, manifest).tokens;
   });
 }
 
 }  // namespace
+
+at::Tensor positions_of(const trace::Manifest& manifest, int64_t seq_len) {
+  return reference::indices_of(manifest.positions.empty() ? std::vector{Range{0, seq_len}} : manifest.positions);
+}
+
+Share share_of(const Losses& losses, const trace::Manifest& manifest) {
+  const at::Tensor rows = reference::indices_of(manifest.rows);
+  const auto sum = [&](const at::Tensor& all) {
+    return all.index_select(0, rows).index_select(1, positions_of(manifest, all.size(1))).sum();
+  };
+  return {sum(losses.of_tokens).item<double>(), sum(losses.counted).item<int64_t>()};
+}
 
 double baseline_limit(const Step& step, double error) {
   const double cap = baseline_cap(step.precision());
@@ -52,7 +65,7 @@ bool check_baseline(const Step& step, const GradientTolerances& tolerances, Ledg
                                                 step.index));
   }
   const bool like_tf32 =
-      step.precision() != Precision::Bf16 && tolerances.baseline_error > 1e-4 && tolerances.baseline_error < 5e-3;
+      !is_mixed(step.precision()) && tolerances.baseline_error > 1e-4 && tolerances.baseline_error < 5e-3;
   const std::string message = fmt::format(
       "one device's own gradient is {} from the fp64 oracle's at step {}, where rounding explains {} at most, so it "
       "cannot serve as a yardstick. {}",
@@ -68,6 +81,39 @@ bool check_loss(const Step& step, Ledger& ledger) {
   const bool holds = ledger.score("loss", share(error, step.loss_tolerance()), step.index);
   if (const std::optional<Finding> rows = explain_rows(step)) return ledger.reject("loss", *rows);
   return (holds && counts_match(step)) || ledger.reject("loss", explain_loss(step));
+}
+
+/// In a 16-bit case such sums hide in the tolerance. But a sum in fp32 of several ranks' terms is hardly ever a 16-bit
+/// number, let alone in all of a tensor.
+bool check_reduction_type(const Step& step, Ledger& ledger) {
+  if (step.layout().dp() == 1) return true;
+  constexpr int64_t looked_at = 4096;
+  constexpr int64_t least_terms = 32;
+  std::map<at::ScalarType, Names> narrow;
+  size_t tensors = 0;
+  for (const ParameterSpec& spec : step.subject.model.parameters) {
+    // One rank may have all of an expert's gradient, and of a word's.
+    const bool is_summed = step.subject.c.workload.trains(spec) && spec.expert < 0 && spec.role != Role::Embedding;
+    if (!is_summed || step.pieces.is_sketched(step.evidence.key(spec.name))) continue;
+    const at::Tensor values =
+        step.evidence.gradient(spec.name, {0, std::min(looked_at, elements(spec.shape))}) * step.anchors.loss_scale;
+    if (values.count_nonzero().item<int64_t>() < least_terms) continue;
+    ++tensors;
+    for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+      if (values.to(dtype).to(at::kDouble).equal(values)) narrow[dtype].push_back(spec.name);
+    }
+  }
+  for (const auto& [dtype, names] : std::views::reverse(narrow)) {
+    if (names.size() < 2 || 2 * names.size() <= tensors) continue;
+    const char* type = dtype == at::kHalf ? "fp16" : "bf16";
+    return ledger.reject("gradients",
+                         finding_of({Code::CoarseReduction, step.index, {}, names},
+                                    "at step {}, {} of {} reduced gradients ({}) hold nothing but {} numbers, so the "
+                                    "{} data-parallel ranks sum them in {}, where the case asks for {}.",
+                                    step.index, names.size(), tensors, some_of(names), type, step.layout().dp(), type,
+                                    step.precision() == Precision::Fp64 ? "fp64" : "fp32"));
+  }
+  return true;
 }
 
 }  // namespace isograd::judge::model

@@ -41,6 +41,10 @@ void require_tensors(const Subject& subject, const trace::PieceReader& first, co
         throw trace::Damaged("rank {} lists rows that are not in the batch", manifest.rank);
       }
     }
+    for (const Range& piece : manifest.positions) {
+      if (piece.begin < 0 || piece.begin >= piece.end || piece.end > subject.c.workload.seq_len)
+        throw trace::Damaged("rank {} lists positions that are not in a row", manifest.rank);
+    }
   }
 }
 
@@ -79,8 +83,10 @@ bool check_coverage(const Subject& subject, Ledger& ledger) {
       if (i == subject.c.resume_step) holdings = {};
       holdings.compare(pieces);
       const Layout& layout = subject.c.layout_at(i);
-      require_gradients(pieces, trace::gradient_kind, layout.copies() < layout.dp());
-      require_copies(pieces, layout.copies());
+      require_gradients(pieces, trace::gradient_kind, layout.zero > 0);
+      require_copies(pieces, [&](const std::string& key) {
+        return layout.copies(subject.parameter(key.substr(key.find('/') + 1)).expert >= 0);
+      });
     }
     step.reset();
     trace::require_no_more(subject.folder, "step", subject.c.steps + 1);

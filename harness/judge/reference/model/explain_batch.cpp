@@ -99,24 +99,25 @@ std::vector<Weighting> partial_batch_weightings(const Step& step) {
 }  // namespace
 
 std::optional<Finding> explain_rows(const Step& step) {
-  std::vector<int> visits(step.oracle.row_tokens.size());
+  const at::Tensor& counted = step.oracle.counted;
+  const at::Tensor visits = at::zeros(counted.sizes(), at::kLong);
   std::vector<int> ranks;
   for (const trace::Manifest& manifest : step.pieces.manifests()) {
     if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
     ranks.push_back(manifest.rank);
-    for (const Range& rows : manifest.rows) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) ++visits[row];
-    }
+    const at::Tensor own = at::bincount(positions_of(manifest, visits.size(1)), {}, visits.size(1));
+    for (const Range& rows : manifest.rows) visits.narrow(0, rows.begin, rows.size()).add_(own);
   }
-  const auto [fewest, most] = std::ranges::minmax(visits);
-  if (fewest == most) return std::nullopt;
+  const auto fewest = visits.masked_select(counted).min().item<int64_t>();
+  if (fewest == visits.masked_select(counted).max().item<int64_t>()) return std::nullopt;
+  const at::Tensor is_slighted = (visits.eq(fewest) & counted).any(1);
   std::vector<int> slighted;
-  for (int row = 0; row < std::ssize(visits); ++row) {
-    if (visits[row] == fewest) slighted.push_back(row);
+  for (int row = 0; row < visits.size(0); ++row) {
+    if (is_slighted[row].item<bool>()) slighted.push_back(row);
   }
   const bool all_alike = step.layout().dp() > 1 && replicas_of(step).size() == 1;
   const std::string message = fmt::format(
-      "{} of the batch's {}{} at step {}. {}", numbered("row", slighted), visits.size(),
+      "{} of the batch's {}{} at step {}. {}", numbered("row", slighted), visits.size(0),
       fewest == 0 ? " reached no rank" : " reached fewer ranks than the others", step.index,
       all_alike
           ? fmt::format("All {} data-parallel ranks read the same rows, so the sampler probably ignores the rank.",
@@ -128,10 +129,15 @@ std::optional<Finding> explain_rows(const Step& step) {
 std::vector<Hypothesis> hypotheses_of(const Step& step) {
   std::vector<Weighting> weightings = equal_weightings(step);
   append(weightings, partial_batch_weightings(step));
+  std::vector<Mistake> mistakes;
+  for (const Weighting& weighting : weightings)
+    mistakes.emplace_back(weighting.code, weighting.message, step.anchors).anchors.row_weights = weighting.weights;
+  append(mistakes, forward_mistakes(step));
+  append(mistakes, balance_mistakes(step));
   std::vector<Hypothesis> hypotheses;
-  for (const Weighting& weighting : weightings) {
-    hypotheses.push_back({weighting.code, weighting.message, [&step, weights = weighting.weights](const Visit& visit) {
-                            reference::Walk oracle(step.rerun.oracle, step.parameters, step.index, weights);
+  for (const Mistake& mistake : mistakes) {
+    hypotheses.push_back({mistake.code, mistake.message, [&step, anchors = mistake.anchors](const Visit& visit) {
+                            reference::Walk oracle(step.rerun.oracle, step.parameters, step.index, anchors);
                             walk_back({&oracle}, visit);
                           }});
   }

@@ -8,8 +8,7 @@ namespace {
 
 /// Whether a rank's loss on its own rows is one of these.
 bool reproduces(const Step& step, const trace::Manifest& manifest, const Losses& losses) {
-  double sum = 0;
-  for (const Range& rows : manifest.rows) sum += losses.sum(rows);
+  const double sum = share_of(losses, manifest).sum;
   const auto tokens = static_cast<double>(manifest.loss_tokens);
   // Fewer tokens average less rounding away.
   const double tolerance = step.loss_tolerance() * std::sqrt(static_cast<double>(losses.tokens()) / tokens);
@@ -33,7 +32,8 @@ Parameters with_foreign_shards_stale(const Step& step, const Parameters& stale, 
 
 std::optional<std::string> test_other_weights(const Step& step, const trace::Manifest& witness) {
   const auto fits = [&](const Parameters& parameters) {
-    return reproduces(step, witness, reference::Walk::losses_of(step.rerun.oracle, parameters, step.index));
+    return reproduces(step, witness,
+                      reference::Walk::losses_of(step.rerun.oracle, parameters, step.index, step.anchors));
   };
   const int tp = step.layout().tp;
   const auto is_summed = [](const ParameterSpec& spec) { return spec.name.ends_with(".out.bias"); };
@@ -69,9 +69,16 @@ Finding explain_loss(const Step& step) {
   for (const trace::Manifest& manifest : step.pieces.manifests()) {
     if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
     ++reporters;
-    int64_t tokens = 0;
-    for (const Range& rows : manifest.rows) tokens += step.oracle.tokens(rows);
-    if (tokens != manifest.loss_tokens) {
+    if (const int64_t tokens = share_of(step.oracle, manifest).tokens; tokens != manifest.loss_tokens) {
+      trace::Manifest ends = manifest;
+      for (Range& piece : ends.positions) piece.begin = piece.end - 1;
+      if (!ends.positions.empty() && tokens - share_of(step.oracle, ends).tokens == manifest.loss_tokens) {
+        return finding_of(
+            {Code::LostTargets, step.index, {manifest.rank}},
+            "rank {} counts {} tokens at step {}, but its pieces of the rows hold {}. The difference is the last "
+            "target of each piece, so the labels are probably shifted after the {} ranks cut the sequence.",
+            manifest.rank, manifest.loss_tokens, step.index, tokens, spec_of(Axis::Cp).name);
+      }
       return finding_of({Code::LossWeighting, step.index, {manifest.rank}},
                         "rank {} counts {} tokens at step {}, but its rows hold {}. Check which targets it ignores.",
                         manifest.rank, manifest.loss_tokens, step.index, tokens);
@@ -93,6 +100,16 @@ Finding explain_loss(const Step& step) {
       step.index, significant(loss, 10), significant(expected, 10), significant(step.loss_tolerance(), 2));
   if (witness != nullptr && finding.ranks.size() < reporters)
     finding.message += fmt::format("Only the rows of {} are off. ", numbered("rank", finding.ranks));
+  for (const Mistake& mistake : witness != nullptr ? forward_mistakes(step) : std::vector<Mistake>{}) {
+    if (!reproduces(step, *witness,
+                    reference::Walk::losses_of(step.rerun.oracle, step.parameters, step.index, mistake.anchors)))
+      continue;
+    return {mistake.code,
+            fmt::format("{}It is what one device gets with {}.", finding.message, mistake.message),
+            finding.ranks,
+            {},
+            step.index};
+  }
   if (const auto cause = witness != nullptr ? test_other_weights(step, *witness) : std::nullopt) {
     finding.message += *cause;
     return finding;

@@ -6,6 +6,7 @@
 
 #include "harness/bench/summary.hpp"
 #include "harness/judge/checks/checks.hpp"
+#include "harness/judge/reference/model/operands.hpp"
 #include "harness/judge/reference/model/softmax.hpp"
 #include "harness/judge/reference/model/update.hpp"
 
@@ -20,15 +21,16 @@ Copies copies_at(const Subject& subject, int step) {
   Copies copies{mesh, {}};
   for (int rank = 0;
        rank < layout.world_size() && !subject.c.engine->exact_copies && layout.parts(Splits::Features) > 1; ++rank)
-    copies.readers.push_back(mesh.part(rank, Splits::Rows));
+    copies.readers.push_back(mesh.part(rank, Splits::Rows) * layout.cp + mesh.part(rank, Splits::Positions));
   return copies;
 }
 
 class ModelStep : public StepReference {
  public:
-  ModelStep(const Subject& subject, const Rerun& rerun, reference::Optimizer& optimizer, int index,
-            const trace::PieceReader& pieces, const trace::PieceReader& after)
-      : step_(subject, rerun, index, pieces), optimizer_(optimizer), after_(after) {}
+  ModelStep(Step step, reference::Optimizer& optimizer, const trace::PieceReader& after, double right_scale)
+      : step_(std::move(step)), optimizer_(optimizer), after_(after), right_scale_(right_scale) {
+    if (step_.precision() == Precision::Fp8) step_.anchors.operands = operands_.quantiser(nullptr);
+  }
 
   const Evidence& evidence() const override { return step_.evidence; }
   at::Tensor parameter(const std::string& name, Range span) const override {
@@ -36,20 +38,47 @@ class ModelStep : public StepReference {
   }
   const trace::PieceReader& after() override { return after_; }
 
-  bool check_parameters(Ledger& ledger) override { return step_.index > 0 || check_init(step_, ledger); }
+  bool check_parameters(Ledger& ledger) override {
+    const Case& c = step_.subject.c;
+    if (c.workload.optimizer.kind == OptimizerKind::Muon && is_mixed(c.orthogonalises_in()))
+      ledger.note("update", "Muon orthogonalises in bf16, and its yardstick is measured there");
+    if (step_.index == 0 && !check_init(step_, ledger)) return false;
+    if (c.workload.scaler.is_on() && !check_scaling(step_, right_scale_, ledger)) return false;
+    return step_.precision() != Precision::Fp8 || check_fp8_weights(step_, ledger);
+  }
+
+  bool is_skipped() const override { return step_.anchors.is_skipped; }
+  bool check_skip(Ledger& ledger) override {
+    step_.oracle = Walk::losses_of(step_.rerun.oracle, step_.parameters, step_.index, step_.anchors);
+    step_.baseline = Walk::losses_of(step_.rerun.baseline, step_.parameters, step_.index, step_.anchors);
+    return check_loss(step_, ledger) && check_routing(step_, ledger) && check_skipped_step(step_, after_, ledger);
+  }
 
   Gradients gradients(bool with_reruns) override {
     return [this, with_reruns](const Visit& visit) {
-      Walk oracle(step_.rerun.oracle, step_.parameters, step_.index);
       if (!with_reruns) {
+        Walk oracle(step_.rerun.oracle, step_.parameters, step_.index, step_.anchors);
         walk_back({&oracle}, visit);
         return;
       }
-      Walk baseline(step_.rerun.baseline, step_.parameters, step_.index);
+      Walk oracle(step_.rerun.oracle, step_.parameters, step_.index, noting(notes_[0]));
+      Walk baseline(step_.rerun.baseline, step_.parameters, step_.index, noting(notes_[1]));
       step_.oracle = oracle.losses();
       step_.baseline = baseline.losses();
       walk_back({&oracle, &baseline}, visit);
     };
+  }
+
+  Gaps measure_gaps() override {
+    Gaps gaps = StepReference::measure_gaps();
+    const auto overflows = [](const auto& entry) { return !std::isfinite(entry.second.reruns.front().squares); };
+    while (std::ranges::any_of(gaps, overflows) && step_.anchors.make_room()) gaps = StepReference::measure_gaps();
+    if (!step_.anchors.operands) return gaps;
+    operand_ = operands_.compare(notes_[0], notes_[1]);
+    if (!has_wrong_operand()) return gaps;
+    // The step has failed. Wrong operands would hide the cause, so one device looks for it with its own.
+    step_.anchors.operands = {};
+    return StepReference::measure_gaps();
   }
 
   GradientTolerances::Rounding rounding() const override {
@@ -57,29 +86,47 @@ class ModelStep : public StepReference {
     const Layout& layout = step_.layout();
     const Workload& workload = step_.subject.c.workload;
     return {yardstick_scale(precision),
-            gradient_floor(precision == Precision::Bf16 ? bf16_eps : master_eps(precision),
+            gradient_floor(is_mixed(precision) ? baseline_eps(precision) : master_eps(precision),
                            static_cast<double>(layout.world_size()) / layout.parts(Splits::Layers) * layout.passes()),
             master_eps(precision),
             /*zeros_cancel=*/true,
-            precision == Precision::Bf16,
-            workload.checkpoint ? workload.model.hidden : 0};
+            is_mixed(precision),
+            workload.checkpoint ? workload.model.hidden : 0,
+            /*rounds_unseen=*/false,
+            unused_experts(step_)};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
-    return check_baseline(step_, tolerances, ledger) && check_loss(step_, ledger);
+    if (!has_wrong_operand() && !check_baseline(step_, tolerances, ledger)) return false;
+    return check_loss(step_, ledger) && check_routing(step_, ledger) && check_reduction_type(step_, ledger);
+  }
+
+  Finding refine(const Finding& general) const override { return locate_in_backward(step_, general); }
+
+  bool check_agreement(const GradientTolerances& /*tolerances*/, Ledger& ledger) override {
+    if (step_.precision() != Precision::Fp8 || ledger.score("fp8", operand_.used, step_.index, operand_.site))
+      return true;
+    const Strings words = split(operand_.site, '/');
+    return ledger.reject(
+        "fp8",
+        finding_of(
+            {Code::Fp8Mismatch, step_.index, {}, {words.back() + ".weight"}},
+            "at step {}, the {} of {} {}. It is the first operand that is, so the fault is there or just before it.",
+            step_.index, operand_.site.starts_with(reference::input_site) ? "input" : "gradient of the output",
+            words.back(), operand_.what));
   }
 
   std::optional<GradientTolerances> redrawn(const GradientTolerances& tolerances) override {
     // An fp64 yardstick has room for this already.
-    if (step_.precision() == Precision::Fp64) return std::nullopt;
+    if (step_.precision() == Precision::Fp64 || has_wrong_operand()) return std::nullopt;
     GradientTolerances farthest = tolerances;
     for (int draw = 1; draw <= further_baselines; ++draw) {
       // Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
       const Parameters moved = [exact = nudged(step_.parameters, baseline_eps(step_.precision()), draw)](
                                    const ParameterSpec& spec, Range span) { return exact(spec, span).to(at::kFloat); };
       const auto walk = [&](const Visit& visit) {
-        Walk oracle(step_.rerun.oracle, moved, step_.index);
-        Walk baseline(step_.rerun.baseline, moved, step_.index);
+        Walk oracle(step_.rerun.oracle, moved, step_.index, step_.anchors);
+        Walk baseline(step_.rerun.baseline, moved, step_.index, step_.anchors);
         walk_back({&oracle, &baseline}, visit);
       };
       const GradientTolerances again(measure(walk, nullptr), rounding());
@@ -111,9 +158,20 @@ class ModelStep : public StepReference {
   }
 
  private:
+  bool has_wrong_operand() const { return operand_.used > 1; }
+  reference::Anchors noting(Operands::Notes& notes) {
+    reference::Anchors anchors = step_.anchors;
+    if (anchors.operands) anchors.operands = operands_.quantiser(&notes);
+    return anchors;
+  }
+
   Step step_;
   reference::Optimizer& optimizer_;
   const trace::PieceReader& after_;
+  double right_scale_;
+  Operands operands_{step_.subject.c.workload, step_.choices};
+  std::array<Operands::Notes, 2> notes_;  ///< The oracle's and the baseline's.
+  Operands::Worst operand_;
 };
 
 class ModelReference : public Reference {
@@ -122,9 +180,13 @@ class ModelReference : public Reference {
       : subject_(folder, header), workplace_(workplace) {}
 
   Ledger begin() override {
-    Ledger ledger;
-    if (!check_coverage(subject_, ledger)) return ledger;
     const Workload& workload = subject_.c.workload;
+    Strings own;
+    if (workload.model.has_experts()) own.emplace_back("routing");
+    if (workload.scaler.is_on()) own.emplace_back("scaling");
+    if (workload.precision == Precision::Fp8) own.emplace_back("fp8");
+    Ledger ledger(own);
+    if (!check_coverage(subject_, ledger)) return ledger;
     // A small workload gains nothing from threads within a kernel, so one device trains on its own beside the checks. A
     // large one's reruns take turns, to save memory.
     const bool is_small =
@@ -134,10 +196,11 @@ class ModelReference : public Reference {
     at::set_num_threads(is_small ? 1 : all_threads);
     reference::configure_kernels(/*deterministic=*/true);
     rerun_ = std::make_unique<Rerun>(subject_, workplace_, fit_to_machine(subject_, workplace_.scratch));
-    optimizer_ = std::make_unique<reference::Optimizer>(workload.optimizer, rerun_->oracle.setting.spill);
+    optimizer_ =
+        std::make_unique<reference::Optimizer>(workload.optimizer, rerun_->oracle.setting.spill, Precision::Fp64);
     free_run_ = std::async(is_small ? std::launch::async : std::launch::deferred, [this] {
       at::init_num_threads();
-      return run_freely(subject_.c, *rerun_);
+      return run_freely(subject_, *rerun_);
     });
     return ledger;
   }
@@ -147,8 +210,13 @@ class ModelReference : public Reference {
   std::unique_ptr<StepReference> open(int step, Ledger& ledger) override {
     pieces_ = step == 0 ? std::make_unique<trace::PieceReader>(subject_.read(0)) : std::move(after_);
     after_ = std::make_unique<trace::PieceReader>(subject_.read(step + 1));
-    const Rerun& rerun = softmax_.rerun_for(Step(subject_, *rerun_, step, *pieces_), ledger);
-    return std::make_unique<ModelStep>(subject_, rerun, *optimizer_, step, *pieces_, *after_);
+    choices_ = std::make_unique<Choices>(subject_, step, pieces_->manifests());
+    Step current(subject_, softmax_.rerun_for(Step(subject_, *rerun_, step, *pieces_, *choices_), ledger), step,
+                 *pieces_, *choices_);
+    const double right_scale = scaler_.scale;
+    current.skipped = std::exchange(skipped_, skipped_ + int{choices_->anchors.is_skipped});
+    scaler_.advance(choices_->anchors.is_skipped);
+    return std::make_unique<ModelStep>(std::move(current), *optimizer_, *after_, right_scale);
   }
 
   void end(Ledger& ledger) override {
@@ -158,9 +226,19 @@ class ModelReference : public Reference {
     }
     // Its disk is free before one device's own training takes more.
     optimizer_.reset();
-    // After a failure the curve is only recorded, which is not worth minutes.
-    if (!ledger.failed() || subject_.model.parameter_count() < 20'000'000)
-      check_curve(subject_, free_run_.get(), *rerun_, ledger);
+    if (!ledger.failed() && skipped_ == steps()) {
+      ledger.abstain(finding_of(
+          {Code::IllConditioned},
+          "the loss scaler skipped all {}, so no gradient was judged. Use a lower loss_scale, or more steps.",
+          count_of(steps(), "step")));
+    }
+    try {
+      // After a failure the curve is only recorded, which is not worth minutes.
+      if (!ledger.failed() || subject_.model.parameter_count() < 20'000'000)
+        check_curve(subject_, free_run_.get(), *rerun_, ledger);
+    } catch (const trace::Damaged& error) {
+      if (!ledger.failed()) reject_damaged(error, std::nullopt, ledger);
+    }
     check_participation(subject_, ledger);
     check_balance(subject_, ledger);
     check_memory(subject_, ledger);
@@ -181,7 +259,10 @@ class ModelReference : public Reference {
   std::unique_ptr<reference::Optimizer> optimizer_;
   std::unique_ptr<trace::PieceReader> pieces_;
   std::unique_ptr<trace::PieceReader> after_;
-  std::future<FreeRun> free_run_;  ///< Last, so that it has ended before what it uses is destroyed.
+  std::unique_ptr<Choices> choices_;
+  LossScaler scaler_ = subject_.c.workload.scaler;  ///< As the subject's skips make it.
+  int skipped_ = 0;
+  std::future<FreeRuns> free_run_;  ///< Last, so that it has ended before what it uses is destroyed.
 };
 
 }  // namespace
@@ -191,12 +272,15 @@ Parameters traced_parameters(const Subject& subject, int step, const trace::Piec
   return [&pieces](const ParameterSpec& spec, Range span) { return pieces.read(parameter_key(spec.name), span); };
 }
 
-Step::Step(const Subject& subject, const Rerun& rerun, int index, const trace::PieceReader& pieces)
+Step::Step(const Subject& subject, const Rerun& rerun, int index, const trace::PieceReader& pieces,
+           const Choices& choices)
     : subject(subject),
       rerun(rerun),
       index(index),
       pieces(pieces),
+      choices(choices),
       parameters(traced_parameters(subject, index, pieces)),
+      anchors(choices.anchors),
       evidence{index,
                pieces,
                subject.names(trace::parameter_kind),
@@ -206,7 +290,8 @@ Step::Step(const Subject& subject, const Rerun& rerun, int index, const trace::P
                copies_at(subject, index),
                copies_at(subject, index + 1),
                subject.c.workload.seed,
-               /*loss_is_right=*/true} {}
+               /*loss_is_right=*/true,
+               anchors.loss_scale} {}
 
 std::unique_ptr<Reference> make_reference(const fs::path& folder, const trace::Header& header,
                                           const Workplace& workplace) {

@@ -2,6 +2,8 @@
 
 #include <ATen/DeviceAccelerator.h>
 
+#include "harness/judge/reference/model/choices.hpp"
+#include "harness/judge/tolerance.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/hash.hpp"
 #include "harness/support/slices.hpp"
@@ -10,10 +12,6 @@
 
 namespace isograd::judge::model {
 namespace {
-
-Precision baseline_precision(const Case& c) {
-  return c.workload.precision == Precision::Fp64 ? Precision::Fp32 : c.workload.precision;
-}
 
 /// A checkpoint's weights are often bf16 values already. Rounding them after a small update then undoes that whole
 /// update, which is no noise, and would make a yardstick four times too long.
@@ -49,21 +47,25 @@ Rerun::Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan
       oracle(subject.c.workload, Precision::Fp64,
              {exact.setting.device, plan.chunks, exact.setting.spill, workplace.progress, library_softmax,
               rounds_updates_away(subject.c.workload)}),
-      baseline(subject.c.workload, baseline_precision(subject.c),
-               {subject.header.device, plan.chunks, exact.setting.spill, workplace.progress, library_softmax}),
+      baseline(subject.c.workload, baseline_of(subject.c.workload.precision),
+               {subject.header.device, plan.chunks, exact.setting.spill, workplace.progress, library_softmax,
+                /*bf16_matrices=*/false, baseline_of(subject.c.orthogonalises_in())}),
       c_(subject.c),
       lossy_curve_(subject.may_have_lossy_softmax()) {}
 
-FreeRun Rerun::free_run(int steps, int gated) const {
+FreeRun Rerun::free_run(const std::vector<reference::Anchors>& steps, int gated) const {
   // It does not depend on the layout, so a suite's cases share it. An entry is a few numbers.
   static std::map<std::string, FreeRun> known;
-  const std::string key = fmt::format("{} {} {} {} {} {}", workload_hash(c_), c_.steps, baseline.setting.device.str(),
-                                      lossy_curve_, steps, gated);
+  std::string key = fmt::format("{} {} {} {} {} {}", workload_hash(c_), c_.steps, baseline.setting.device.str(),
+                                lossy_curve_, static_cast<int>(c_.orthogonalises_in()), gated);
+  for (const reference::Anchors& anchors : steps) key += ' ' + fingerprint(anchors);
   if (!known.contains(key)) known[key] = train_freely(steps, gated);
-  return known[key];
+  FreeRun run = known[key];
+  run.first_anchors = steps.front();
+  return run;
 }
 
-FreeRun Rerun::train_freely(int steps, int gated) const {
+FreeRun Rerun::train_freely(const std::vector<reference::Anchors>& steps, int gated) const {
   // Calls `visit(step, losses, training)` after each step.
   const auto train = [&](const reference::Model& usual, Precision precision, bool lossy, int count, int updates,
                          auto visit) {
@@ -74,19 +76,22 @@ FreeRun Rerun::train_freely(int steps, int gated) const {
     reference::Training training(model);
     for (int step = 0; step < count; ++step) {
       const bool is_last = step + 1 == count && step >= updates;
-      visit(step, is_last ? reference::Walk::losses_of(model, training.parameters(), step) : training.step(), training);
+      visit(step,
+            is_last ? reference::Walk::losses_of(model, training.parameters(), step, steps[step])
+                    : training.step(steps[step]),
+            training);
     }
   };
   FreeRun run;
   std::vector<at::Tensor> token_losses;
-  train(exact, Precision::Fp64, false, steps, c_.steps,
+  train(exact, Precision::Fp64, false, static_cast<int>(steps.size()), c_.steps,
         [&](int step, const Losses& losses, const reference::Training& training) {
           run.losses.push_back(losses.mean());
           if (step < gated) token_losses.push_back(losses.of_tokens);
           if (step + 1 == c_.steps)
-            run.first_batch_at_end = reference::Walk::losses_of(exact, training.parameters(), 0).mean();
+            run.first_batch_at_end = reference::Walk::losses_of(exact, training.parameters(), 0, steps.front()).mean();
         });
-  train(baseline, baseline_precision(c_), lossy_curve_, gated, 0,
+  train(baseline, baseline_of(c_.workload.precision), lossy_curve_, gated, 0,
         [&](int step, const Losses& losses, const reference::Training& /*training*/) {
           run.token_gaps.push_back(l2(losses.of_tokens - token_losses[step]) /
                                    std::sqrt(static_cast<double>(losses.tokens())));

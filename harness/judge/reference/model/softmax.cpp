@@ -8,7 +8,7 @@ namespace {
 /// The mean logarithm of the gradients' distances from a model's. A wrong scale, which is a common bug, does not count.
 double log_distance(const Step& step, const reference::Model& model) {
   const auto walk = [&](const Visit& visit) {
-    reference::Walk own(model, step.parameters, step.index);
+    reference::Walk own(model, step.parameters, step.index, step.anchors);
     walk_back({&own}, visit);
   };
   const Gaps gaps = measure(walk, &step.evidence);
@@ -32,8 +32,8 @@ const Rerun& SoftmaxChoice::rerun_for(const Step& step, Ledger& ledger) {
 }
 
 bool SoftmaxChoice::uses_library(const Step& step) {
-  const Losses exact = reference::Walk::losses_of(step.rerun.oracle, step.parameters, step.index);
-  const Losses lossy = reference::Walk::losses_of(library_->oracle, step.parameters, step.index);
+  const Losses exact = reference::Walk::losses_of(step.rerun.oracle, step.parameters, step.index, step.anchors);
+  const Losses lossy = reference::Walk::losses_of(library_->oracle, step.parameters, step.index, step.anchors);
   if (l2(lossy.of_tokens - exact.of_tokens) <= usual_softmax_error * std::sqrt(static_cast<double>(exact.tokens())))
     return false;
   const double lead = log_distance(step, step.rerun.baseline) - log_distance(step, library_->baseline);

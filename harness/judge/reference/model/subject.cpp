@@ -6,7 +6,9 @@ Subject::Subject(fs::path folder, trace::Header header)
     : folder(std::move(folder)),
       header(std::move(header)),
       c(resolve_traced_case(this->folder, this->header.config)),
-      model(c.workload.model) {}
+      model(c.workload.model) {
+  for (const ParameterSpec& spec : model.parameters) indices_.emplace(spec.name, indices_.size());
+}
 
 std::vector<trace::Manifest> Subject::manifests(int step) const {
   std::vector<trace::Manifest> all(c.layout_at(step).world_size());

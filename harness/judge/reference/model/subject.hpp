@@ -18,15 +18,16 @@ struct Subject {
 
   /// In the model's order.
   Strings names(const char* kind) const;
-  const ParameterSpec& parameter(const std::string& name) const {
-    return *std::ranges::find(model.parameters, name, &ParameterSpec::name);
-  }
+  const ParameterSpec& parameter(const std::string& name) const { return model.parameters[indices_.at(name)]; }
   bool may_have_lossy_softmax() const { return c.may_have_lossy_softmax(header.device == "cpu"); }
 
   fs::path folder;
   trace::Header header;
   Case c;
   Architecture model;
+
+ private:
+  std::map<std::string, size_t> indices_;
 };
 
 /// Token-weighted. Ranks that repeat each other's rows, as tp ranks do, cancel out.

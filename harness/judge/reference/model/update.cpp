@@ -1,6 +1,7 @@
 #include "harness/judge/reference/model/update.hpp"
 
 #include "harness/support/slices.hpp"
+#include "reference/muon.hpp"
 
 namespace isograd::judge::model {
 namespace {
@@ -48,6 +49,7 @@ UpdateError Update::compare(const std::string& name, const std::optional<Variant
   if (step_.pieces.is_sketched(step_.evidence.key(name))) return compare_sketched(spec, variant);
   const int64_t size = elements(spec.shape);
   const bool trains = step_.subject.c.workload.trains(spec);
+  if (trains && settings_.orthogonalises(spec)) return compare_orthogonalised(spec, variant);
   UpdateError error;
   for (const Range& span : slices_of({0, size})) {
     const at::Tensor before = step_.parameters(spec, span).to(at::kDouble);
@@ -56,8 +58,14 @@ UpdateError Update::compare(const std::string& name, const std::optional<Variant
       add(error, name, at::zeros_like(before).masked_fill_(after.ne(before), INFINITY), span.begin);
       continue;
     }
-    const Input input{
-        name, size, span, spec.decays(), step_.index, before, step_.evidence.gradient(name, span) * clip_factor_};
+    const Input input{name,
+                      size,
+                      span,
+                      spec.decays(),
+                      step_.index,
+                      before,
+                      step_.evidence.gradient(name, span) * clip_factor_,
+                      step_.skipped};
     add(error, name, updated(input, variant).sub_(after).abs_().div_(tolerance(before)), span.begin);
   }
   return error;
@@ -74,7 +82,7 @@ UpdateError Update::compare_sketched(const ParameterSpec& spec, const std::optio
   const bool is_linear = settings_.kind == OptimizerKind::Sgd;
   const at::Tensor zeros = at::zeros({trace::sketch_size * trace::sketch_size}, at::kDouble);
   const Input whole{"sketch " + name, zeros.numel(), {0, zeros.numel()}, spec.decays(),
-                    step_.index,      zeros.clone(), zeros.clone()};
+                    step_.index,      zeros.clone(), zeros.clone(),      step_.skipped};
   const reference::UpdateRule applied = rule(whole, variant);
   const at::Tensor moves = zeros.clone();
   double tolerated = 0;
@@ -106,7 +114,8 @@ UpdateError Update::compare_sketched(const ParameterSpec& spec, const std::optio
                       spec.decays(),
                       step_.index,
                       before.index_select(0, offsets),
-                      gradients.narrow(0, part.begin, part.size())};
+                      gradients.narrow(0, part.begin, part.size()),
+                      step_.skipped};
     const at::Tensor errors = updated(input, variant).sub_(after.index_select(0, offsets)).abs_();
     add(error, name, shares.index_copy_(0, offsets, errors.div_(allowed.index_select(0, offsets))), span.begin);
   }
@@ -118,10 +127,64 @@ UpdateError Update::compare_sketched(const ParameterSpec& spec, const std::optio
   return error;
 }
 
-bool Update::is_unchanged(const std::string& name) const {
-  const ParameterSpec& spec = step_.subject.parameter(name);
+/// The iteration magnifies the rounding of a direction's small singular values hundreds of times, so its yardstick is
+/// measured: by the same iteration in the precision that the subject's has.
+UpdateError Update::compare_orthogonalised(const ParameterSpec& spec, const std::optional<Variant>& variant) {
+  const Range all{0, elements(spec.shape)};
+  const at::Tensor before = step_.parameters(spec, all).to(at::kDouble);
+  const Input input{spec.name,
+                    all.size(),
+                    all,
+                    spec.decays(),
+                    step_.index,
+                    before,
+                    step_.evidence.gradient(spec.name, all) * clip_factor_,
+                    step_.skipped,
+                    spec.shape};
+  const at::Tensor errors = updated(input, variant).sub_(after_.read(parameter_key(spec.name), all));
+  const at::Tensor direction =
+      reference::muon_direction(optimizer_.absorbed(input).first, input.gradient).view(spec.shape);
+  const double lr = rule(input, variant).lr;
+  const auto move = [&](const at::Tensor& values, Precision precision) {
+    if (!variant || !variant->by_pieces)
+      return reference::orthogonalise(values, precision).to(at::kDouble).flatten() * lr;
+    at::Tensor moves = at::zeros_like(before);
+    for (const trace::Part& part : step_.pieces.entries().at(parameter_key(spec.name)).parts) {
+      const at::Tensor places = places_of(part, spec.shape);
+      const at::Tensor own = at::zeros_like(values).put_(places, values.take(places));
+      moves.put_(places, reference::orthogonalise(own, precision).take(places).to(at::kDouble) * lr);
+    }
+    return moves;
+  };
+  if (variant && variant->by_pieces)
+    errors.add_(reference::orthogonalise(direction, Precision::Fp64).flatten(), lr)
+        .sub_(move(direction, Precision::Fp64));
+  const Precision precision = step_.subject.c.orthogonalises_in();
+  const Parameters exact = [&](const ParameterSpec& /*spec*/, Range /*span*/) { return direction.flatten(); };
+  const at::Tensor usual = tolerance(before);
+  Distance rounding;
+  UpdateError error;
+  for (int draw = 0; draw <= further_baselines; ++draw) {
+    const at::Tensor values = nudged(exact, draw == 0 ? 0 : baseline_eps(precision), draw)(spec, all).view(spec.shape);
+    const at::Tensor gap = move(values.to(at::kFloat), baseline_of(precision))
+                               .sub_(move(values, Precision::Fp64))
+                               .mul_(k * yardstick_scale(precision));
+    raise_to(rounding.squares, inner_product(gap, gap));
+    raise_to(rounding.element, gap.abs().max().item<double>());
+    error = {};
+    add(error, spec.name, errors.abs().div_(usual + rounding.element), 0);
+    raise_to(error.used, l2(errors) / (l2(usual) + rounding.l2()));
+    // Only a miss is worth another draw.
+    if (error.used <= 1) return error;
+  }
+  add_holders(error.ranks, after_, parameter_key(spec.name));
+  return error;
+}
+
+bool is_unchanged(const Step& step, const trace::PieceReader& after, const std::string& name) {
+  const ParameterSpec& spec = step.subject.parameter(name);
   return std::ranges::all_of(slices_of({0, elements(spec.shape)}), [&](Range span) {
-    return after_.read(parameter_key(name), span).to(at::kDouble).equal(step_.parameters(spec, span).to(at::kDouble));
+    return after.read(parameter_key(name), span).to(at::kDouble).equal(step.parameters(spec, span).to(at::kDouble));
   });
 }
 
@@ -130,7 +193,13 @@ std::string Update::cause(const Names& failing) {
   const auto all_failing = [&](auto holds) { return std::ranges::all_of(failing, holds); };
   if (all_failing([&](const std::string& name) { return !c.workload.trains(step_.subject.parameter(name)); }))
     return "They are frozen, and must not change.";
-  if (all_failing([&](const std::string& name) { return is_unchanged(name); })) return "They did not change at all.";
+  if (all_failing([&](const std::string& name) { return is_unchanged(step_, after_, name); })) {
+    const std::set<std::string> unused = unused_experts(step_);
+    return all_failing([&](const std::string& name) { return unused.contains(name); })
+               ? "They are idle experts, which got no token, and did not change at all. Weight decay and momentum "
+                 "still apply: give them gradients of zero, and not None."
+               : "They did not change at all.";
+  }
 
   const bool is_resumed = c.resume_from && step_.index == c.resume_step;
   std::vector<std::pair<Variant, std::string>> hypotheses = {
@@ -143,11 +212,16 @@ std::string Update::cause(const Names& failing) {
        "They match an update with the next step's learning rate, so the schedule runs one step ahead."},
       {{.lr_shift = -1},
        "They match an update with the previous step's learning rate, so the schedule runs one step behind."}};
-  for (const int shift : std::set{-step_.index, -1, 1}) {
-    if (shift == 0 || step_.index + shift < 0) continue;
+  if (settings_.kind == OptimizerKind::Muon)
+    hypotheses.emplace_back(
+        Variant{.by_pieces = true},
+        "They match Muon on each rank's own shard. It must gather the whole matrix before it orthogonalises.");
+  const int updates = step_.index - step_.skipped;
+  for (const int shift : std::set{-updates, -1, 1}) {
+    if (shift == 0 || updates + shift < 0) continue;
     hypotheses.emplace_back(
         Variant{.count_shift = shift},
-        fmt::format("They match Adam with a step count of {}, not {}.{}", step_.index + 1 + shift, step_.index + 1,
+        fmt::format("They match Adam with a step count of {}, not {}.{}", updates + 1 + shift, updates + 1,
                     is_resumed ? " This is the first step after the load, so the checkpoint probably loses it." : ""));
   }
   for (const auto& hypothesis : hypotheses) {
