@@ -9,7 +9,7 @@ namespace isograd::reference {
 Parameters Training::parameters() const {
   return [this](const ParameterSpec& spec, Range span) {
     const bool has_moved = step_ > skipped_ && store_.has(spec.name);
-    return has_moved ? store_.read(spec.name, span) : initial_parameters(model_.workload)(spec, span);
+    return has_moved ? store_.read(spec.name, span) : first_(spec, span);
   };
 }
 

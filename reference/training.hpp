@@ -8,8 +8,10 @@ namespace isograd::reference {
 /// One device training on its own, from the workload's first parameters. Its whole state is in stores.
 class Training {
  public:
-  explicit Training(const Model& model)
+  explicit Training(const Model& model) : Training(model, initial_parameters(model.workload)) {}
+  Training(const Model& model, Parameters first)
       : model_(model),
+        first_(std::move(first)),
         store_(model.setting.spill),
         optimizer_(model.workload.optimizer, model.setting.spill,
                    model.setting.orthogonalises_in.value_or(model.dtypes.master == at::kDouble ? Precision::Fp64
@@ -29,6 +31,7 @@ class Training {
   void update(const ParameterSpec& spec);
 
   const Model& model_;
+  Parameters first_;
   Store store_;
   Optimizer optimizer_;
   int step_ = 0;

@@ -117,6 +117,7 @@ def draw_case(rng: random.Random, precisions: list[str], most_ranks: int) -> Key
         "precision": rng.choice(precisions),
         "batch": max(layout.rows for layout in layouts) + rng.randint(0, 12),
         "seq_len": math.ceil(rng.randint(2, 33) / pieces) * pieces,
+        "timed_steps": rng.choice([0, 0, 0, 0, 3]),
         "packing": rng.random() < 0.3,
         "seed": rng.randrange(2**31),
         "optimizer": rng.choice(["adamw", "adamw", "sgd", "muon"]),

@@ -11,11 +11,22 @@ double tolerance_of(const Case& c, double loss, double token_gap) {
   return curve_tolerance(has_coarse_muon ? baseline_of(c.workload.precision) : c.workload.precision, loss, token_gap);
 }
 
-bool follows(const Subject& subject, const FreeRun& reference, const std::vector<double>& losses, bool timed,
-             Ledger& ledger) {
+/// Adam moves an element whose gradient is all rounding by a whole step, in either direction. One such element can make
+/// most of the gap, which is then nearly one random number, and one baseline's can be small by luck.
+double widest_gap(const Rerun& rerun, const FreeRun& first, int step) {
+  double gap = first.token_gaps[step];
+  for (int draw = 1; draw <= further_baselines; ++draw)
+    raise_to(gap, rerun.free_run(first.anchors, static_cast<int>(first.token_gaps.size()), draw).token_gaps[step]);
+  return gap;
+}
+
+bool follows(const Subject& subject, const Rerun& rerun, const FreeRun& reference, const std::vector<double>& losses,
+             bool timed, Ledger& ledger) {
   for (int step = 0; step < std::min(std::ssize(losses), std::ssize(reference.token_gaps)); ++step) {
     const double expected = reference.losses[step];
-    const double tolerance = tolerance_of(subject.c, expected, reference.token_gaps[step]);
+    double tolerance = tolerance_of(subject.c, expected, reference.token_gaps[step]);
+    if (std::abs(losses[step] - expected) > tolerance && step > 0 && !is_mixed(subject.c.workload.precision))
+      tolerance = tolerance_of(subject.c, expected, widest_gap(rerun, reference, step));
     if (ledger.score("curve", share(std::abs(losses[step] - expected), tolerance), step)) continue;
     const std::string message = fmt::format(
         "{} at step {} is {}, but one device reaches {}, and rounding explains {} at most. {}",
@@ -37,7 +48,7 @@ void check_learning(const Subject& subject, const Rerun& rerun, const FreeRun& r
   }
   const trace::PieceReader last = subject.read(subject.c.steps);
   const double end = reference::Walk::losses_of(rerun.exact, traced_parameters(subject, subject.c.steps, last), 0,
-                                                reference.first_anchors)
+                                                reference.anchors.front())
                          .mean();
   if (end < start) return;
   ledger.reject(
@@ -78,8 +89,8 @@ void check_curve(const Subject& subject, const FreeRuns& runs, const Rerun& reru
   for (int step = 0; step < subject.c.steps; ++step)
     ledger.verdict.curve.push_back({step, traced[step], reference.losses[step]});
 
-  if (!ledger.failed() && follows(subject, reference, traced, false, ledger) &&
-      follows(subject, runs.timed, timed, true, ledger)) {
+  if (!ledger.failed() && follows(subject, rerun, reference, traced, false, ledger) &&
+      follows(subject, rerun, runs.timed, timed, true, ledger)) {
     check_learning(subject, rerun, reference, ledger);
   }
 }

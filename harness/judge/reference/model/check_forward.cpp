@@ -19,6 +19,21 @@ double rounding_sensitivity(const Step& step) {
   return GradientTolerances(measure(walk, nullptr), {}).baseline_error;
 }
 
+/// Whether fp16's error is that of gradients which underflow, since a larger loss scale mends it.
+bool underflows(const Step& step, double cap) {
+  reference::Anchors anchors = step.anchors;
+  for (int tries = 0; tries < 4 && step.precision() == Precision::Fp16; ++tries) {
+    anchors.loss_scale *= 16;
+    const auto walk = [&](const Visit& visit) {
+      reference::Walk oracle(step.rerun.oracle, step.parameters, step.index, anchors);
+      reference::Walk baseline(step.rerun.baseline, step.parameters, step.index, anchors);
+      walk_back({&oracle, &baseline}, visit);
+    };
+    if (GradientTolerances(measure(walk, nullptr), {}).baseline_error <= cap) return true;
+  }
+  return false;
+}
+
 /// A wrong count can move the mean by less than bf16's rounding, so it is compared by itself.
 bool counts_match(const Step& step) {
   return std::ranges::all_of(step.pieces.manifests(), [&](const trace::Manifest& manifest) {
@@ -56,6 +71,13 @@ bool check_baseline(const Step& step, const GradientTolerances& tolerances, Ledg
                    "rounding alone moves this workload's gradient by {} at step {}, even on one device, "
                    "so a bug could not be told from it. Use a wider model or a finer precision.",
                    format_percent(tolerances.baseline_error), step.index));
+  }
+  if (tolerances.baseline_error > cap && underflows(step, cap)) {
+    return ledger.abstain(finding_of({Code::IllConditioned, step.index},
+                                     "at a loss scale of {:g}, underflow moves this workload's gradient by {} at step "
+                                     "{}, even on one device. Use a larger loss_scale.",
+                                     step.choices.anchors.loss_scale, format_percent(tolerances.baseline_error),
+                                     step.index));
   }
   if (ledger.score("baseline", tolerances.baseline_error / cap, step.index)) return true;
   if (!std::isfinite(tolerances.baseline_error)) {

@@ -53,19 +53,19 @@ Rerun::Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan
       c_(subject.c),
       lossy_curve_(subject.may_have_lossy_softmax()) {}
 
-FreeRun Rerun::free_run(const std::vector<reference::Anchors>& steps, int gated) const {
+FreeRun Rerun::free_run(const std::vector<reference::Anchors>& steps, int gated, int draw) const {
   // It does not depend on the layout, so a suite's cases share it. An entry is a few numbers.
   static std::map<std::string, FreeRun> known;
-  std::string key = fmt::format("{} {} {} {} {} {}", workload_hash(c_), c_.steps, baseline.setting.device.str(),
-                                lossy_curve_, static_cast<int>(c_.orthogonalises_in()), gated);
+  std::string key = fmt::format("{} {} {} {} {} {} {}", workload_hash(c_), c_.steps, baseline.setting.device.str(),
+                                lossy_curve_, static_cast<int>(c_.orthogonalises_in()), gated, draw);
   for (const reference::Anchors& anchors : steps) key += ' ' + fingerprint(anchors);
-  if (!known.contains(key)) known[key] = train_freely(steps, gated);
+  if (!known.contains(key)) known[key] = train_freely(steps, gated, draw);
   FreeRun run = known[key];
-  run.first_anchors = steps.front();
+  run.anchors = steps;
   return run;
 }
 
-FreeRun Rerun::train_freely(const std::vector<reference::Anchors>& steps, int gated) const {
+FreeRun Rerun::train_freely(const std::vector<reference::Anchors>& steps, int gated, int draw) const {
   // Calls `visit(step, losses, training)` after each step.
   const auto train = [&](const reference::Model& usual, Precision precision, bool lossy, int count, int updates,
                          auto visit) {
@@ -73,7 +73,9 @@ FreeRun Rerun::train_freely(const std::vector<reference::Anchors>& steps, int ga
     setting.library_softmax = lossy;
     setting.progress = [&](const std::string& text) { usual.setting.progress("one device's own run, " + text); };
     const reference::Model model(c_.workload, precision, setting);
-    reference::Training training(model);
+    const Parameters first = reference::initial_parameters(c_.workload);
+    reference::Training training(
+        model, draw > 0 && precision != Precision::Fp64 ? nudged(first, baseline_eps(precision), draw) : first);
     for (int step = 0; step < count; ++step) {
       const bool is_last = step + 1 == count && step >= updates;
       visit(step,

@@ -12,10 +12,10 @@ using reference::Parameters;
 
 /// One device training on its own, from the same start as the subject.
 struct FreeRun {
-  std::vector<double> losses;      ///< The oracle's.
-  std::vector<double> token_gaps;  ///< The RMS gap between the baseline's and the oracle's token losses.
-  double first_batch_at_end = 0;   ///< The first batch's loss after the case's last step.
-  reference::Anchors first_anchors = {};
+  std::vector<double> losses;                    ///< The oracle's.
+  std::vector<double> token_gaps;                ///< The RMS gap between the baseline's and the oracle's token losses.
+  double first_batch_at_end = 0;                 ///< The first batch's loss after the case's last step.
+  std::vector<reference::Anchors> anchors = {};  ///< For each step.
 };
 
 /// Throws if there is too little disk.
@@ -26,8 +26,9 @@ class Rerun {
  public:
   Rerun(const Subject& subject, const Workplace& workplace, const JudgePlan& plan, bool library_softmax = false);
 
-  /// One step for each of the anchors. Gaps are given for the first `gated`.
-  FreeRun free_run(const std::vector<reference::Anchors>& steps, int gated) const;
+  /// One step for each of the anchors. Gaps are given for the first `gated`. With a `draw`, the baseline starts from
+  /// parameters with other last bits, and so rounds otherwise.
+  FreeRun free_run(const std::vector<reference::Anchors>& steps, int gated, int draw = 0) const;
 
   JudgePlan plan;
   reference::Model exact;     ///< In fp64.
@@ -35,7 +36,7 @@ class Rerun {
   reference::Model baseline;  ///< In the subject's precision and on its kind of device; in fp32 for an fp64 subject.
 
  private:
-  FreeRun train_freely(const std::vector<reference::Anchors>& steps, int gated) const;
+  FreeRun train_freely(const std::vector<reference::Anchors>& steps, int gated, int draw) const;
 
   const Case& c_;
   bool lossy_curve_;  ///< The baseline trains with LibTorch's softmax.

@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 from isograd.trace.files import Json, read_json, write_json
 from isograd.trace.safetensors import Array, load, save
 
+# Of the timed pass. The judge follows their losses, and so needs their choices.
+FOLLOWED_STEPS = 5
+
 
 class Region(NamedTuple):
     """Elements `begin` to `end` of the flattened block that starts at `offset` in a tensor of `shape`."""
@@ -85,6 +88,12 @@ def write_timed_pass(trace: Path, rank: int, steps: list[Json], slices: list[Jso
         write_json(trace / "timed" / f"slices-{rank}.json", slices)
     manifests = [_manifest(rank, step, keys) for step, keys in enumerate(steps)]
     write_json(trace / "timed" / f"rank-{rank}.json", {"steps": manifests})
+
+
+def write_choices(folder: Path, step: int, rank: int, choices: dict[str, Array]) -> None:
+    if choices:
+        (folder / f"step-{step}").mkdir(parents=True, exist_ok=True)
+        save(folder / f"step-{step}" / f"choices-{rank}.safetensors", choices, lambda: None)
 
 
 def drop_claims(trace: Path) -> None:

@@ -20,9 +20,14 @@ class Layout:
     pp: int
     dp_replicate: int
     dp_shard: int
+    cp: int
     tp: int
     axes: list[str]  # The mesh's, in the order of `ranks`. Each is also a field, which gives its degree.
     zero: int
+    ep: int
+    expert_groups: list[list[int]]
+    attention: str
+    positions: list[list[list[int]]]
     sp: bool
     recompute: bool
     schedule: str
@@ -34,13 +39,26 @@ class Layout:
     gathers_in_bf16: bool
 
     @property
-    def mesh(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Its shape and its ranks."""
-        return tuple(getattr(self, axis) for axis in self.axes), tuple(self.ranks)
+    def grid(self) -> Tensor:
+        return torch.tensor(self.ranks).view([getattr(self, axis) for axis in self.axes])
+
+    @property
+    def placement(self) -> tuple[object, ...]:
+        """Equal for layouts that have the same groups."""
+        return self.grid.shape, tuple(self.ranks), self.shards, self.ep
 
     @property
     def dp(self) -> int:
-        return self.dp_replicate * self.dp_shard
+        """To PyTorch's wrappers, the cp ranks are further replicas or shards."""
+        return self.dp_replicate * self.dp_shard * self.cp
+
+    @property
+    def shards(self) -> int:
+        return self.dp_shard * self.cp if self.zero else 1
+
+    @property
+    def replicas(self) -> int:
+        return self.dp // self.shards
 
     @property
     def fully_sharded(self) -> bool:
@@ -59,7 +77,7 @@ class Dtypes:
     @staticmethod
     def of(case: Json) -> "Dtypes":
         master = torch.float64 if case["precision"] == "fp64" else torch.float32
-        working = torch.bfloat16 if case["precision"] == "bf16" else master
+        working = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(case["precision"], master)
         return Dtypes(master, working, working if case.get("comm_precision") == "bf16" else master)
 
 

@@ -20,19 +20,28 @@ def configure_kernels() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def _product(real: Any, keys: torch.DispatchKeySet, *factors: torch.Tensor, **options: Any) -> Any:
+def _product(
+    real: Any, slow: list[torch.dtype], keys: torch.DispatchKeySet, *factors: torch.Tensor, **options: Any
+) -> Any:
     keys &= torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    if not all(factor.is_cpu and factor.dtype == torch.bfloat16 for factor in factors):
+    if not all(factor.is_cpu and factor.dtype in slow for factor in factors):
         return real.redispatch(keys, *factors, **options)
-    return real.redispatch(keys, *(factor.float() for factor in factors), **options).bfloat16()
+    return real.redispatch(keys, *(factor.float() for factor in factors), **options).to(factors[0].dtype)
 
 
 @contextmanager
-def bf16_products_through_fp32() -> Iterator[None]:
-    """Where oneDNN has no bf16, PyTorch's own loop takes many times longer. It too sums in fp32 and rounds once."""
+def narrow_products_through_fp32() -> Iterator[None]:
+    """Where oneDNN lacks the type, PyTorch's own loop takes many times longer. It too sums in fp32 and rounds once."""
     library = torch.library.Library("aten", "IMPL")
-    for name in () if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ("mm", "addmm"):
-        library.impl(name, partial(_product, getattr(torch.ops.aten, name).default), "BackendSelect", with_keyset=True)
+    fast = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    slow = [dtype for dtype in fast if not fast[dtype]]
+    for name in ("mm", "addmm") if slow else ():
+        library.impl(
+            name, partial(_product, getattr(torch.ops.aten, name).default, slow), "BackendSelect", with_keyset=True
+        )
     try:
         yield
     finally:

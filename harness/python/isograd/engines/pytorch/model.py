@@ -1,25 +1,37 @@
 """The reference models as plain modules. A module's path is the prefix of its segment."""
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from isograd.engines.pytorch.inputs import Inputs, Layout
+from isograd.engines.pytorch.inputs import Inputs
+from isograd.engines.pytorch.ring import ring_attention
 
 
-class Masks:
-    """Dropout with the exported masks, which are the same in every layout."""
+class StepData:
+    """What the modules need of a step beside its tokens. They look it up by the numbers of a pass's rows."""
 
-    def __init__(self, rate: float, tp_index: int) -> None:
-        self.rate = rate
-        self.tp_index = tp_index
+    def __init__(self, inputs: Inputs, pieces: list[list[int]], tp_index: int, device: torch.device) -> None:
+        self.rate, self.is_packed = inputs.case["dropout"], inputs.case.get("packing", False)
+        self.pieces, self.tp_index = pieces, tp_index
+        self.own = torch.cat([torch.arange(*piece, device=device) for piece in pieces])  # This rank's positions.
         self.kept: dict[str, Tensor] = {}
+        self.documents: dict[str, Tensor] = {}
 
-    def apply(self, x: Tensor, site: str, rows: Tensor | None) -> Tensor:
-        if rows is None:
+    def cut(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self.own.device)
+        return rows if len(self.pieces) == 1 else rows[:, self.own]
+
+    def load(self, batch: dict[str, Tensor]) -> None:
+        self.kept = {key[5:]: self.cut(mask) for key, mask in batch.items() if key.startswith("keep/")}
+        self.documents = {key: self.cut(batch[key]) for key in ("positions", "starts") if key in batch}
+
+    def dropout(self, x: Tensor, site: str, rows: Tensor | None) -> Tensor:
+        """With the exported masks, which are the same in every layout."""
+        if self.rate == 0:
             return x
         kept = self.kept[site][rows]
         if isinstance(x, DTensor):
@@ -32,11 +44,11 @@ class Masks:
 class Norm(nn.Module):
     """RMSNorm in a Llama, and else LayerNorm. FSDP may have gathered its weights in another dtype than the stream's."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, width: int) -> None:
         super().__init__()
         self.epsilon, self.dtypes = inputs.model["norm_epsilon"], inputs.dtypes
-        self.weight = nn.Parameter(torch.empty(inputs.model["hidden"]))
-        self.bias = None if inputs.model["family"] == "llama" else nn.Parameter(torch.empty(inputs.model["hidden"]))
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = None if inputs.model["family"] == "llama" else nn.Parameter(torch.empty(width))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
@@ -59,18 +71,26 @@ def make_linear(inputs: Inputs, name: str) -> nn.Linear:
 
 
 class Embedding(nn.Module):
-    def __init__(self, inputs: Inputs, masks: Masks) -> None:
+    def __init__(self, inputs: Inputs, data: StepData) -> None:
         super().__init__()
         dims = inputs.model
-        self.masks, self.dtypes = masks, inputs.dtypes
+        self.data, self.dtypes = data, inputs.dtypes
         self.tokens = Table(dims["vocab"], dims["hidden"])
         self.positions = nn.Embedding(dims["positions"], dims["hidden"]) if dims["positions"] else None
 
     def forward(self, ids: Tensor, rows: Tensor | None) -> Tensor:
         x = self.tokens(ids)
         if self.positions is not None:
-            x = x + self.positions.weight[: ids.shape[1]]
-        return self.masks.apply(x, "embed", rows).to(self.dtypes.stream)
+            x = x + self._positions(self.positions.weight, rows)
+        return self.data.dropout(x, "embed", rows).to(self.dtypes.stream)
+
+    def _positions(self, table: Tensor, rows: Tensor | None) -> Tensor:
+        if not self.data.is_packed:
+            return torch.cat([table[begin:end] for begin, end in self.data.pieces])
+        places = self.data.documents["positions"][rows]
+        if isinstance(table, DTensor):
+            places = DTensor.from_local(places, table.device_mesh, [Replicate()], run_check=False)
+        return F.embedding(places, table.to(self.dtypes.master))
 
 
 class Normed(nn.Module):
@@ -79,7 +99,7 @@ class Normed(nn.Module):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.dtypes = inputs.dtypes
-        self.norm = Norm(inputs)
+        self.norm = Norm(inputs, inputs.model["hidden"])
         # Where tensor parallelism begins, once for all projections.
         self.enter = nn.Identity()
 
@@ -89,55 +109,89 @@ class Normed(nn.Module):
 
 
 class Residual(Normed):
-    """x + out(core(norm(x)))."""
+    """x + update(norm(x))."""
 
-    def __init__(self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool) -> None:
+    def __init__(self, inputs: Inputs, prefix: str, data: StepData, recompute: bool) -> None:
         super().__init__(inputs)
-        self.prefix, self.masks, self.recompute = prefix, masks, recompute
-        self.out = make_linear(inputs, f"{prefix}.out")
+        self.prefix, self.data, self.recompute = prefix, data, recompute
 
-    def core(self, x: Tensor) -> Tensor:
+    def update(self, normed: Tensor, rows: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def branch(self, x: Tensor, rows: Tensor | None) -> Tensor:
-        hidden = self.masks.apply(self.core(self.normed(x)), f"{self.prefix}.hidden", rows)
-        return self.masks.apply(self.out(hidden).to(x.dtype), f"{self.prefix}.residual", rows)
+        return self.data.dropout(self.update(self.normed(x), rows).to(x.dtype), f"{self.prefix}.residual", rows)
 
     def forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
         out: Tensor = checkpoint(self.branch, x, rows, use_reentrant=False) if self.recompute else self.branch(x, rows)
         return x + out
 
 
-class Attention(Residual):
-    def __init__(self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool, rope: tuple[Tensor, ...]) -> None:
-        super().__init__(inputs, prefix, masks, recompute)
-        self.head_dim, self.rope = inputs.model["head_dim"], rope
-        self.q, self.k, self.v = (make_linear(inputs, f"{prefix}.{name}") for name in "qkv")
+class Projected(Residual):
+    """Its update is out(core(x))."""
 
-    def rotate(self, heads: Tensor) -> Tensor:
+    def __init__(self, inputs: Inputs, prefix: str, data: StepData, recompute: bool) -> None:
+        super().__init__(inputs, prefix, data, recompute)
+        self.out = make_linear(inputs, f"{prefix}.out")
+
+    def core(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, normed: Tensor, rows: Tensor | None) -> Tensor:
+        out: Tensor = self.out(self.data.dropout(self.core(normed, rows), f"{self.prefix}.hidden", rows))
+        return out
+
+
+class Attention(Projected):
+    def __init__(
+        self,
+        inputs: Inputs,
+        prefix: str,
+        data: StepData,
+        recompute: bool,
+        rope: tuple[Tensor, ...],
+        ring: dist.ProcessGroup | None,
+    ) -> None:
+        super().__init__(inputs, prefix, data, recompute)
+        self.head_dim, self.rope, self.ring = inputs.model["head_dim"], rope, ring
+        self.q, self.k, self.v = (make_linear(inputs, f"{prefix}.{name}") for name in "qkv")
+        self.q_norm, self.k_norm = (Norm(inputs, self.head_dim) if inputs.model["head_norms"] else None for _ in "qk")
+
+    def rotate(self, heads: Tensor, norm: Norm | None, rows: Tensor | None) -> Tensor:
+        if norm is not None:
+            heads = norm(heads.to(self.dtypes.master)).to(heads.dtype)
         if not self.rope:
             return heads
         cos, sin = self.rope
+        if self.data.is_packed:
+            cos, sin = (table[self.data.documents["positions"][rows]].unsqueeze(1) for table in self.rope)
         first, second = heads.chunk(2, -1)
         return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
 
-    def core(self, x: Tensor) -> Tensor:
+    def core(self, x: Tensor, rows: Tensor | None) -> Tensor:
         q, k, v = (linear(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for linear in (self.q, self.k, self.v))
-        q, k = self.rotate(q), self.rotate(k)
+        q, k = self.rotate(q, self.q_norm, rows), self.rotate(k, self.k_norm, rows)
+        if self.ring is not None:
+            return ring_attention(q, k, v, self.ring).transpose(1, 2).flatten(2)
         if q.is_cuda and q.dtype == torch.float32 and k.shape[1] != q.shape[1]:
             # CUDA's one fused kernel for fp32 takes no grouped heads, and the unfused one holds every score.
             k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], 1) for heads in (k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=k.shape[1] != q.shape[1])
+        mask = None
+        if self.data.is_packed:
+            keys = self.data.own
+            mask = (keys >= self.data.documents["starts"][rows][:, None, :, None]) & (keys <= keys[:, None])
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=k.shape[1] != q.shape[1]
+        )
         return mixed.transpose(1, 2).flatten(2)
 
 
-class FeedForward(Residual):
-    def __init__(self, inputs: Inputs, prefix: str, masks: Masks, recompute: bool) -> None:
-        super().__init__(inputs, prefix, masks, recompute)
+class FeedForward(Projected):
+    def __init__(self, inputs: Inputs, prefix: str, data: StepData, recompute: bool) -> None:
+        super().__init__(inputs, prefix, data, recompute)
         self.gate = make_linear(inputs, f"{prefix}.gate") if inputs.model["family"] == "llama" else None
         self.up = make_linear(inputs, f"{prefix}.up")
 
-    def core(self, x: Tensor) -> Tensor:
+    def core(self, x: Tensor, rows: Tensor | None) -> Tensor:
         up: Tensor = self.up(x)
         return F.gelu(up, approximate="tanh") if self.gate is None else F.silu(self.gate(x)) * up
 
@@ -157,60 +211,3 @@ class Head(Normed):
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.proj(self.normed(x))
         return logits
-
-
-def rope_tables(inputs: Inputs, device: torch.device) -> tuple[Tensor, ...]:
-    frequencies = torch.tensor(inputs.model["rope_frequencies"], dtype=torch.float64)
-    angles = torch.outer(torch.arange(inputs.case["seq_len"], dtype=torch.float64), frequencies).repeat(1, 2)
-    gain, master = inputs.model["rope_gain"], inputs.dtypes.master
-    return (angles.cos() * gain).to(device, master), (angles.sin() * gain).to(device, master)
-
-
-class Chunk(nn.Module):
-    """A run of segments: the whole model, or a pipeline's part of it. It takes and gives plain tensors.
-
-    Its parameters are on the meta device until it has been split.
-    """
-
-    def __init__(self, inputs: Inputs, layout: Layout, segments: list[str], masks: Masks, device: torch.device) -> None:
-        super().__init__()
-        self.dims, self.dtypes = inputs.model, inputs.dtypes
-        self.seq_len = inputs.case["seq_len"]
-        self.sequence_mesh: DeviceMesh | None = None
-        rope = rope_tables(inputs, device) if self.dims["family"] == "llama" else ()
-        with torch.device("meta"):
-            self.embed = Embedding(inputs, masks) if "embed" in segments else None
-            self.layers = nn.ModuleDict()
-            for prefix in (prefix for prefix in segments if prefix.startswith("layers.")):
-                _, layer, kind = prefix.split(".")
-                if layer not in self.layers:
-                    self.layers[layer] = Block()
-                options = inputs, prefix, masks, layout.recompute
-                segment = Attention(*options, rope) if kind == "attn" else FeedForward(*options)
-                self.layers[layer].add_module(kind, segment)
-            self.head = Head(inputs) if "head" in segments else None
-        self.to(self.dtypes.master)
-
-    def canonical(self, path: str) -> str:
-        """A parameter's name in the trace. `path` may be a longer key that holds the parameter's path."""
-        head = "embed.weight" if self.dims["tied"] else "head.weight"
-        path = path.replace("embed.tokens.weight", "embed.weight").replace("embed.positions.weight", "position.weight")
-        return path.replace("head.proj.weight", head)
-
-    def forward(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtypes.working == torch.bfloat16):
-            if self.embed is not None:
-                x = self.embed(x, rows)
-            elif self.sequence_mesh is not None:
-                x = sharded(x, self.sequence_mesh, 1, self.seq_len)
-            for block in self.layers.values():
-                x = block(x, rows)
-            if self.head is not None:
-                x = self.head(x)
-        return x.to_local() if isinstance(x, DTensor) else x
-
-
-def sharded(part: Tensor, mesh: DeviceMesh, dim: int, size: int) -> DTensor:
-    """The DTensor of which this rank has `part`. Parts may be unequal, so the whole size must be given."""
-    whole = torch.empty((*part.shape[:dim], size, *part.shape[dim + 1 :]), device="meta")
-    return DTensor.from_local(part, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())

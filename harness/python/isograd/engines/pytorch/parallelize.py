@@ -12,9 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_modul
 from torch.distributed.tensor import parallel as tp
 from torch.nn.parallel import DistributedDataParallel
 
+from isograd.engines.pytorch.chunk import Chunk
+from isograd.engines.pytorch.experts import Experts, Router
 from isograd.engines.pytorch.groups import Groups
 from isograd.engines.pytorch.inputs import Dtypes, Inputs, Layout
-from isograd.engines.pytorch.model import Attention, Chunk, Norm, Normed, Residual
+from isograd.engines.pytorch.model import Attention, Norm, Normed, Projected
 from isograd.pytorch.tensors import local, region_of
 
 
@@ -59,10 +61,12 @@ def split_tensors(chunk: Chunk, mesh: DeviceMesh, sp: bool) -> None:
         if isinstance(segment, Normed):
             segment.enter.register_forward_pre_hook(partial(_enter, mesh, dtypes))
             plan |= {f"{path}.norm": tp.SequenceParallel()} if sp else {}
-        if isinstance(segment, Residual):
+        if isinstance(segment, Projected):
             even = isinstance(segment, Attention) or chunk.dims["ffn"] % mesh.size() == 0
             for name in {"q", "k", "v", "gate", "up"} & dict(segment.named_children()).keys():
                 plan[f"{path}.{name}"] = tp.ColwiseParallel(use_local_output=even)
+            for name in {"q_norm", "k_norm"} & dict(segment.named_children()).keys():
+                plan[f"{path}.{name}"] = tp.SequenceParallel(use_local_output=True)
             plan[f"{path}.out"] = SummedRowwise(dtypes.stream, dtypes.working, **onto_stream)
     if chunk.head is not None:
         plan["head.proj"] = tp.ColwiseParallel(use_local_output=False)
@@ -90,24 +94,39 @@ def wrap_units(chunk: Chunk, layout: Layout, two_dtypes: bool) -> list[list[nn.M
     return units
 
 
+def split_experts(chunk: Chunk, layout: Layout) -> list[nn.Parameter]:
+    """The parameters that differ between the data-parallel ranks."""
+    return [
+        p for module in chunk.modules() if isinstance(module, Experts) and layout.ep > 1 for p in module.parameters()
+    ]
+
+
 def shard(chunk: Chunk, layout: Layout, groups: Groups) -> None:
     """Matrices and their biases are gathered in the working dtype, and norms and embeddings in the stream's.
 
     A unit has one dtype, so where the two differ, the root gathers the norms of all units.
     """
     dtypes = chunk.dtypes
-    mesh = groups.mesh("dp_replicate", "dp_shard") if layout.dp_replicate > 1 else groups.mesh("dp_shard")
+    mesh = groups.mesh("dp_replicate", "dp_shard") if layout.replicas > 1 else groups.mesh("dp_shard")
     # A pipeline keeps its weights gathered through the step, as in torchtitan. Zero-bubble works with no others.
     reshard = layout.zero == 3 and layout.pp == 1
 
-    def apply(modules: list[nn.Module], dtype: torch.dtype, ignored: Iterable[nn.Parameter] = ()) -> None:
+    def apply(
+        modules: list[nn.Module], dtype: torch.dtype, ignored: Iterable[nn.Parameter] = (), mesh: DeviceMesh = mesh
+    ) -> None:
         policy = MixedPrecisionPolicy(dtype, dtypes.master, cast_forward_inputs=False)
         policy = policy if dtype != dtypes.master else MixedPrecisionPolicy()
         unit = modules if len(modules) > 1 else modules[0]
-        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=set(ignored))
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params={*ignored, *lone})
 
+    # Experts are sharded among the ranks that have the same ones, if there are any.
+    experts_mesh = groups.same_experts()
+    lone = split_experts(chunk, layout) if experts_mesh is None else []
+    for module in chunk.modules():
+        if isinstance(module, Experts) and experts_mesh is not None:
+            apply([module], dtypes.working, mesh=experts_mesh)
     two_dtypes = dtypes.working != dtypes.stream
-    norms = nn.ModuleList(module for module in chunk.modules() if two_dtypes and isinstance(module, Norm))
+    norms = nn.ModuleList(module for module in chunk.modules() if two_dtypes and isinstance(module, Norm | Router))
     for modules in wrap_units(chunk, layout, two_dtypes):
         apply(modules, dtypes.stream if modules == [chunk.embed] else dtypes.working, norms.parameters())
     # The root does not look inside other units, so for a moment the norms are its children too.
@@ -119,6 +138,9 @@ def shard(chunk: Chunk, layout: Layout, groups: Groups) -> None:
 def replicate(chunk: Chunk, layout: Layout, groups: Groups) -> nn.Module:
     if not any(parameter.requires_grad for parameter in chunk.parameters()):
         return chunk
+    experts = set(split_experts(chunk, layout))
+    ignored = [path for path, parameter in chunk.named_parameters() if parameter in experts]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(chunk, ignored)
     if layout.tp > 1:
         # Given a part of a mesh, DDP swaps each DTensor for its local part.
         mesh = groups.mesh("dp_shard" if layout.zero else "dp_replicate")

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from isograd.engines.pytorch.exporter import Exporter
 from isograd.engines.pytorch.groups import GroupCache
 from isograd.engines.pytorch.inputs import Inputs, Layout
-from isograd.engines.pytorch.kernels import bf16_products_through_fp32, configure_kernels
+from isograd.engines.pytorch.kernels import configure_kernels, narrow_products_through_fp32
 from isograd.engines.pytorch.limits import why_unsupported
 from isograd.engines.pytorch.timeline import Timeline
 from isograd.engines.pytorch.trainer import Trainer
@@ -30,7 +30,16 @@ from isograd.pytorch.tensors import device_keys, local, reduced_gradient, region
 from isograd.runtime.flight import Activity
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json
-from isograd.trace.steps import Call, StepWriter, Traffic, drop_claims, write_header, write_timed_pass
+from isograd.trace.steps import (
+    FOLLOWED_STEPS,
+    Call,
+    StepWriter,
+    Traffic,
+    drop_claims,
+    write_choices,
+    write_header,
+    write_timed_pass,
+)
 
 # The supervisor decides what a hang is.
 NEVER = timedelta(days=7)
@@ -91,12 +100,14 @@ class Rank:
         self.barrier()
         inputs = Inputs(trace / "inputs", config, self.exporter)
         for layout in inputs.layouts:
-            if reason := why_unsupported(inputs, layout, self.device.type == "cuda" and not self.uses_nccl):
+            if reason := why_unsupported(inputs, layout, self.device.type == "cuda", self.uses_nccl):
                 return {"seconds": seconds + time.monotonic(), "unsupported": reason}
         self.groups.keep_only(inputs.layouts)
         with ExitStack() as scope:
-            if self.device.type == "cpu" and inputs.case["precision"] == "bf16":
-                scope.enter_context(bf16_products_through_fp32())
+            if self.device.type == "cpu" and (
+                inputs.dtypes.working.itemsize == 2 or inputs.optimizer["kind"] == "muon"
+            ):
+                scope.enter_context(narrow_products_through_fp32())
             if inputs.case["compile"] or inputs.case["compiled_autograd"]:
                 scope.callback(torch._dynamo.reset)
             if inputs.case["compiled_autograd"]:
@@ -112,7 +123,7 @@ class Rank:
             self.barrier()
             seconds -= time.monotonic()
             if inputs.case["timed_steps"] > 0:
-                self.timed_pass(inputs, trace, mode == "timeline")
+                self.timed_pass(inputs, trace, mode)
             self.free_memory()
             self.barrier()
         return {"seconds": seconds + time.monotonic()}
@@ -172,6 +183,9 @@ class Rank:
                 made = sketch_of(gradient, name, region.shape, region.offset, trainer.inputs.case["seed"])
                 writer.add_sketch(name, to_array(made.sketch), to_array(made.sample), made.squares, made.norm)
 
+    def write_choices(self, trainer: Trainer, folder: Path, step: int) -> None:
+        write_choices(folder, step, self.rank, {name: to_array(own) for name, own in trainer.choices().items()})
+
     def trace_steps(self, trainer: Trainer, steps: range, trace: Path, hook: CollectiveHook) -> None:
         for step in steps:
             self.flight.reach(step)
@@ -183,11 +197,12 @@ class Rank:
             with hook.muted():
                 self.write_gradients(trainer, writer)
             writer.write_values()
+            self.write_choices(trainer, trace, step)
             self.meter.resume()
             trainer.update(step)
             writer.close(self.end_step(trainer, step) | {"traffic": self.traffic.json()})
 
-    def timed_pass(self, inputs: Inputs, trace: Path, with_timeline: bool) -> None:
+    def timed_pass(self, inputs: Inputs, trace: Path, mode: str) -> None:
         torch.use_deterministic_algorithms(False)
         trainer = self.make_trainer(inputs, inputs.layout)
         self.flight.begin()
@@ -196,7 +211,7 @@ class Rank:
             return
         steps, timeline = [], Timeline(self.device)
         for step in range(inputs.case["warmup_steps"] + inputs.case["timed_steps"]):
-            if with_timeline and step == inputs.case["warmup_steps"]:
+            if mode == "timeline" and step == inputs.case["warmup_steps"]:
                 timeline.start(trainer.chunks)
             self.flight.reach(step, timed=True)
             self.meter.begin_step()
@@ -205,6 +220,8 @@ class Rank:
             with timeline.around("clip and update"):
                 trainer.update(step)
             steps.append(self.end_step(trainer, step))
+            if mode == "trace-and-time" and step < FOLLOWED_STEPS:
+                self.write_choices(trainer, trace / "timed", step)
         write_timed_pass(trace, self.rank, steps, timeline.finish())
 
     def end_step(self, trainer: Trainer, step: int) -> Json:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from isograd.engines.pytorch.model import Chunk
+from isograd.engines.pytorch.chunk import Chunk
 from isograd.pytorch.collectives import CollectiveHook
 from isograd.trace.files import Json
 from isograd.trace.steps import Call

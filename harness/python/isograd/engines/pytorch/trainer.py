@@ -13,25 +13,19 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
+from isograd.engines.pytorch.chunk import Chunk, sharded
+from isograd.engines.pytorch.experts import Routing
 from isograd.engines.pytorch.groups import Groups
 from isograd.engines.pytorch.inputs import IGNORED, Inputs, Layout
-from isograd.engines.pytorch.model import Chunk, Masks, sharded
-from isograd.engines.pytorch.parallelize import parallelize
+from isograd.engines.pytorch.model import StepData
+from isograd.engines.pytorch.optimizers import Scaler, by_mesh, make_optimizers
+from isograd.engines.pytorch.parallelize import parallelize, split_experts
 from isograd.pytorch.tensors import local, spec_of, whole
 from isograd.trace.files import Json
-
-
-def by_mesh(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """PyTorch's multi-tensor kernels take tensors of one mesh at a time."""
-    lists: dict[Any, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        lists.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return list(lists.values())
 
 
 def storage_bytes(tensors: Iterator[Any]) -> int:
@@ -51,17 +45,24 @@ def summed_loss(logits: Tensor, targets: Tensor, dtype: torch.dtype, block: int 
 class Trainer:
     def __init__(self, inputs: Inputs, layout: Layout, groups: Groups, device: torch.device) -> None:
         self.inputs, self.layout, self.groups, self.device = inputs, layout, groups, device
-        self.stage = groups.index("pp")
-        self.passes = layout.rows[groups.index("dp_replicate") * layout.dp_shard + groups.index("dp_shard")]
-        self.masks = Masks(inputs.case["dropout"], groups.index("tp"))
+        place = groups.place
+        self.stage = place["pp"]
+        self.passes = layout.rows[place["dp_replicate"] * layout.dp_shard + place["dp_shard"]]
+        self.data = StepData(inputs, layout.positions[place["cp"]], place["tp"], device)
+        self.routing = Routing(inputs)
+        self.balances = bool(self.routing.dims and self.routing.dims["balance"] > 0)
+        # The balancing loss needs all of a step's routing before its first backward pass.
+        self.surveys = self.balances and (len(self.passes) > 1 or layout.pp > 1)
         own = layout.chunks[self.stage :: layout.pp]
-        self.chunks = [Chunk(inputs, layout, segments, self.masks, device) for segments in own]
+        self.chunks = [Chunk(inputs, layout, segments, self.data, self.routing, groups, device) for segments in own]
         self.models = [parallelize(chunk, inputs, layout, groups, device) for chunk in self.chunks]
         self.parameters = {chunk.canonical(path): p for chunk in self.chunks for path, p in chunk.named_parameters()}
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.tied = self.trained.get("embed.weight") if inputs.model["tied"] and layout.pp > 1 else None
         self.tp_mesh = groups.mesh("tp") if layout.tp > 1 else None
-        self.optimizer = self._make_optimizer()
+        self.experts = [p for chunk in self.chunks for p in split_experts(chunk, layout) if p.requires_grad]
+        self.optimizers = make_optimizers(inputs, layout, groups, self.trained)
+        self.scaler = Scaler(inputs, groups, self.trained, device)
         self.schedule: Any = self._make_schedule() if layout.pp > 1 else None
         self.run_pass: Callable[..., Tensor] = self._pass
         if inputs.case["compiled_autograd"]:
@@ -70,27 +71,9 @@ class Trainer:
             self.run_pass = torch.compile(self._pass, backend=backend, dynamic=False)
         # It is a tensor, since compiled code would be compiled again for each number.
         self.loss_weight = torch.zeros((), dtype=inputs.dtypes.master, device=device)
+        self.emphasis = self.loss_weight.clone()  # That of the mean loss.
         self.losses: list[Tensor] = []
         self.norm = torch.zeros(())
-
-    def _make_optimizer(self) -> torch.optim.Optimizer | None:
-        settings, listed = self.inputs.optimizer, self.inputs.parameters
-        groups = [
-            {"params": parameters, "weight_decay": settings["weight_decay"] if decays else 0.0}
-            for decays in (True, False)
-            for parameters in by_mesh([p for name, p in self.trained.items() if listed[name]["decays"] == decays])
-        ]
-        if not groups:
-            return None
-        kind: Any = torch.optim.SGD
-        options = {"momentum": settings["momentum"]}
-        if settings["kind"] == "adamw":
-            kind = torch.optim.AdamW
-            options = {"betas": tuple(settings["betas"]), "eps": settings["epsilon"], "fused": True}
-        if self.layout.zero == 1 and not self.layout.fully_sharded:
-            return ZeroRedundancyOptimizer(groups, kind, self.groups.along("dp_shard"), lr=settings["lr"][0], **options)
-        optimizer: torch.optim.Optimizer = kind(groups, lr=settings["lr"][0], **options)
-        return optimizer
 
     def _make_schedule(self) -> Any:
         layout, group = self.layout, self.groups.along("pp")
@@ -117,6 +100,8 @@ class Trainer:
 
     def _pass(self, ids: Tensor, targets: Tensor, rows: Tensor | None) -> Tensor:
         loss = self._loss(self.models[0](ids, rows), targets)
+        if self.balances and not self.surveys:
+            self.routing.count(self.groups.data_parallel, self.emphasis)
         loss.backward()
         return loss
 
@@ -129,38 +114,64 @@ class Trainer:
             model.set_reshard_after_backward(last or self.layout.zero >= 2)
         return model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext()
 
+    def _rounds(self, batch: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The tokens, targets and rows of each pass, or of each run of the schedule."""
+        together = self.layout.microbatches if self.schedule is not None else 1
+        needs_rows = self.data.kept or self.data.is_packed or self.routing.dims
+        for first in range(0, len(self.passes), together):
+            begin, end = self.passes[first][0], self.passes[first + together - 1][1]
+            ids, targets = (self.data.cut(batch[key][begin:end]) for key in ("inputs", "targets"))
+            yield ids, targets, torch.arange(begin, end, device=self.device) if needs_rows else None
+
+    def _survey(self, batch: dict[str, Tensor]) -> None:
+        for ids, targets, rows in self._rounds(batch):
+            if self.schedule is not None:
+                self._run_schedule(self.schedule.eval, ids, targets, rows)
+                continue
+            with torch.no_grad():
+                self.models[0](ids, rows)
+        self.routing.count(self.groups.data_parallel, self.emphasis)
+
     def compute_gradients(self, step: int) -> None:
         """Afterwards the gradients are reduced, and not yet clipped."""
         batch = self.inputs.batch(step)
-        self.masks.kept = {key[5:]: mask.to(self.device) for key, mask in batch.items() if key.startswith("keep/")}
+        self.data.load(batch)
+        if self.routing.dims:
+            self.routing.begin_step(batch)
         # Rows count unequal numbers of tokens, and PyTorch averages over the replicas.
-        self.loss_weight.fill_(self.layout.dp / int(batch["targets"].ne(IGNORED).sum()))
-        self.losses = []
-        for parameter in self.trained.values():
-            parameter.grad = None
-        together = self.layout.microbatches if self.schedule is not None else 1
+        self.emphasis.copy_(self.scaler.begin_step() * self.layout.dp)
+        self.loss_weight.copy_(self.emphasis / int(batch["targets"].ne(IGNORED).sum()))
         with loss_parallel() if self.tp_mesh is not None else nullcontext():
-            for first in range(0, len(self.passes), together):
-                begin, end = self.passes[first][0], self.passes[first + together - 1][1]
-                ids, targets = (batch[key][begin:end].to(self.device) for key in ("inputs", "targets"))
-                rows = torch.arange(begin, end, device=self.device) if self.masks.kept else None
+            if self.surveys:
+                self._survey(batch)
+            self.losses = []
+            for parameter in self.trained.values():
+                parameter.grad = None
+            for number, (ids, targets, rows) in enumerate(self._rounds(batch), 1):
                 if self.schedule is not None:
-                    self._run_schedule(ids, targets, rows)
+                    self._run_schedule(self.schedule.step, ids, targets, rows)
                     continue
-                with self._synchronising(first + 1 == len(self.passes)):
+                with self._synchronising(number == len(self.passes)):
                     self.losses.append(self.run_pass(ids, targets, rows).detach())
         self._finish_sums()
+        self.scaler.unscale(step)
 
     def _finish_sums(self) -> None:
         # DTensor puts some sums off, and would then do them twice: for the norm, and for the update.
         for p in self.trained.values() if self.tp_mesh is not None else ():
             if isinstance(p, DTensor) and isinstance(p.grad, DTensor) and p.grad.placements != p.placements:
                 p.grad = p.grad.redistribute(placements=p.placements)
+        if experts := [local(p.grad) for p in self.experts if p.grad is not None]:
+            # An expert has the tokens of ep ranks. FSDP has averaged over its other ranks, and DDP has ignored it.
+            if (copies := self.groups.same_experts()) is not None and not self.layout.fully_sharded:
+                for gradient in experts:
+                    dist.all_reduce(gradient, group=copies.get_group(0))
+            torch._foreach_div_(experts, self.layout.ep if self.layout.fully_sharded else self.layout.dp)
         if self.tied is not None and self.tied.grad is not None:
             # torch.distributed.pipelining leaves weights that two stages share to the user.
             dist.all_reduce(local(self.tied.grad), group=self.groups.tied)
 
-    def _run_schedule(self, ids: Tensor, targets: Tensor, rows: Tensor | None) -> None:
+    def _run_schedule(self, run: Callable[..., Any], ids: Tensor, targets: Tensor, rows: Tensor | None) -> None:
         losses: list[Tensor] = []
         options: dict[str, Any] = {} if rows is None else {"rows": rows}
         if self.stage == self.layout.pp - 1:
@@ -170,13 +181,17 @@ class Trainer:
             for model in self.models:
                 if isinstance(model, DistributedDataParallel):
                     scope.enter_context(model.no_sync())
-            self.schedule.step(*([ids] if self.stage == 0 else []), return_outputs=False, **options)
+            run(*([ids] if self.stage == 0 else []), return_outputs=False, **options)
         self.losses += [loss.detach() for loss in losses]
 
     def _global_norm(self) -> Tensor:
         """Computed as in torchtitan, since clip_grad_norm_ handles neither several meshes nor other stages."""
-        counted = [p for p in self.trained.values() if p is not self.tied or self.stage == 0]
+        experts = set(self.experts)
+        counted = [p for p in self.trained.values() if (p is not self.tied or self.stage == 0) and p not in experts]
         squares = torch.zeros((), dtype=self.inputs.dtypes.master, device=self.device)
+        if self.groups.experts is not None:
+            squares += whole(nn.utils.get_total_norm([p.grad for p in self.experts if p.grad is not None])).square()
+            dist.all_reduce(squares, group=self.groups.experts)
         # DDP leaves plain tensors of tensor parallelism's parts, which get_total_norm would take for whole ones.
         parts = {p for p in counted if not isinstance(p, DTensor) and (spec := spec_of(p)) and spec.is_sharded()}
         if parts:
@@ -190,30 +205,41 @@ class Trainer:
 
     def update(self, step: int) -> None:
         self.norm = self._global_norm()
-        if self.optimizer is None:
-            return
         if (limit := self.inputs.optimizer["clip_norm"]) > 0:
             for parameters in by_mesh(list(self.trained.values())):
                 nn.utils.clip_grads_with_norm_(parameters, limit, self.norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.inputs.optimizer["lr"][step]
-        self.optimizer.step()
+
+        def take() -> None:
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = self.inputs.optimizer["lr"][step]
+                optimizer.step()
+
+        self.scaler.step(take)
+
+    def choices(self) -> dict[str, Tensor]:
+        """Of the latest step, as a trace names them."""
+        experts = {f"experts/{prefix}": chosen for prefix, chosen in self.routing.joined().items()}
+        rows = torch.arange(self.passes[0][0], self.passes[-1][1], device=self.device)
+        return experts and experts | {"tokens": (rows[:, None] * self.inputs.case["seq_len"] + self.data.own).flatten()}
 
     def totals(self, step: int) -> Json:
         """The latest step's part of a manifest. Waits for the device."""
         begin, end = self.passes[0][0], self.passes[-1][1]
-        counted = int(self.inputs.batch(step)["targets"][begin:end].ne(IGNORED).sum()) if self.losses else 0
+        targets = self.data.cut(self.inputs.batch(step)["targets"][begin:end])
         return {
             "loss_sum": sum(float(loss) for loss in self.losses) / float(self.loss_weight),
-            "loss_tokens": counted,
-            "tokens": (end - begin) * self.inputs.case["seq_len"],
+            "loss_tokens": int(targets.ne(IGNORED).sum()) if self.losses else 0,
+            "tokens": targets.numel(),
             "rows": self.passes,
+            "positions": self.data.pieces if self.layout.cp > 1 else [],
+            "scaling": self.scaler.manifest,
             "clipping": {"norm": float(self.norm)},
             "lr": self.inputs.optimizer["lr"][step],
         }
 
     def state_bytes(self) -> Json:
-        states = getattr(self.optimizer, "optim", self.optimizer).state.values() if self.optimizer else []
+        states = [state for own in self.optimizers for state in getattr(own, "optim", own).state.values()]
         return {
             "parameter_bytes": storage_bytes(iter(self.parameters.values())),
             "gradient_bytes": storage_bytes(parameter.grad for parameter in self.parameters.values()),
@@ -223,7 +249,7 @@ class Trainer:
     def checkpoint(self, folder: Path, load: bool) -> None:
         """Saves or loads through torch.distributed.checkpoint, under names that every layout shares."""
         joined = nn.ModuleDict({f"chunk{index}": model for index, model in enumerate(self.models)})
-        optimizers = [self.optimizer] if self.optimizer else []
+        optimizers = self.optimizers
         flat = state_dict.StateDictOptions(flatten_optimizer_state_dict=True)
         weights, states = state_dict.get_state_dict(joined, optimizers, options=flat)
 
@@ -231,10 +257,12 @@ class Trainer:
             return self.chunks[0].canonical(".".join(part for part in key.split(".") if not part.startswith("chunk")))
 
         stored: Json = {shared_name(key): value for key, value in (weights | states).items()}
+        stored["scaler"] = self.scaler.real.state_dict()
         if not load:
             dcp.save(stored, checkpoint_id=folder, process_group=self.groups.all)
             return
         dcp.load(stored, checkpoint_id=folder, process_group=self.groups.all)
+        self.scaler.real.load_state_dict(stored["scaler"])
         weights = {key: stored[shared_name(key)] for key in weights}
         states = {key: stored[shared_name(key)] for key in states}
         state_dict.set_state_dict(joined, optimizers, model_state_dict=weights, optim_state_dict=states, options=flat)
