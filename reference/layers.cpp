@@ -59,7 +59,9 @@ at::Tensor expert_weights(const ModelDims& dims, const at::Tensor& logits, const
 }
 
 at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
-                            int64_t head_dim) {
+                            int64_t head_dim, const at::Tensor& starts) {
+  std::optional<at::Tensor> mask;
+  if (starts.defined()) mask = at::arange(seq_len, starts.options()).ge(starts.unsqueeze(2)).tril().unsqueeze(1);
   const auto heads_of = [&](const at::Tensor& x) { return x.view({x.size(0) / seq_len, seq_len, -1, head_dim}); };
   const at::Tensor queries = heads_of(q).transpose(1, 2);
   at::Tensor keys = heads_of(k).transpose(1, 2);
@@ -72,7 +74,7 @@ at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::
     values = repeated(v);
   }
   const at::Tensor mixed =
-      at::scaled_dot_product_attention(queries, keys, values, /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true,
+      at::scaled_dot_product_attention(queries, keys, values, mask, /*dropout_p=*/0, /*is_causal=*/!mask,
                                        /*scale=*/{}, /*enable_gqa=*/keys.size(1) != queries.size(1));
   return mixed.transpose(1, 2).reshape(q.sizes());
 }

@@ -36,9 +36,10 @@ at::Tensor choose_experts(const ModelDims& dims, const at::Tensor& logits, int l
 /// The weights of those experts.
 at::Tensor expert_weights(const ModelDims& dims, const at::Tensor& logits, const at::Tensor& chosen);
 
-/// Over whole sequences, with as many key-value heads as `k` has.
+/// Over whole sequences, with as many key-value heads as `k` has. With `starts`, [rows, seq_len], a query sees only the
+/// keys from its entry on.
 at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, int64_t seq_len,
-                            int64_t head_dim);
+                            int64_t head_dim, const at::Tensor& starts = {});
 
 /// What a segment computes between its input projections and its output projection, beside attention. It has no
 /// parameters, and works on any number of whole heads or of features.

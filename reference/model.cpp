@@ -88,10 +88,11 @@ at::Tensor Model::attend(const SegmentSpec& spec, const Tensors& weights, std::v
     }
     x = core_.rotate(x, rows.positions);
   }
-  // The other precisions have kernels that keep no scores, on every device.
-  const bool is_cut = dtypes.working == at::kDouble && setting.chunks.queries < workload.seq_len;
-  if (!is_cut && !workload.packing)
-    return causal_attention(projected[0], projected[1], projected[2], workload.seq_len, dims.head_dim());
+  // The other precisions have kernels that keep no scores, on every device, but a mask is as large.
+  const bool is_cut = (dtypes.working == at::kDouble || workload.packing) && setting.chunks.queries < workload.seq_len;
+  if (!is_cut)
+    return causal_attention(projected[0], projected[1], projected[2], workload.seq_len, dims.head_dim(),
+                            workload.packing ? rows.starts : at::Tensor());
   const auto heads = [&](const at::Tensor& x) {
     return x.view({x.size(0) / workload.seq_len, workload.seq_len, -1, dims.head_dim()})
         .transpose(1, 2)

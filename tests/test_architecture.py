@@ -109,7 +109,8 @@ def test_only_the_catalogue_spells_a_findings_code():
     assert set() < set(of_python) < codes
     # These are also plain words: a status, and a table's cell.
     spelled = f'"({"|".join(codes - {"unsupported", "slower"})})"'
-    assert files_with(spelled) == set()
+    # One fault has the name of its finding.
+    assert files_with(f'(?!"clip-before-unscale"){spelled}') == set()
     assert [path.name for path in (ROOT / "reports").rglob("*.js") if re.search(spelled, path.read_text())] == []
 
 

@@ -27,10 +27,14 @@ void Routers::count() {
   counting_ = context_.group(context_.plan.balance).all_reduce(counts_);
 }
 
-at::Tensor Routers::slopes(const SegmentSpec& segment, const Pass& pass) {
-  const Workload& workload = context_.workload;
+at::Tensor Routers::balanced_counts(const SegmentSpec& segment) const {
   counting_->wait();
-  const at::Tensor counts = context_.policies->balanced_counts(own_counts_, counts_)[segment.layer].to(at::kDouble);
+  return context_.policies->balanced_counts(own_counts_, counts_)[segment.layer];
+}
+
+at::Tensor Routers::slopes(const SegmentSpec& segment, const Pass& pass) const {
+  const Workload& workload = context_.workload;
+  const at::Tensor counts = balanced_counts(segment).to(at::kDouble);
   const at::Tensor shares = counts * workload.model.experts.top_k / counts.sum();
   // The tp ranks' gradients are summed, and each has all of this one.
   const auto copies = static_cast<double>(workload.batch * workload.seq_len * context_.plan.tp.size());
@@ -43,7 +47,12 @@ void Routers::hand_over(Choices& choices) {
     return at::cat(std::vector(parts.begin(), parts.end()));
   };
   for (const auto& [prefix, passes] : chosen_) choices["experts/" + prefix] = joined(passes);
-  if (!chosen_.empty()) choices["tokens"] = joined(tokens_);
+  if (chosen_.empty()) return;
+  choices["tokens"] = joined(tokens_);
+  for (const SegmentSpec& segment : context_.model.segments) {
+    if (context_.workload.balances() && chosen_.contains(segment.prefix))
+      choices["counts/" + segment.prefix] = balanced_counts(segment);
+  }
 }
 
 }  // namespace isograd

@@ -16,11 +16,13 @@ class Routers {
   /// Starts to sum the experts' counts over the batch. All tokens must have been routed.
   void count();
   /// This rank's part of the balancing loss's gradient for each token's probabilities: [experts].
-  at::Tensor slopes(const SegmentSpec& segment, const Pass& pass);
+  at::Tensor slopes(const SegmentSpec& segment, const Pass& pass) const;
 
   void hand_over(Choices& choices);
 
  private:
+  at::Tensor balanced_counts(const SegmentSpec& segment) const;
+
   const Context& context_;
   std::map<std::string, std::map<int, at::Tensor>> chosen_;  ///< By segment and pass.
   std::map<int, at::Tensor> tokens_;                         ///< By pass.

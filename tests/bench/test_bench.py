@@ -69,6 +69,7 @@ def test_collectives_run_along_each_axis_with_nccl_tests_bus_bandwidth(benched, 
             "all_reduce": 2 * (ranks - 1) / ranks,
             "all_gather": (ranks - 1) / ranks,
             "reduce_scatter": (ranks - 1) / ranks,
+            "all_to_all": (ranks - 1) / ranks,
             "send": 1,
         }
         rows = case["bench"]["collectives"]

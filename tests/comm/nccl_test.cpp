@@ -187,6 +187,20 @@ TEST(Nccl, CarriesTheEngineUnderEveryTechniqueAndSchedule) {
   }
 }
 
+TEST(Nccl, CarriesExpertsAndCutSequences) {
+  for (const char* layout :
+       {"pp=2,fsdp=2,ep=2,cp=2", "cp=3,tp=2,recompute=on", "cp=2,attention=all-to-all,ddp=2,ep=4"}) {
+    expect_one_devices_gradients({{"model", "moe-tiny"},
+                                  {"layout", layout},
+                                  {"precision", "fp64"},
+                                  {"optimizer", "muon"},
+                                  {"seq_len", 12},
+                                  {"batch", 4},
+                                  {"layers", 2},
+                                  {"packing", true}});
+  }
+}
+
 TEST(Nccl, AnAsynchronousErrorAbortsAndThenThrows) {
   std::barrier issued(2);
   const auto body = [&](const World& world) {

@@ -5,7 +5,7 @@ import shutil
 
 import driver
 import pytest
-from driver import BIN, check, isograd, run
+from driver import BIN, check, isograd, run, run_cases
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,16 @@ def test_the_smoke_suite_passes(tmp_path):
         for rank in case["ranks"]:
             assert rank["device"] == f"standin:{rank['rank'] % 4}"
             assert rank["reserved_memory_bytes"] > rank["peak_memory_bytes"] > rank["resting_memory_bytes"] > 0
+
+
+def test_experts_cut_sequences_and_low_precisions_pass(tmp_path):
+    common = {"model": "moe-tiny", "layers": 2, "batch": 4, "seq_len": 8, "steps": 2, "timed_steps": 0, "packing": True}
+    cases = [
+        {"layout": "cp=2,ep=2,zero=3", "precision": "fp8", "dropout": 0.1},
+        {"layout": "cp=2,attention=all-to-all", "precision": "fp16", "optimizer": "muon"},
+    ]
+    done = run_cases(tmp_path, [common | case for case in cases], env={"STANDIN_DEVICES": "2"})
+    assert (done.status, {case["device"] for case in done.cases}) == (0, {"standin"}), done.output
 
 
 def test_faults_are_named_on_ranks_that_share_a_device(tmp_path):

@@ -76,6 +76,7 @@ def groups(tmp_path_factory):
         "memory": [{"layout": layout, **short} for pair in THRIFTY.items() for layout in pair],
         "random": json.loads(subprocess.check_output(draw))["cases"],
         "nightly": [case["config"] for case in nightly.cases],
+        "all axes": [{"model": "moe-tiny", "layout": "pp=2,fsdp=2,ep=2,cp=2,tp=2", "precision": "fp64"}],
         "text": [{"layout": "ddp=2", "data": "my text.txt", "steps": 8}],
     }
     results = iter(run_cases(folder, [case for cases in given.values() for case in cases], cwd="/").cases)
@@ -96,6 +97,35 @@ def test_recomputation_sequence_parallelism_and_1f1b_each_save_memory(groups):
 
 def test_random_layouts_shapes_and_batches_pass_in_fp64(groups):
     assert {check(case, "traffic")["status"] for case in passed(groups["random"])} == {"pass"}
+
+
+def test_experts_under_all_axes_are_within_1e_12_and_hold_what_plan_says(groups):
+    [case] = passed(groups["all axes"])
+    assert case["metrics"]["gradient_error"] < 1e-12
+    for rank in case["ranks"]:
+        assert all(
+            rank[kind] == rank["planned"][kind] for kind in ("parameter_bytes", "gradient_bytes", "optimizer_bytes")
+        )
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--model moe-tiny --layout ep=2", "fsdp=2,ep=2"),
+        ("--model moe-tiny --layout ddp=3,ep=3", "8 experts"),
+        ("--layout ddp=2,ep=2", "has no experts"),
+        ("--set top_k=2", "has no experts"),
+        ("--model moe-tiny --set top_k=9", "8 experts"),
+        ("--layout cp=3", "seq_len=36"),
+        ("--layout cp=8,attention=all-to-all", "attention=ring"),
+        ("--layout cp=2,attention=ulysses", "ring or all-to-all"),
+        ("--set loss_scale=1024", "precision=fp16"),
+        ("--precision fp16 --set loss_scale=1000", "use 512"),
+    ],
+)
+def test_what_experts_cuts_and_scalers_rule_out_is_refused_with_its_fix(words, said):
+    done = isograd("plan", *words.split())
+    assert (done.returncode, said in done.stderr) == (2, True), done.stderr
 
 
 def test_a_sample_of_the_nightly_suite_passes(groups):

@@ -26,7 +26,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planted(runs):
     cases = {case["config"]["inject"]: case for done in runs for case in done.cases if "inject" in case["config"]}
-    assert len(cases) >= 27
+    assert len(cases) >= 45
     return cases
 
 
@@ -67,6 +67,23 @@ def test_every_fault_is_caught_and_every_twin_passes(runs, planted):
         ("skipped-collective", "rank 2", [2]),
         ("send-before-receive", "deadlock", [0, 1]),
         ("rank-dies", "signal 9", [1]),
+        ("experts-not-averaged", "All are experts', and 2 is the ep degree", None),
+        ("expert-norms-averaged", "the mean of the 2 ep ranks' squares", [0, 1]),
+        ("router-grads-local", "its gradient of a router is partial", None),
+        ("router-detached", "first goes wrong in layers.3.moe", None),
+        ("dispatch-grads-sliced", "slices where it should sum", None),
+        ("idle-expert-not-stepped", "idle experts, which got no token", None),
+        ("balance-per-rank", "rank 0 counts 512 of the 1024 choices", None),
+        ("ring-stale-kv", "across the 2 cp ranks", None),
+        ("positions-local", "start at 0 in each piece", None),
+        ("documents-merged", "across the boundaries", None),
+        ("labels-shifted-after-cut", "the last target of each piece", None),
+        ("context-averaged-twice", "the cp degree", None),
+        ("overflow-seen-locally", "skipped by rank 0", [1]),
+        ("clip-before-unscale", "8192 times too small", None),
+        ("amax-per-shard", "scaled by its own largest magnitude", [0, 1]),
+        ("muon-on-shards", "Muon on each rank's own shard", None),
+        ("reduce-in-bf16", "nothing but bf16 numbers", None),
     ],
 )
 def test_the_finding_names_the_cause(planted, fault, words, ranks):

@@ -84,6 +84,25 @@ def test_what_pytorch_cannot_do_is_unsupported_and_the_launch_goes_on(tmp_path):
     assert "micro-batches of one size" in result.cases[1]["findings"][0]["message"]
 
 
+@pytest.mark.every_release
+def test_experts_a_ring_a_scaler_and_muon_pass_and_the_rest_says_why_not(tmp_path):
+    cases = [
+        {"model": "moe-tiny", "layout": "fsdp=2,ep=2,accumulate=2", "precision": "fp64"},
+        {"model": "moe-tiny", "layout": "cp=2,ep=2", "precision": "fp16", "steps": 3},
+        {"layout": "fsdp=2", "optimizer": "muon", "packing": True},
+    ]
+    refused = {
+        "torchao": {"layout": "ddp=2", "precision": "fp8"},
+        "only a ring": {"layout": "cp=2,attention=all-to-all"},
+        "takes no mask": {"layout": "cp=2", "packing": True},
+        "no style for a mixture": {"model": "moe-tiny", "layout": "tp=2"},
+    }
+    small = {"engine": "pytorch", "layers": 2, "batch": 4, "seq_len": 8, "steps": 2, "timed_steps": 1}
+    result = run_cases(tmp_path, [small | case for case in [*cases, *refused.values()]])
+    assert [case["status"] for case in result.cases] == ["pass"] * 3 + ["unsupported"] * 4, result.output
+    assert all(why in case["findings"][0]["message"] for why, case in zip(refused, result.cases[3:], strict=True))
+
+
 def test_without_python_the_native_engine_runs_and_the_other_says_why_not(tmp_path):
     (tmp_path / "bin").mkdir()
     env = {"PATH": str(tmp_path / "bin"), "ISOGRAD_PYTHON": "python3"}

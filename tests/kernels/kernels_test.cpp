@@ -78,6 +78,14 @@ TEST_F(Fused, PassTheCheckAtEveryVectorWidthOfThisCpu) {
   }
 }
 
+TEST_F(Arithmetic, LibTorchsFp8ProductIsTheEmulatedOneAtAnySize) {
+  const reference::Quantised gradient = reference::quantise(at::randn({19, 5}) / 1000, reference::fp8_backward);
+  const reference::Quantised input = reference::quantise(at::randn({19, 33}), reference::fp8_forward);
+  const at::Tensor right = gradient.real(at::kDouble).t().mm(input.real(at::kDouble));
+  EXPECT_LT(distance(Kernels().fp8_product(gradient.t(), input), right), 4 * eps);
+  EXPECT_LT(distance(scaled_product(gradient.t(), input), right), 4 * eps);
+}
+
 TEST_F(Fused, PassTheCheckOnCudasGrid) {
   for (const auto dtype : {at::kFloat, at::kBFloat16})
     EXPECT_NO_THROW(check_kernels(Running(run_as_cuda), at::kCPU, dtype));

@@ -87,5 +87,25 @@ TEST(Mesh, ShardsOfOneReplicaAreNeighbours) {
   EXPECT_EQ(mesh.part(4, Splits::Rows), 4);
 }
 
+TEST(Mesh, ExpertsAreCarvedOutOfTheInnermostRanksWithOtherTokens) {
+  const Layout layout = parse_layout("hsdp=2x3,cp=2,ep=4");
+  EXPECT_EQ(layout.world_size(), 12);
+  const Mesh mesh(layout);
+  EXPECT_THAT(mesh.expert_group(2).ranks, ElementsAre(2, 3, 8, 9));
+  EXPECT_THAT(mesh.with_same_experts(3, mesh.axes()).ranks, ElementsAre(1, 3, 5));
+  EXPECT_EQ(layout.copies(), 2);
+  EXPECT_EQ(layout.copies(/*of_expert=*/true), 1);
+  EXPECT_EQ(parse_layout("fsdp=2,cp=2,ep=-1").text(), "fsdp=2,cp=2,ep=4");
+}
+
+TEST(Mesh, EveryContextRankHasAsMuchCausalWork) {
+  const Layout layout = parse_layout("cp=3");
+  for (int rank = 0; rank < layout.cp; ++rank) {
+    int64_t scores = 0;
+    for (const Range& piece : layout.positions(rank, 24)) scores += piece.size() * (piece.begin + piece.end + 1) / 2;
+    EXPECT_EQ(scores, 24 * 25 / 2 / 3);
+  }
+}
+
 }  // namespace
 }  // namespace isograd

@@ -18,6 +18,7 @@ void dump_run(const Case& c, const fs::path& path) {
     const Batch batch = model.data.rows(step, {0, c.workload.batch});
     out.emplace_back(fmt::format("{}/inputs", step), batch.inputs);
     out.emplace_back(fmt::format("{}/targets", step), batch.targets);
+    out.emplace_back(fmt::format("{}/positions", step), batch.positions);
     out.emplace_back(fmt::format("{}/lr", step), at::scalar_tensor(c.workload.optimizer.lr_at(step), at::kDouble));
     for (const ParameterSpec& spec : model.architecture.parameters) {
       out.emplace_back(fmt::format("{}/parameter/{}", step, spec.name),

@@ -10,6 +10,7 @@ import torch
 import transformers
 from driver import BIN, NO_ROOM, check, isograd, run, run_cases
 from safetensors.torch import load_file, save_file
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 VOCAB = 97
 SIZES = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2}
@@ -18,6 +19,12 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 50.0, "beta_fast": 2.0}
 ORIGINAL = {"original_max_position_embeddings": 20}
 GPT2 = {"n_embd": 48, "n_layer": 2, "n_head": 6, "n_positions": 40, "bos_token_id": 0, "eos_token_id": 0}
+QWEN_MOE = SIZES | {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 11,
+    "router_aux_loss_coef": 0.5,
+}
 # The config's class and keys, the dtype, and the largest file.
 MODELS = {
     "llama3": ("Llama", SIZES | {"rope_parameters": LLAMA3 | ORIGINAL | {"rope_theta": 100.0}}, torch.bfloat16, "1GB"),
@@ -36,6 +43,16 @@ MODELS = {
         torch.float32,
         "40KB",
     ),
+    "mixtral": ("Mixtral", SIZES | {"num_local_experts": 6}, torch.bfloat16, "1GB"),
+    "stacked": ("Mixtral", SIZES | {"num_local_experts": 3, "num_experts_per_tok": 1}, torch.float32, "1GB"),
+    "qwen2-moe": ("Qwen2Moe", QWEN_MOE | {"shared_expert_intermediate_size": 20}, torch.float32, "1GB"),
+    "qwen3-moe": (
+        "Qwen3Moe",
+        QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 10},
+        torch.float32,
+        "90KB",
+    ),
+    "qwen3": ("Qwen3", SIZES | {"head_dim": 10, "attention_bias": True}, torch.float32, "1GB"),
     "gpt2": ("GPT2", GPT2 | {"vocab_size": VOCAB, "layer_norm_epsilon": 1e-3}, torch.float32, "1GB"),
 }
 
@@ -48,7 +65,7 @@ def models(tmp_path_factory):
         model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**keys))
         for parameter in model.parameters():
             parameter.data += torch.randn_like(parameter) / 8
-        model.save_pretrained(root / name, max_shard_size=largest)
+        model.save_pretrained(root / name, max_shard_size=largest, save_original_format=name != "stacked")
         for path in (root / name).glob("*.safetensors"):
             save_file({key: values.to(dtype) for key, values in load_file(path).items()}, path)
     np.save(root / "ids.npy", np.random.default_rng(0).integers(VOCAB, size=500))
@@ -92,28 +109,42 @@ def test_the_oracle_computes_what_transformers_does(models, tmp_path, name):
     }
     subprocess.run([BIN / "dump-reference", json.dumps(keys), tmp_path / "dump"], check=True, capture_output=True)
     ours = load_file(tmp_path / "dump")
-    model = transformers.AutoModelForCausalLM.from_pretrained(models / name, dtype=torch.float64).eval()
-    logits = model(ours["0/inputs"]).logits
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        models / name, dtype=torch.float64, experts_implementation="eager"
+    )
+    weight = getattr(model.eval().config, "router_aux_loss_coef", 0)
+    output = model(ours["0/inputs"], **({"output_router_logits": True} if weight else {}))
+    logits, layers = output.logits, output.router_logits if weight else []
+    # transformers pools the layers' counts, where isograd balances each layer by itself.
+    balancing = sum(load_balancing_loss_func((own,), own.shape[1], model.num_experts_per_tok) for own in layers)
     losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), ours["0/targets"], reduction="none")
-    (losses.sum() / ours["0/targets"].ge(0).sum()).backward()
+    (losses.sum() / ours["0/targets"].ge(0).sum() + weight * balancing / max(len(layers), 1)).backward()
     # transformers turns and normalises in fp32.
     torch.testing.assert_close(ours["0/losses"], losses, rtol=0, atol=2e-5)
     torch.testing.assert_close(
         ours["0/gradient/embed.weight"], model.get_input_embeddings().weight.grad, rtol=0, atol=1e-6
     )
+    if layers:
+        mixture, last = model.model.layers[1].mlp, "0/gradient/layers.1.moe"
+        torch.testing.assert_close(ours[f"{last}.router.weight"], mixture.gate.weight.grad, rtol=0, atol=1e-6)
+        torch.testing.assert_close(
+            ours[f"{last}.experts.2.out.weight"], mixture.experts.down_proj.grad[2], rtol=0, atol=1e-6
+        )
     assert ours["0/inputs"][0].numpy().tobytes() in np.load(models / "ids.npy").tobytes()
 
 
 def test_checkpoints_pass_under_layouts_that_cut_them(models):
     cases = [
         {"matrix": {"model": ["biases", "qwen2", "gpt2"], "layout": ["fsdp=3", "tp=3"]}},
+        {"matrix": {"model": ["stacked", "qwen2-moe", "qwen3-moe"], "layout": ["fsdp=3,ep=3", "tp=3"]}},
+        {"model": "qwen3", "layout": "tp=3", "engine": "pytorch"},
         {"model": "mistral", "layout": "fsdp=3", "precision": "bf16"},
         {"model": "llama3/config.json", "layout": "fsdp=3", "hidden": 24},
     ]
     common = {"tokens": "ids.npy", "seq_len": 16, "steps": 2, "timed_steps": 0}
     result = run_cases(models, [common | case for case in cases], "--device", "cpu")
     assert result.status == 0, result.output
-    assert ["seeded" in check(case, "init")["note"] for case in result.cases] == [False] * 7 + [True]
+    assert ["seeded" in check(case, "init")["note"] for case in result.cases] == [False] * 14 + [True]
 
 
 def test_the_hash_follows_the_contents_and_not_the_place(models, llama, tmp_path):
@@ -154,7 +185,7 @@ def test_a_hub_name_is_found_in_the_cache_or_its_download_is_named(models, tmp_p
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

@@ -124,6 +124,33 @@ def test_losses_and_gradients_match_transformers(tmp_path, build, keys, limit):
         assert_near(gradients[name], parameter.grad, limit, name)
 
 
+def test_a_packed_row_is_its_documents_one_by_one(tmp_path):
+    keys = {"precision": "fp64", "steps": 1, "batch": 2, "packing": True, "model": "gpt2-tiny"}
+    config, tensors = dump(tmp_path, **keys)
+    model, convert = gpt2(config)
+    model.double().eval().load_state_dict(convert(under(tensors, "0/parameter/")), strict=False)
+    documents = tensors["0/inputs"].flatten().tensor_split(tensors["0/positions"].flatten().eq(0).nonzero()[1:, 0])
+    logits = torch.cat([model(document[None]).logits[0] for document in documents])
+    assert len(documents) > 4
+    assert_near(tensors["0/losses"], token_losses(logits, tensors), 1e-12, "losses")
+
+
+def test_muon_matches_torch_optim(tmp_path, monkeypatch):
+    config, tensors = dump(tmp_path, precision="fp64", steps=4, optimizer="muon", clip_norm=0, layers=1)
+    weights = {name: w.clone() for name, w in under(tensors, "0/parameter/layers.").items() if w.dim() == 2}
+    optimizer = torch.optim.Muon(weights.values(), weight_decay=config["weight_decay"], adjust_lr_fn="match_rms_adamw")
+    # It would iterate in bf16, which could hide a wrong coefficient.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    for step in range(3):
+        for name, weight in weights.items():
+            weight.grad = tensors[f"{step}/gradient/layers.{name}"]
+        optimizer.param_groups[0]["lr"] = tensors[f"{step}/lr"].item()
+        optimizer.step()
+        for name, weight in weights.items():
+            assert_near(tensors[f"{step + 1}/parameter/layers.{name}"], weight, 1e-13, name)
+    assert len(weights) == 7
+
+
 def test_the_mlp_matches_torch_functions(tmp_path):
     config, tensors = dump(tmp_path, model="mlp-tiny", precision="fp64", steps=1)
     weights = {name: tensor.requires_grad_() for name, tensor in under(tensors, "0/parameter/").items()}

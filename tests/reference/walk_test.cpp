@@ -28,7 +28,8 @@ double distance(const at::Tensor& a, const at::Tensor& b) { return ((a - b).norm
 std::vector<Workload> workloads() {
   std::vector<Workload> all;
   for (Json keys : {Json{{"model", "llama-tiny"}, {"dropout", 0.1}}, Json{{"model", "gpt2-tiny"}, {"optimizer", "sgd"}},
-                    Json{{"model", "mlp-tiny"}, {"freeze", {"embed.*", "layers.1.*"}}}}) {
+                    Json{{"model", "mlp-tiny"}, {"freeze", {"embed.*", "layers.1.*"}}},
+                    Json{{"model", "moe-tiny"}, {"packing", true}, {"balance", 1}, {"optimizer", "muon"}}}) {
     keys.update({{"layers", 2}, {"batch", 5}, {"seq_len", 11}});
     all.push_back(resolve_case(keys).workload);
   }

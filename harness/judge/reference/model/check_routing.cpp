@@ -3,11 +3,31 @@
 namespace isograd::judge::model {
 namespace {
 
-void note_load(const Step& step, const std::string& prefix, Verdict& verdict) {
-  const int64_t count = step.subject.model.dims.experts.count;
+/// In 16 bits, the balancing loss's gradient is too small to show wrong counts.
+bool check_counts(const Step& step, const std::string& prefix, const at::Tensor& counts, Ledger& ledger) {
+  std::vector<int> ranks;
+  int64_t counted = 0;
+  for (const auto& [rank, file] : step.choices.files) {
+    if (file.find("counts/" + prefix) == nullptr) continue;
+    const at::Tensor own = read_choice(file, "counts/" + prefix, at::kLong, {counts.size(0)});
+    if (own.equal(counts)) continue;
+    if (ranks.empty()) counted = own.sum().item<int64_t>();
+    ranks.push_back(rank);
+  }
+  return ranks.empty() ||
+         ledger.reject(
+             "routing",
+             finding_of(
+                 {Code::LocalBalance, step.index, ranks, {prefix + ".router.weight"}},
+                 "at step {}, the balancing loss of {} has other counts of tokens than the whole batch's, on {}: rank "
+                 "{} counts {} of the {} choices. Sum the experts' counts over all ranks and micro-batches.",
+                 step.index, prefix, numbered("rank", ranks), ranks.front(), counted, counts.sum().item<int64_t>()));
+}
+
+void note_load(const Step& step, const std::string& prefix, const at::Tensor& counts, Verdict& verdict) {
+  const int64_t count = counts.size(0);
   auto load = std::ranges::find(verdict.experts, prefix, &ExpertLoad::layer);
   if (load == verdict.experts.end()) load = verdict.experts.insert(load, {prefix, std::vector<double>(count)});
-  const at::Tensor counts = at::bincount(step.oracle.routings.at(prefix).experts.flatten(), {}, count);
   for (int64_t expert = 0; expert < count; ++expert)
     load->tokens[expert] += (counts[expert].item<double>() - load->tokens[expert]) / (step.index + 1);
 }
@@ -39,7 +59,9 @@ bool check_routing(const Step& step, Ledger& ledger) {
     const at::Tensor& chosen = step.choices.anchors.experts.at(segment.prefix);
     if (chosen.min().item<int64_t>() < 0)
       throw trace::Damaged("no rank gives the experts of some tokens in {}", segment.prefix);
-    note_load(step, segment.prefix, ledger.verdict);
+    const at::Tensor counts = at::bincount(chosen.flatten(), {}, step.subject.model.dims.experts.count);
+    note_load(step, segment.prefix, counts, ledger.verdict);
+    if (!check_counts(step, segment.prefix, counts, ledger)) return false;
     const at::Tensor& regrets = step.oracle.routings.at(segment.prefix).regrets;
     const double tolerance =
         routing_tolerance(step.precision(), regrets, step.baseline.routings.at(segment.prefix).regrets);

@@ -126,6 +126,14 @@ Operands::Worst Operands::compare(const Notes& oracle, const Notes& baseline) co
   return worst;
 }
 
+Finding explain_operand(const Operands::Worst& wrong, int step) {
+  const std::string projection = split(wrong.site, '/').back();
+  return finding_of(
+      {Code::Fp8Mismatch, step, {}, {projection + ".weight"}},
+      "at step {}, the {} of {} {}. It is the first operand that is, so the fault is there or just before it.", step,
+      wrong.site.starts_with(reference::input_site) ? "input" : "gradient of the output", projection, wrong.what);
+}
+
 bool check_fp8_weights(const Step& step, Ledger& ledger) {
   std::set<int> ranks;
   Names wrong;

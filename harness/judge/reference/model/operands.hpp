@@ -50,4 +50,6 @@ class Operands {
   std::set<std::string> underscaled_;  ///< Sites with a scale that is smaller than that of the whole tensor.
 };
 
+Finding explain_operand(const Operands::Worst& wrong, int step);
+
 }  // namespace isograd::judge::model

@@ -101,19 +101,14 @@ class ModelStep : public StepReference {
     return check_loss(step_, ledger) && check_routing(step_, ledger) && check_reduction_type(step_, ledger);
   }
 
-  Finding refine(const Finding& general) const override { return locate_in_backward(step_, general); }
+  Finding refine(const Finding& general) const override {
+    return general.code == Code::GradientMismatch && has_wrong_operand() ? explain_operand(operand_, step_.index)
+                                                                         : locate_in_backward(step_, general);
+  }
 
   bool check_agreement(const GradientTolerances& /*tolerances*/, Ledger& ledger) override {
-    if (step_.precision() != Precision::Fp8 || ledger.score("fp8", operand_.used, step_.index, operand_.site))
-      return true;
-    const Strings words = split(operand_.site, '/');
-    return ledger.reject(
-        "fp8",
-        finding_of(
-            {Code::Fp8Mismatch, step_.index, {}, {words.back() + ".weight"}},
-            "at step {}, the {} of {} {}. It is the first operand that is, so the fault is there or just before it.",
-            step_.index, operand_.site.starts_with(reference::input_site) ? "input" : "gradient of the output",
-            words.back(), operand_.what));
+    return step_.precision() != Precision::Fp8 || ledger.score("fp8", operand_.used, step_.index, operand_.site) ||
+           ledger.reject("fp8", explain_operand(operand_, step_.index));
   }
 
   std::optional<GradientTolerances> redrawn(const GradientTolerances& tolerances) override {

@@ -151,7 +151,8 @@ UpdateError Update::compare_orthogonalised(const ParameterSpec& spec, const std:
     at::Tensor moves = at::zeros_like(before);
     for (const trace::Part& part : step_.pieces.entries().at(parameter_key(spec.name)).parts) {
       const at::Tensor places = places_of(part, spec.shape);
-      const at::Tensor own = at::zeros_like(before).index_copy_(0, places, values.take(places)).view(spec.shape);
+      const at::Tensor own =
+          values.new_zeros({all.size()}).index_copy_(0, places, values.take(places)).view(spec.shape);
       moves.index_copy_(0, places, reference::orthogonalise(own, precision).take(places).to(at::kDouble) * lr);
     }
     return moves;

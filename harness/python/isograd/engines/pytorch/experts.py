@@ -21,6 +21,7 @@ class Routing:
         self._tokens = inputs.case["batch"] * inputs.case["seq_len"]
         self.open: list[int] = []
         self.chosen: dict[str, dict[int, Tensor]] = {}  # By segment, and by a pass's first row.
+        self.counts: dict[str, Tensor] = {}
         self.slopes: dict[str, Tensor] = {}
 
     def begin_step(self, batch: dict[str, Tensor]) -> None:
@@ -36,6 +37,7 @@ class Routing:
         counts = torch.stack([own.flatten().bincount(minlength=self.dims["count"]) for own in chosen.values()])
         if group is not None:
             dist.all_reduce(counts, group=group)
+        self.counts = dict(zip(chosen, counts, strict=True))
         slope = self.dims["balance"] * self.dims["count"] / self._layers / self._tokens**2
         self.slopes = dict(zip(chosen, counts.to(emphasis.dtype) * emphasis * slope, strict=True))
 

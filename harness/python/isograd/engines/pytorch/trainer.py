@@ -220,6 +220,7 @@ class Trainer:
     def choices(self) -> dict[str, Tensor]:
         """Of the latest step, as a trace names them."""
         experts = {f"experts/{prefix}": chosen for prefix, chosen in self.routing.joined().items()}
+        experts |= {f"counts/{prefix}": counts for prefix, counts in self.routing.counts.items()}
         rows = torch.arange(self.passes[0][0], self.passes[-1][1], device=self.device)
         return experts and experts | {"tokens": (rows[:, None] * self.inputs.case["seq_len"] + self.data.own).flatten()}
 
