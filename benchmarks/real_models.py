@@ -54,12 +54,13 @@ def sound(keys: Keys, out: Path, options: list[str]) -> None:
 
 
 def faults(keys: Keys, out: Path, options: list[str]) -> None:
-    """The fault suite's cases, moved to a model of the GPT-2 family, to which all of them apply."""
+    """The fault suite's cases, moved to a model of the GPT-2 family, to which all apply but those of experts."""
     planned = json.loads(subprocess.check_output(["isograd", "plan", "faults", "--json", "--filter", "*inject*"]))
-    kept = ("layout", "inject", "expect", "dropout", "resume_from", "gate_balance")
+    kept = ("layout", "inject", "expect", "dropout", "resume_from", "gate_balance", "packing", "precision", "optimizer")
     cases = [
         {key: case["config"][key] for key in kept if key in case["config"]} | keys | {"timeout": 40}
         for case in planned["cases"]
+        if "experts" not in case["config"]
     ]
     for sketch in ("off", "on"):
         # One at a time, since a case that fails keeps gigabytes of trace.
