@@ -94,6 +94,9 @@ inline double move_tolerance(double eps, double value, double longest) {
   return 2 * eps * std::abs(value) + std::max(1e-3, 4 * k * eps) * longest;
 }
 
+/// A tensor of the oracle's that is this much smaller than its like is zero, but for fp64's rounding.
+constexpr double zero_share = 1e-10;
+
 /// error ÷ tolerance, where no error uses nothing of even a zero tolerance.
 inline double share(double error, double tolerance) { return error == 0 ? 0 : error / tolerance; }
 
@@ -166,7 +169,7 @@ struct GradientTolerances {
   void include(const GradientTolerances& other);
 
   /// But for the oracle's own rounding, as a key bias's gradient is.
-  bool is_zero(const Entry& entry) const { return entry.norm < 1e-10 * norm; }
+  bool is_zero(const Entry& entry) const { return entry.norm < zero_share * norm; }
   ToleranceUse scale_used_by(const Gaps& gaps) const;
   /// The largest share, of a tensor or of the scale.
   ToleranceUse used_by(const Gaps& gaps) const;

@@ -94,9 +94,12 @@ Operands::Worst Operands::compare(const Notes& oracle, const Notes& baseline) co
   };
   std::map<std::string, Sums> sites;
   // For activations, and for gradients.
-  std::array<double, 2> largest_rms{};
-  const auto of_kind = [&](const std::string& site) -> double& {
-    return largest_rms.at(size_t{site.starts_with(reference::gradient_site)});
+  struct Largest {
+    double rms_error = 0, norm = 0;
+  };
+  std::array<Largest, 2> largest{};
+  const auto of_kind = [&](const std::string& site) -> Largest& {
+    return largest.at(size_t{site.starts_with(reference::gradient_site)});
   };
   for (const auto& [site, chunks] : oracle.sites) {
     Sums& sums = sites[site];
@@ -106,16 +109,18 @@ Operands::Worst Operands::compare(const Notes& oracle, const Notes& baseline) co
               sums.error + error.square().mean().item<double>() * static_cast<double>(note.size),
               sums.size + note.size};
     }
-    raise_to(of_kind(site), std::sqrt(sums.error / static_cast<double>(sums.size)));
+    raise_to(of_kind(site).rms_error, std::sqrt(sums.error / static_cast<double>(sums.size)));
+    raise_to(of_kind(site).norm, std::sqrt(sums.squares));
   }
   Worst worst;
   for (const std::string& site : oracle.order) {
     const auto [excess, squares, error, size] = sites.at(site);
     if (std::isnan(excess)) return {INFINITY, site, "is missing from the trace for some tokens, or is not finite"};
     if (underscaled_.contains(site)) return {INFINITY, site, "has a smaller scale than its largest value allows"};
-    // As for a gradient, a few values are too small a sample of what rounding does.
-    const double yardstick = std::max(
-        std::sqrt(error), size < 16 || squares == 0 ? of_kind(site) * std::sqrt(static_cast<double>(size)) : 0);
+    // As for a gradient, a few values are too small a sample of rounding, and terms can cancel exactly by luck.
+    const bool is_poor_sample = size < 16 || std::sqrt(squares) <= zero_share * of_kind(site).norm;
+    const double yardstick =
+        std::max(std::sqrt(error), is_poor_sample ? of_kind(site).rms_error * std::sqrt(static_cast<double>(size)) : 0);
     const double used = share(std::sqrt(excess), operand_tolerance(yardstick, std::sqrt(squares)));
     if (used > worst.used)
       worst = {used, site,
