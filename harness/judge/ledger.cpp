@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "harness/support/error.hpp"
+#include "harness/support/text.hpp"
 
 namespace isograd::judge {
 
@@ -76,6 +77,13 @@ void Ledger::close_doubt() {
   doubt_.warning = failed();
   abstained_ = abstained_ || !failed();
   verdict.findings.push_back(doubt_);
+}
+
+Finding within_luck(const std::string& what, double used, int step) {
+  return finding_of({Code::IllConditioned, step},
+                    "{} {} times the tolerance at step {}, but one device's own rounding error varies by as much here, "
+                    "so a bug could not be told from it. Use a finer precision, a wider model or a larger batch.",
+                    what, significant(used, 2), step);
 }
 
 Verdict Ledger::close() {

@@ -38,4 +38,7 @@ class Ledger {
   Finding doubt_{.code = Code::SketchUndecided, .message = {}};
 };
 
+/// For a miss in a low precision that further baselines explain. Their wider tolerance must not give a pass there.
+Finding within_luck(const std::string& what, double used, int step);
+
 }  // namespace isograd::judge

@@ -122,6 +122,13 @@ GradientTolerances::GradientTolerances(const Gaps& gaps, const Rounding& roundin
     const double floor = std::max(rounding.floor, tensor.size <= rounding.trained_width ? usual : usual / 2);
     entry.l2 = std::max(k * rounding.to_yardstick * entry.l2, floor * entry.norm);
     entry.element = std::max(k * rounding.to_yardstick * entry.element, floor * tensor.oracle_largest);
+    if (const auto values = rounding.cancel_in.find(name); values != rounding.cancel_in.end()) {
+      const TensorGaps& terms = gaps.at(values->second);
+      const double unit = k * rounding.master_eps;
+      raise_to(entry.l2, unit * terms.norm() *
+                             std::sqrt(share(static_cast<double>(tensor.size), static_cast<double>(terms.size))));
+      raise_to(entry.element, unit * terms.oracle_largest);
+    }
     // An outlying element has its share of the whole tensor's error, whatever one rerun happened to draw for it.
     if (rounding.trained_width > 0 && entry.judged() && entry.norm > 0)
       raise_to(entry.element, entry.l2 * tensor.oracle_largest / entry.norm);

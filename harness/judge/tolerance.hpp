@@ -161,6 +161,9 @@ struct GradientTolerances {
     /// The subject rounds each rank's gradient on its own, or compresses it, which no rerun does.
     bool rounds_unseen = false;
     std::set<std::string> unused = {};  ///< Experts with no token, whose gradients are exactly zero.
+    /// For a parameter of the queries or the keys, the values' weight. A query that sees one key gives them nothing, as
+    /// the difference of two terms that are as large as the values' gradient, and that a rerun may sum alike.
+    std::map<std::string, std::string> cancel_in = {};
   };
 
   /// The farthest of the reruns gives the yardstick.

@@ -15,8 +15,6 @@ CASES = {
     "unbalanced": {"model": "moe-tiny", "layout": "tp=2", "precision": "bf16", "balance": 0},
     "fp16": {"layout": "fsdp=2", "precision": "fp16", "steps": 3},
     "fp8": {"layout": "fsdp=2", "precision": "fp8"},
-    # Only a document's first token has a target, and it attends to itself alone, so no key has a gradient.
-    "zero operand": {"precision": "fp8", "packing": True, "seq_len": 5, "hidden": 48, "kv_heads": 8},
     "overflows": {"layout": "ddp=2", "precision": "fp16", "loss_scale": 1 << 20, "overflow_step": -1, "steps": 7},
     "always overflows": {"layout": "ddp=2", "precision": "fp16", "loss_scale": 1 << 30},
     "underflows": {
@@ -143,10 +141,6 @@ def test_steps_that_overflow_by_themselves_are_skipped_and_the_rest_judged(trace
 )
 def test_a_loss_scale_that_leaves_no_gradient_has_no_verdict(traced, name, words):
     assert (traced[name]["status"], words in traced[name]["findings"][0]["message"]) == ("unsupported", True)
-
-
-def test_an_operand_whose_terms_cancel_is_no_false_alarm(traced):
-    assert traced["zero operand"]["status"] == "pass"
 
 
 def test_wrong_operands_do_not_hide_their_cause(traced):

@@ -80,13 +80,8 @@ bool check_gradients(StepReference& reference, const Gaps& gaps, GradientToleran
     return ledger.doubt(open, evidence.step);
   }
   if (excused && reference.rounding().is_coarse) {
-    // The wider tolerance must not give a pass there.
     list_errors(evidence, gaps, tolerances, ledger);
-    return ledger.abstain(finding_of(
-        {Code::IllConditioned, evidence.step},
-        "the gradients use {} times their tolerance at step {}, but one device's own rounding error varies by as "
-        "much here, so a bug could not be told from it. Use a finer precision, a wider model or a larger batch.",
-        significant(used.likely, 2), evidence.step));
+    return ledger.abstain(within_luck("the gradients use", used.likely, evidence.step));
   }
   if (excused) tolerances = *redrawn;
 

@@ -24,10 +24,13 @@ bool follows(const Subject& subject, const Rerun& rerun, const FreeRun& referenc
              bool timed, Ledger& ledger) {
   for (int step = 0; step < std::min(std::ssize(losses), std::ssize(reference.token_gaps)); ++step) {
     const double expected = reference.losses[step];
-    double tolerance = tolerance_of(subject.c, expected, reference.token_gaps[step]);
-    if (std::abs(losses[step] - expected) > tolerance && step > 0 && !is_mixed(subject.c.workload.precision))
-      tolerance = tolerance_of(subject.c, expected, widest_gap(rerun, reference, step));
-    if (ledger.score("curve", share(std::abs(losses[step] - expected), tolerance), step)) continue;
+    const double error = std::abs(losses[step] - expected);
+    const double usual = tolerance_of(subject.c, expected, reference.token_gaps[step]);
+    const double tolerance =
+        error > usual ? tolerance_of(subject.c, expected, widest_gap(rerun, reference, step)) : usual;
+    if (error > usual && error <= tolerance && is_mixed(subject.c.workload.precision))
+      return ledger.abstain(within_luck("the loss curve uses", share(error, usual), step));
+    if (ledger.score("curve", share(error, tolerance), step)) continue;
     const std::string message = fmt::format(
         "{} at step {} is {}, but one device reaches {}, and rounding explains {} at most. {}",
         timed ? "the timed pass's loss" : "the loss", step, significant(losses[step], 10), significant(expected, 10),

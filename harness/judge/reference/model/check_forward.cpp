@@ -100,7 +100,19 @@ bool check_baseline(const Step& step, const GradientTolerances& tolerances, Ledg
 
 bool check_loss(const Step& step, Ledger& ledger) {
   const double error = std::abs(global_loss(step.pieces.manifests()) - step.oracle.mean());
-  const bool holds = ledger.score("loss", share(error, step.loss_tolerance()), step.index);
+  double tolerance = step.loss_tolerance();
+  // A few tokens are too small a sample of rounding, so a miss gets more baselines.
+  const bool is_redrawn = error > tolerance && step.oracle.tokens() < 32 && counts_match(step);
+  for (int draw = 1; is_redrawn && draw <= further_baselines; ++draw) {
+    const auto losses = [&](const reference::Model& model) {
+      return reference::Walk::losses_of(model, step.redrawn_parameters(draw), step.index, step.anchors).of_tokens;
+    };
+    raise_to(tolerance, loss_tolerance(step.precision(), losses(step.rerun.oracle), losses(step.rerun.baseline),
+                                       step.oracle.tokens()));
+  }
+  if (is_redrawn && error <= tolerance && is_mixed(step.precision()))
+    return ledger.abstain(within_luck("the loss uses", share(error, step.loss_tolerance()), step.index));
+  const bool holds = ledger.score("loss", share(error, tolerance), step.index);
   if (const std::optional<Finding> rows = explain_rows(step)) return ledger.reject("loss", *rows);
   return (holds && counts_match(step)) || ledger.reject("loss", explain_loss(step));
 }

@@ -25,6 +25,21 @@ Copies copies_at(const Subject& subject, int step) {
   return copies;
 }
 
+/// Each with its layer's weight of the values, if that has a gradient.
+std::map<std::string, std::string> queries_and_keys(const Subject& subject) {
+  std::map<std::string, std::string> names;
+  for (const SegmentSpec& segment : subject.model.segments) {
+    if (segment.kind != SegmentKind::Attention) continue;
+    const std::string values = segment.inputs[2] + ".weight";
+    if (!subject.c.workload.trains(subject.parameter(values))) continue;
+    for (const int index : segment.parameters) {
+      const std::string& name = subject.model.parameters[index].name;
+      if (name.starts_with(segment.inputs[0]) || name.starts_with(segment.inputs[1])) names[name] = values;
+    }
+  }
+  return names;
+}
+
 class ModelStep : public StepReference {
  public:
   ModelStep(Step step, reference::Optimizer& optimizer, const trace::PieceReader& after, double right_scale)
@@ -93,7 +108,8 @@ class ModelStep : public StepReference {
             is_mixed(precision),
             workload.checkpoint ? workload.model.hidden : 0,
             /*rounds_unseen=*/false,
-            unused_experts(step_)};
+            unused_experts(step_),
+            queries_and_keys(step_.subject)};
   }
 
   bool check_forward(const GradientTolerances& tolerances, Ledger& ledger) override {
@@ -116,9 +132,7 @@ class ModelStep : public StepReference {
     if (step_.precision() == Precision::Fp64 || has_wrong_operand()) return std::nullopt;
     GradientTolerances farthest = tolerances;
     for (int draw = 1; draw <= further_baselines; ++draw) {
-      // Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
-      const Parameters moved = [exact = nudged(step_.parameters, baseline_eps(step_.precision()), draw)](
-                                   const ParameterSpec& spec, Range span) { return exact(spec, span).to(at::kFloat); };
+      const Parameters moved = step_.redrawn_parameters(draw);
       const auto walk = [&](const Visit& visit) {
         Walk oracle(step_.rerun.oracle, moved, step_.index, step_.anchors);
         Walk baseline(step_.rerun.baseline, moved, step_.index, step_.anchors);
@@ -265,6 +279,12 @@ class ModelReference : public Reference {
 Parameters traced_parameters(const Subject& subject, int step, const trace::PieceReader& pieces) {
   if (step == 0) return reference::initial_parameters(subject.c.workload);
   return [&pieces](const ParameterSpec& spec, Range span) { return pieces.read(parameter_key(spec.name), span); };
+}
+
+Parameters Step::redrawn_parameters(int draw) const {
+  return [exact = nudged(parameters, baseline_eps(precision()), draw)](const ParameterSpec& spec, Range span) {
+    return exact(spec, span).to(at::kFloat);
+  };
 }
 
 Step::Step(const Subject& subject, const Rerun& rerun, int index, const trace::PieceReader& pieces,

@@ -16,6 +16,8 @@ struct Step {
   double loss_tolerance() const {
     return judge::loss_tolerance(precision(), oracle.of_tokens, baseline.of_tokens, oracle.tokens());
   }
+  /// Other last bits give other roundings. The oracle gets them too, so the nudge itself is no part of the distance.
+  Parameters redrawn_parameters(int draw) const;
 
   const Subject& subject;
   const Rerun& rerun;

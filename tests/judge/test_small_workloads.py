@@ -1,0 +1,50 @@
+"""Workloads so small that one baseline is no fair sample of rounding. Each was a false alarm among random cases."""
+
+import pytest
+from driver import run_cases
+
+FEW_TOKENS = {
+    "precision": "fp16",
+    "batch": 1,
+    "seq_len": 4,
+    "layers": 1,
+    "clip_norm": 100,
+    "loss_scale": 65536,
+    "steps": 5,
+}
+# Only a document's first token has a target, and it attends to itself alone.
+ONE_KEY = {"packing": True, "seq_len": 5, "batch": 4, "layers": 2, "hidden": 48, "kv_heads": 8, "steps": 2}
+CASES = {
+    "operand": ONE_KEY | {"precision": "fp8"},
+    "queries": ONE_KEY | {"model": "moe-tiny", "seq_len": 3, "batch": 8, "hidden": 8, "heads": 1, "kv_heads": 1},
+    "loss": FEW_TOKENS
+    | {"model": "moe-tiny", "layout": "tp=2,sp=on", "hidden": 16, "ffn": 124, "experts": 2, "shared_ffn": 46}
+    | {"vocab": 98, "tied": True, "freeze": ["embed.*"], "seed": 1171407559},
+    "curve": FEW_TOKENS
+    | {"model": "mlp-tiny", "hidden": 90, "ffn": 141, "vocab": 173, "overflow_step": 0, "dropout": 0.1}
+    | {"seed": 1328695662},
+    "wrong loss": FEW_TOKENS | {"model": "mlp-tiny", "layout": "tp=2", "inject": "bias-per-rank"},
+    "wrong queries": {"layout": "cp=2", "seq_len": 4, "batch": 4, "layers": 1, "inject": "ring-stale-kv"},
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    result = run_cases(tmp_path_factory.mktemp("small"), [case | {"timed_steps": 0} for case in CASES.values()])
+    causes = ([finding["code"] for finding in case["findings"] if not finding["warning"]] for case in result.cases)
+    return dict(zip(CASES, causes, strict=True))
+
+
+@pytest.mark.parametrize("name", ["operand", "queries"])
+def test_terms_that_cancel_are_no_false_alarm(verdicts, name):
+    assert verdicts[name] == []
+
+
+@pytest.mark.parametrize("name", ["loss", "curve"])
+def test_a_few_tokens_are_no_false_alarm(verdicts, name):
+    # Whether the first baseline is lucky depends on the CPU's kernels.
+    assert verdicts[name] in ([], ["ill-conditioned"])
+
+
+def test_their_faults_are_still_named(verdicts):
+    assert (verdicts["wrong loss"], verdicts["wrong queries"]) == (["forward-mismatch"], ["attention-gradient"])
