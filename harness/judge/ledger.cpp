@@ -58,6 +58,11 @@ bool Ledger::abstain(Finding finding) {
   return false;
 }
 
+bool Ledger::withhold(const Finding& finding) {
+  if (!withheld_) withheld_ = finding;
+  return true;
+}
+
 bool Ledger::doubt(const Strings& tensors, int step) {
   if (!doubt_.step) doubt_.step = step;
   for (const std::string& name : tensors) {
@@ -88,6 +93,7 @@ Finding within_luck(const std::string& what, double used, int step) {
 
 Verdict Ledger::close() {
   close_doubt();
+  if (withheld_ && !failed()) abstain(*withheld_);
   bool any_failed = false;
   for (Check& check : verdict.checks) {
     any_failed = any_failed || check.status == CheckStatus::Fail;

@@ -19,6 +19,8 @@ class Ledger {
   bool reject(const std::string& check, Finding finding);
   /// The evidence can show neither a pass nor a fault. Returns false, like reject.
   bool abstain(Finding finding);
+  /// The case cannot pass, but a later check may still show a fault. Returns true.
+  bool withhold(const Finding& finding);
   /// The sketches of these gradients can show neither. Returns true, since the other checks can go on.
   bool doubt(const Strings& tensors, int step);
   /// For a check that is not run, the reason; for any other, a remark.
@@ -35,6 +37,7 @@ class Ledger {
   void close_doubt();
 
   bool abstained_ = false;
+  std::optional<Finding> withheld_;
   Finding doubt_{.code = Code::SketchUndecided, .message = {}};
 };
 

@@ -23,6 +23,11 @@ CASES = {
     "curve": FEW_TOKENS
     | {"model": "mlp-tiny", "hidden": 90, "ffn": 141, "vocab": 173, "overflow_step": 0, "dropout": 0.1}
     | {"seed": 1328695662},
+    "alike": {"model": "moe-tiny", "layout": "accumulate=9", "precision": "bf16", "batch": 10, "seq_len": 30}
+    | {"hidden": 8, "heads": 4, "kv_heads": 2, "ffn": 74, "experts": 3, "top_k": 3, "shared_ffn": 0, "vocab": 2}
+    | {"seed": 1647633845},
+    "magnified": {"model": "gpt2-tiny", "precision": "fp64", "optimizer": "muon", "packing": True, "seed": 407268515}
+    | {"batch": 3, "seq_len": 2, "hidden": 16, "heads": 2, "kv_heads": 2, "ffn": 150, "vocab": 279, "clip_norm": 0},
     "wrong loss": FEW_TOKENS | {"model": "mlp-tiny", "layout": "tp=2", "inject": "bias-per-rank"},
     "wrong queries": {"layout": "cp=2", "seq_len": 4, "batch": 4, "layers": 1, "inject": "ring-stale-kv"},
 }
@@ -40,8 +45,8 @@ def test_terms_that_cancel_are_no_false_alarm(verdicts, name):
     assert verdicts[name] == []
 
 
-@pytest.mark.parametrize("name", ["loss", "curve"])
-def test_a_few_tokens_are_no_false_alarm(verdicts, name):
+@pytest.mark.parametrize("name", ["loss", "curve", "alike", "magnified"])
+def test_a_lucky_baseline_is_no_false_alarm(verdicts, name):
     # Whether the first baseline is lucky depends on the CPU's kernels.
     assert verdicts[name] in ([], ["ill-conditioned"])
 

@@ -20,6 +20,15 @@ double widest_gap(const Rerun& rerun, const FreeRun& first, int step) {
   return gap;
 }
 
+/// Adam and Muon magnify such a gradient, and every baseline's may be exactly zero where the subject's is not.
+std::optional<std::string> unjudged_matrix(const Subject& subject, const Verdict& verdict) {
+  if (subject.c.workload.optimizer.kind == OptimizerKind::Sgd) return std::nullopt;
+  for (const auto& gradient : verdict.gradients) {
+    if (!gradient.judged && subject.parameter(gradient.name).role == Role::Projection) return gradient.name;
+  }
+  return std::nullopt;
+}
+
 bool follows(const Subject& subject, const Rerun& rerun, const FreeRun& reference, const std::vector<double>& losses,
              bool timed, Ledger& ledger) {
   for (int step = 0; step < std::min(std::ssize(losses), std::ssize(reference.token_gaps)); ++step) {
@@ -30,6 +39,13 @@ bool follows(const Subject& subject, const Rerun& rerun, const FreeRun& referenc
         error > usual ? tolerance_of(subject.c, expected, widest_gap(rerun, reference, step)) : usual;
     if (error > usual && error <= tolerance && is_mixed(subject.c.workload.precision))
       return ledger.abstain(within_luck("the loss curve uses", share(error, usual), step));
+    if (const auto noise = unjudged_matrix(subject, ledger.verdict); noise && error > tolerance && step > 0) {
+      return ledger.abstain(finding_of(
+          {Code::IllConditioned, step, {}, {*noise}},
+          "the loss leaves one device's at step {}, but the gradient of {} is mostly rounding, which the optimizer "
+          "makes a whole step. So a bug could not be told from it. Use longer rows, or optimizer=sgd.",
+          step, *noise));
+    }
     if (ledger.score("curve", share(error, tolerance), step)) continue;
     const std::string message = fmt::format(
         "{} at step {} is {}, but one device reaches {}, and rounding explains {} at most. {}",

@@ -101,8 +101,8 @@ bool check_baseline(const Step& step, const GradientTolerances& tolerances, Ledg
 bool check_loss(const Step& step, Ledger& ledger) {
   const double error = std::abs(global_loss(step.pieces.manifests()) - step.oracle.mean());
   double tolerance = step.loss_tolerance();
-  // A few tokens are too small a sample of rounding, so a miss gets more baselines.
-  const bool is_redrawn = error > tolerance && step.oracle.tokens() < 32 && counts_match(step);
+  // Where the tokens are few or alike, the error is nearly one random number, so a miss gets more baselines.
+  const bool is_redrawn = error > tolerance && counts_match(step);
   for (int draw = 1; is_redrawn && draw <= further_baselines; ++draw) {
     const auto losses = [&](const reference::Model& model) {
       return reference::Walk::losses_of(model, step.redrawn_parameters(draw), step.index, step.anchors).of_tokens;
@@ -111,7 +111,7 @@ bool check_loss(const Step& step, Ledger& ledger) {
                                        step.oracle.tokens()));
   }
   if (is_redrawn && error <= tolerance && is_mixed(step.precision()))
-    return ledger.abstain(within_luck("the loss uses", share(error, step.loss_tolerance()), step.index));
+    ledger.withhold(within_luck("the loss uses", share(error, step.loss_tolerance()), step.index));
   const bool holds = ledger.score("loss", share(error, tolerance), step.index);
   if (const std::optional<Finding> rows = explain_rows(step)) return ledger.reject("loss", *rows);
   return (holds && counts_match(step)) || ledger.reject("loss", explain_loss(step));
