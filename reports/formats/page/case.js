@@ -18,7 +18,7 @@ function checksPanel({ checks }) {
   return panel("checks", "Checks", rows.length ? table(["check", "result", ">tolerance used", "worst at"], rows) : why());
 }
 
-function errorsPanel({ gradients }) {
+function errorsPanel({ precision }, { gradients }) {
   // A share that is not finite is written as null.
   const worst = (tensor) => Math.max(0, ...tensor.tolerance_used.map((used) => used ?? Infinity));
   const steps = extent(gradients.map((tensor) => tensor.tolerance_used.length))[1];
@@ -34,7 +34,9 @@ function errorsPanel({ gradients }) {
     }, used === null ? "NaN" : used < 10 ? used.toFixed(2) : digits(used));
   };
   const columns = [...Array(steps).keys()];
-  const draw = (tensors) => table(["tensor, worst first", ...columns.map((step) => `>step ${step}`)],
+  // A step that the loss scaler skips has no column.
+  const label = (index) => (precision === "fp16" ? `>update ${index + 1}` : `>step ${index}`);
+  const draw = (tensors) => table(["tensor, worst first", ...columns.map(label)],
     tensors.map((tensor) => [tensor.name + (tensor.judged ? "" : " (not judged)"), ...columns.map((step) => cell(tensor, step))]));
   return panel("errors", title, faint("1 is the limit. Below it, the difference is rounding."),
     gradually([...gradients].sort((a, b) => worst(b) - worst(a) || 0), 100, draw));
@@ -126,7 +128,7 @@ function caseView(c) {
     c.as_expected && findingLines(c.findings),
     el("div", { class: "panels" },
       c.audit ? [checksPanel(details), timePanel(c, details), auditPanels(c)]
-        : [errorsPanel(details), lossPanel(details), timePanel(c, details), memoryPanel(details), expertsPanel(details), checksPanel(details)],
+        : [errorsPanel(c, details), lossPanel(details), timePanel(c, details), memoryPanel(details), expertsPanel(details), checksPanel(details)],
       panel("keys", "Keys, and how to run it alone", commandLine(c.reproduce), faint(keys.join(", ")), c.folder && faint(`Evidence: ${c.folder}`))),
   ];
 }
