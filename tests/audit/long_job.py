@@ -63,6 +63,18 @@ def harm():
         os.system(f"cat /dev/zero >{options.harmed}/full 2>/dev/null")
     elif options.harm == "raise" and rank == 1:
         sys.modules["isograd.audit.gradients"].sums_of_part = None
+    elif options.harm.startswith("lose") and rank == 1:
+        outbox = sys.modules["isograd.audit.outbox"].Outbox
+        add = outbox.add
+
+        def lossy(self, kind, record):
+            if kind != "check":
+                return add(self, kind, record)
+            self._number += 1
+            if options.harm == "lose-a-check":
+                outbox.add = add
+
+        outbox.add = lossy
 
 
 inputs = torch.randn(options.rows, 16)

@@ -50,6 +50,12 @@ def test_training_goes_on_without_the_judge_or_a_hook(tmp_path, own_weights, har
     assert said in result.cases[0]["findings"][0]["message"]
 
 
+@pytest.mark.parametrize(("harm", "status"), [("lose-a-check", 0), ("lose-all-checks", 3)])
+def test_after_lost_records_a_pass_needs_a_later_checked_step(tmp_path, harm, status):
+    result = audit(tmp_path, f"{JOB} --harm {harm}", "--overhead=90%")
+    assert (result.status, "not-checked" in codes(result, warnings=status == 0)) == (status, True)
+
+
 def test_training_goes_on_with_a_full_disk(tmp_path, own_weights):
     (disk := tmp_path / "disk").mkdir()
     script = 'mount -t tmpfs -o size=4m none "$0" && "$@"; status=$?; cp "$0/report.json" "$0/.."; exit $status'
