@@ -81,7 +81,7 @@ class MixtureRun : public SegmentRun {
                     of_entered, later);
 
     const at::Tensor of_inputs = at::empty_like(saved.inputs);
-    const at::Tensor arrived = of_outputs.get();
+    const at::Tensor& arrived = of_outputs.get();
     for (const auto& [rows, expert] : saved.experts)
       expert.backward(cut(of_inputs, rows), cut(arrived, rows), cut(saved.inputs, rows), later);
     const Arriving returning =

@@ -17,6 +17,11 @@ trace::Form form_of(const Subject& subject, const trace::PieceReader& first, con
   return step == 0 && key.starts_with(trace::parameter_kind) ? trace::Form::Digest : trace::Form::Values;
 }
 
+bool lie_within(const std::vector<Range>& ranges, int64_t size) {
+  return std::ranges::all_of(ranges,
+                             [=](Range own) { return 0 <= own.begin && own.begin < own.end && own.end <= size; });
+}
+
 void require_tensors(const Subject& subject, const trace::PieceReader& first, const trace::PieceReader& pieces,
                      int step) {
   const at::ScalarType master = subject.c.workload.precision == Precision::Fp64 ? at::kDouble : at::kFloat;
@@ -36,15 +41,10 @@ void require_tensors(const Subject& subject, const trace::PieceReader& first, co
   }
   for (const trace::Manifest& manifest : pieces.manifests()) {
     if (manifest.step != step) throw trace::Damaged("rank {}'s manifest is of step {}", manifest.rank, manifest.step);
-    for (const Range& rows : manifest.rows) {
-      if (rows.begin < 0 || rows.begin >= rows.end || rows.end > subject.c.workload.batch) {
-        throw trace::Damaged("rank {} lists rows that are not in the batch", manifest.rank);
-      }
-    }
-    for (const Range& piece : manifest.positions) {
-      if (piece.begin < 0 || piece.begin >= piece.end || piece.end > subject.c.workload.seq_len)
-        throw trace::Damaged("rank {} lists positions that are not in a row", manifest.rank);
-    }
+    if (!lie_within(manifest.rows, subject.c.workload.batch))
+      throw trace::Damaged("rank {} lists rows that are not in the batch", manifest.rank);
+    if (!lie_within(manifest.positions, subject.c.workload.seq_len))
+      throw trace::Damaged("rank {} lists positions that are not in a row", manifest.rank);
   }
 }
 

@@ -58,6 +58,22 @@ std::optional<std::string> test_other_weights(const Step& step, const trace::Man
   return std::nullopt;
 }
 
+/// For a rank that counts other tokens than the `tokens` that it has.
+Finding explain_count(const Step& step, const trace::Manifest& manifest, int64_t tokens) {
+  trace::Manifest ends = manifest;
+  for (Range& piece : ends.positions) piece.begin = piece.end - 1;
+  if (!ends.positions.empty() && tokens - share_of(step.oracle, ends).tokens == manifest.loss_tokens) {
+    return finding_of(
+        {Code::LostTargets, step.index, {manifest.rank}},
+        "rank {} counts {} tokens at step {}, but its pieces of the rows hold {}. The difference is the last "
+        "target of each piece, so the labels are probably shifted after the {} ranks cut the sequence.",
+        manifest.rank, manifest.loss_tokens, step.index, tokens, spec_of(Axis::Cp).name);
+  }
+  return finding_of({Code::LossWeighting, step.index, {manifest.rank}},
+                    "rank {} counts {} tokens at step {}, but its rows hold {}. Check which targets it ignores.",
+                    manifest.rank, manifest.loss_tokens, step.index, tokens);
+}
+
 }  // namespace
 
 Finding explain_loss(const Step& step) {
@@ -69,20 +85,8 @@ Finding explain_loss(const Step& step) {
   for (const trace::Manifest& manifest : step.pieces.manifests()) {
     if (manifest.loss_tokens == 0 || manifest.rows.empty()) continue;
     ++reporters;
-    if (const int64_t tokens = share_of(step.oracle, manifest).tokens; tokens != manifest.loss_tokens) {
-      trace::Manifest ends = manifest;
-      for (Range& piece : ends.positions) piece.begin = piece.end - 1;
-      if (!ends.positions.empty() && tokens - share_of(step.oracle, ends).tokens == manifest.loss_tokens) {
-        return finding_of(
-            {Code::LostTargets, step.index, {manifest.rank}},
-            "rank {} counts {} tokens at step {}, but its pieces of the rows hold {}. The difference is the last "
-            "target of each piece, so the labels are probably shifted after the {} ranks cut the sequence.",
-            manifest.rank, manifest.loss_tokens, step.index, tokens, spec_of(Axis::Cp).name);
-      }
-      return finding_of({Code::LossWeighting, step.index, {manifest.rank}},
-                        "rank {} counts {} tokens at step {}, but its rows hold {}. Check which targets it ignores.",
-                        manifest.rank, manifest.loss_tokens, step.index, tokens);
-    }
+    if (const int64_t tokens = share_of(step.oracle, manifest).tokens; tokens != manifest.loss_tokens)
+      return explain_count(step, manifest, tokens);
     if (reproduces(step, manifest, step.oracle)) continue;
     finding.ranks.push_back(manifest.rank);
     if (witness == nullptr) witness = &manifest;

@@ -16,6 +16,17 @@ std::pair<at::Tensor, at::Tensor> table_of(at::ScalarType fp8) {
 
 bool same_bytes(const at::Tensor& a, const at::Tensor& b) { return a.view(at::kByte).equal(b.view(at::kByte)); }
 
+/// The part of a weight that a rank's `values` stand for.
+at::Tensor block_of(at::Tensor whole, const at::Tensor& offset, const at::Tensor& values, const std::string& name) {
+  for (const int dim : {0, 1}) {
+    const auto first = offset[dim].item<int64_t>();
+    if (first < 0 || first > whole.size(dim) - values.size(dim))
+      throw trace::Damaged("a rank's {} in fp8 lies outside its tensor", name);
+    whole = whole.narrow(dim, first, values.size(dim));
+  }
+  return whole.contiguous();
+}
+
 /// The weight with a scale for each piece of the trace.
 at::Tensor quantised_by_pieces(const Step& step, const ParameterSpec& spec, const at::Tensor& weight) {
   const at::Tensor bytes = at::zeros({weight.numel()}, at::kByte);
@@ -62,7 +73,8 @@ Operands::Site Operands::load(const std::string& site, int64_t width) {
   // A smaller scale would widen the slack of the small values.
   if (least_scale < 0.99 * reference::scale_for(at::scalar_tensor(largest), fp8).item<double>())
     underscaled_.insert(site);
-  if ((kept_values_ += whole.values.numel()) < 1 << 23) kept_[site] = whole;
+  kept_values_ += whole.values.numel();
+  if (kept_values_ < 1 << 23) kept_[site] = whole;
   return whole;
 }
 
@@ -154,15 +166,7 @@ bool check_fp8_weights(const Step& step, Ledger& ledger) {
       const at::Tensor values = read_choice(file, "values/weight/" + spec.name, reference::fp8_forward, {-1, -1});
       const at::Tensor scale = read_choice(file, "scales/weight/" + spec.name, at::kFloat, {1});
       const at::Tensor offset = read_choice(file, "offset/weight/" + spec.name, at::kLong, {2});
-      const auto block = [&](at::Tensor whole) {
-        for (const int dim : {0, 1}) {
-          const auto first = offset[dim].item<int64_t>();
-          if (first < 0 || first > whole.size(dim) - values.size(dim))
-            throw trace::Damaged("rank {}'s {} in fp8 lies outside its tensor", rank, spec.name);
-          whole = whole.narrow(dim, first, values.size(dim));
-        }
-        return whole.contiguous();
-      };
+      const auto block = [&](const at::Tensor& whole) { return block_of(whole, offset, values, spec.name); };
       const bool has_scale = (scale / right - 1).abs().item<double>() <= 4 * fp32_eps;
       if (has_scale && same_bytes(values, reference::quantise(block(weight), reference::fp8_forward, scale).values))
         continue;

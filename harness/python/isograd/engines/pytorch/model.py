@@ -38,7 +38,8 @@ class StepData:
             kept = distribute_tensor(kept, x.device_mesh, x.placements, src_data_rank=None)
         elif kept.shape != x.shape:
             kept = kept.narrow(-1, self.tp_index * x.shape[-1], x.shape[-1])
-        return x * kept / (1 - self.rate)
+        dropped: Tensor = x * kept / (1 - self.rate)
+        return dropped
 
 
 class Norm(nn.Module):
