@@ -131,7 +131,7 @@ TEST(BuiltinSuites, NightlyCoversSizesModelsAndPrecisions) {
   }
   EXPECT_GE(cases.size(), 300);
   EXPECT_THAT(sizes, ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 16));
-  EXPECT_EQ(kinds.size(), 9);
+  EXPECT_EQ(kinds.size(), 3 * 5);
 }
 
 TEST(BuiltinSuites, FaultsHasEveryFaultAndItsTwin) {
