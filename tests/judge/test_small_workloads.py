@@ -28,6 +28,10 @@ CASES = {
     | {"seed": 1647633845},
     "magnified": {"model": "gpt2-tiny", "precision": "fp64", "optimizer": "muon", "packing": True, "seed": 407268515}
     | {"batch": 3, "seq_len": 2, "hidden": 16, "heads": 2, "kv_heads": 2, "ffn": 150, "vocab": 279, "clip_norm": 0},
+    "sensitive": {"model": "moe-tiny", "layout": "pp=2,cp=3,schedule=gpipe,microbatches=2,accumulate=2", "batch": 14}
+    | {"precision": "bf16", "seq_len": 12, "layers": 3, "hidden": 8, "heads": 4, "kv_heads": 2, "ffn": 14, "vocab": 229}
+    | {"experts": 6, "top_k": 3, "shared_ffn": 0, "idle_experts": False, "dropout": 0.4, "freeze": ["*.norm.*"]}
+    | {"seed": 1587649791},
     "wrong loss": FEW_TOKENS | {"model": "mlp-tiny", "layout": "tp=2", "inject": "bias-per-rank"},
     "wrong queries": {"layout": "cp=2", "seq_len": 4, "batch": 4, "layers": 1, "inject": "ring-stale-kv"},
 }
@@ -45,7 +49,7 @@ def test_terms_that_cancel_are_no_false_alarm(verdicts, name):
     assert verdicts[name] == []
 
 
-@pytest.mark.parametrize("name", ["loss", "curve", "alike", "magnified"])
+@pytest.mark.parametrize("name", ["loss", "curve", "alike", "magnified", "sensitive"])
 def test_a_lucky_baseline_is_no_false_alarm(verdicts, name):
     # Whether the first baseline is lucky depends on the CPU's kernels.
     assert verdicts[name] in ([], ["ill-conditioned"])

@@ -9,10 +9,10 @@ namespace {
 
 /// How far the oracle's whole gradient moves, relative to itself, when each parameter moves by one rounding of the
 /// baseline's precision. It is in fp64, so it shows the workload's own sensitivity, whatever the device does.
-double rounding_sensitivity(const Step& step) {
+double rounding_sensitivity(const Step& step, int draw) {
   const auto walk = [&](const Visit& visit) {
     reference::Walk oracle(step.rerun.oracle, step.parameters, step.index, step.anchors);
-    reference::Walk moved(step.rerun.oracle, nudged(step.parameters, baseline_eps(step.precision()) / 2, /*seed=*/0),
+    reference::Walk moved(step.rerun.oracle, nudged(step.parameters, baseline_eps(step.precision()) / 2, draw),
                           step.index, step.anchors);
     walk_back({&oracle, &moved}, visit);
   };
@@ -57,9 +57,12 @@ Share share_of(const Losses& losses, const trace::Manifest& manifest) {
 }
 
 double baseline_limit(const Step& step, double error) {
-  const double cap = baseline_cap(step.precision());
-  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can.
-  return error > cap ? std::max(cap, k * rounding_sensitivity(step)) : cap;
+  double cap = baseline_cap(step.precision());
+  // Past the cap, either the device is at fault or the workload amplifies rounding, as a very narrow model can. Where
+  // one token does, the sensitivity is nearly one random number, so the device is blamed only after several draws.
+  for (int draw = 0; error > cap && draw <= further_baselines; ++draw)
+    cap = std::max(cap, k * rounding_sensitivity(step, draw));
+  return cap;
 }
 
 bool check_baseline(const Step& step, const GradientTolerances& tolerances, Ledger& ledger) {
