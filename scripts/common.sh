@@ -166,6 +166,29 @@ enable_tests() {
   touch "$work/.tests"
 }
 
+# framework_env NAME: prints where the packages of scripts/env/NAME.txt go. Call configure first.
+framework_env() { echo "$cache/envs/$1-$(cat "$root/scripts/env/$1.txt" <(echo "$prefix") | short_hash)"; }
+
+# ensure_framework NAME: prints a virtual environment with those packages, which sees all of $prefix's too.
+ensure_framework() {
+  local venv site='import sysconfig; print(sysconfig.get_path("purelib"))'
+  venv=$(framework_env "$1")
+  (
+    flock 9
+    [[ ! -e $venv/.ready ]] || exit 0
+    say "installing $1 in $venv"
+    # --system-site-packages would not see a $prefix that is a virtual environment itself.
+    if ! { "$prefix/bin/python" -m venv --clear "$venv" &&
+      "$prefix/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/isograd.pth" &&
+      "$venv/bin/pip" install --no-input --no-build-isolation --requirement "$root/scripts/env/$1.txt"; } >"$venv.log" 2>&1; then
+      tail -n 30 "$venv.log" >&2
+      die 3 "could not install $1; the whole output is in $venv.log"
+    fi
+    touch "$venv/.ready"
+  ) 9>"$venv.lock" || exit
+  echo "$venv"
+}
+
 # build TARGET: silent when there is nothing to do.
 build() {
   configure

@@ -13,6 +13,8 @@ import jsonschema
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ["ISOGRAD_BIN"])
 SCHEMA = jsonschema.Draft202012Validator(json.loads((ROOT / "reports/report.schema.json").read_text()))
+# scripts/test installs it.
+JAX_PYTHON = os.environ.get("ISOGRAD_JAX_PYTHON")
 # With no memory every case is `unsupported` at once, and still has its id, config and hash.
 NO_ROOM = {"ISOGRAD_MEMORY_BYTES": "1"}
 

@@ -54,13 +54,18 @@ void examine_gpus(const Probe& probe, Examination& exam) {
 
 void examine_python(const Python& python, Examination& exam) {
   const PythonFacts facts = python.probe();
-  if (facts.problem) {
+  if (const auto problem = python.problem(facts, {pytorch_package()})) {
     exam.remark("Python", "none with PyTorch",
-                fmt::format("{}. Only `verify` and the engines in Python need it.", *facts.problem));
-  } else {
-    exam.ok("Python", fmt::format("{}, PyTorch {}, at {}", facts.versions.at("python"), facts.versions.at("pytorch"),
-                                  python.interpreter));
+                fmt::format("{}. Only `verify` and the engines in Python need it.", *problem));
+    return;
   }
+  Strings found = {facts.versions.at("python")};
+  for (const EngineSpec& engine : engines()) {
+    for (const auto& [key, name] : engine.packages) {
+      if (facts.versions.contains(key)) found.push_back(fmt::format("{} {}", name, facts.versions.at(key)));
+    }
+  }
+  exam.ok("Python", fmt::format("{}, at {}", join(found, ", "), python.interpreter));
 }
 
 void examine_settings(Examination& exam) {

@@ -37,7 +37,6 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
   const bool on_gpus = device == "cuda";
   const size_t gpus = on_gpus ? machine.local.libraries.gpus.size() : 0;
   const Problem no_nccl = gpus > 0 ? Problem() : "NCCL needs a GPU";
-  const Problem no_python = machine.python_problem();
   const auto run = [&](const char* command, Strings words) {
     words.insert(words.begin(), command);
     append(words, {"--device", device, "--share-devices", "--python", programs.python.interpreter});
@@ -69,7 +68,7 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
       {"collectives", run("bench", {"--layout", "ddp=2", "--seconds", "0.5", "--collectives"})},
       {"verify",
        {"verify", "-n", "2", "--share-devices", "--python", programs.python.interpreter, script, device},
-       no_python},
+       machine.python_problem({pytorch_package()})},
       // One launch that keeps every GPU busy. A bench's many short ones spend most of their time starting.
       {"watch",
        {"watch", "--", programs.self, "run", "--model", "llama-small", "--layout",
@@ -80,7 +79,7 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
   for (const EngineSpec& engine : engines() | std::views::drop(1)) {
     parts.insert(std::ranges::find(parts, "verify", &Part::name),
                  {engine.name, run("run", {"--engine", engine.name, "--layout", peers}),
-                  engine.needs_python() ? no_python : Problem()});
+                  engine.needs_python() ? machine.python_problem(engine.packages) : Problem()});
   }
   return parts;
 }

@@ -105,7 +105,9 @@ Placement Machine::place(const DeviceRequest& request, const Case& c) const {
   const bool wants_nccl = request.backend == "nccl";
   if (wants_nccl && request.device == "cpu")
     refuse("--backend nccl carries only CUDA tensors, but --device is cpu; use --backend mpi");
-  Placement placement{"cpu", c.engine->cpu_backend, false, shares_cores(c.world_size())};
+  // One process moves tensors between its CPU devices with no library.
+  Placement placement{"cpu", is_one_process(*c.engine, c.config) ? "other" : c.engine->cpu_backend, false,
+                      shares_cores(c.world_size())};
   const bool any_gpu = std::ranges::any_of(hosts, [](const Host& host) { return !host.libraries.gpus.empty(); });
   const bool insists = wants_nccl || request.device == "cuda";
   if (request.device == "cpu" || (!any_gpu && !insists)) return placement;
@@ -137,11 +139,10 @@ void Machine::require_local_gpu() const {
       printable(local.name), local.libraries.why_no_gpu);
 }
 
-std::optional<std::string> Machine::python_problem() const {
+std::optional<std::string> Machine::python_problem(const std::vector<PythonPackage>& needed) const {
   for (const Host& host : hosts) {
-    if (host.python && host.python->problem)
-      return fmt::format("{}{}", launcher.is_local() ? "" : fmt::format("on {} ", printable(host.name)),
-                         *host.python->problem);
+    if (const auto problem = host.python ? programs.python.problem(*host.python, needed) : std::nullopt)
+      return fmt::format("{}{}", launcher.is_local() ? "" : fmt::format("on {} ", printable(host.name)), *problem);
   }
   return std::nullopt;
 }
@@ -150,9 +151,11 @@ std::optional<std::string> Machine::obstacle(const Case& c, const Placement& pla
   const Demand ranks = tensor_demand(c.workload, c.layout);
   const bool on_gpus = placement.device != "cpu";
   const std::vector<int> counts = spread(c.world_size());
+  if (c.processes() == 1 && counts.front() < c.world_size())
+    return "one process cannot drive the devices of several hosts; add --set processes=per-device";
   for (size_t index = 0; index < hosts.size() && counts[index] > 0; ++index) {
     const Host& host = hosts[index];
-    const double needed = c.engine->process_bytes * counts[index] +
+    const double needed = c.engine->process_bytes * std::min(counts[index], c.processes()) +
                           (on_gpus ? 0 : std::min(ranks.all_ranks, ranks.largest_rank * counts[index]));
     if (needed > static_cast<double>(host.memory_bytes)) {
       return fmt::format("its {} need about {} of memory, and {} has {}", count_of(counts[index], "rank"),

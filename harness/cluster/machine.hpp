@@ -42,7 +42,7 @@ struct Machine {
   /// Throws UsageError unless the judge can rerun on one device what ranks did on GPUs.
   void require_local_gpu() const;
   /// Why Python cannot serve on some host, if it was asked for.
-  std::optional<std::string> python_problem() const;
+  std::optional<std::string> python_problem(const std::vector<PythonPackage>& needed) const;
   /// Why the case's ranks do not fit here, if they do not.
   std::optional<std::string> obstacle(const Case& c, const Placement& placement) const;
   /// The UUIDs of the GPUs that so many ranks use on this host.

@@ -9,7 +9,8 @@
 namespace isograd {
 
 bool PythonFacts::has_release(const std::string& libtorch) const {
-  return !problem && split(versions.at("pytorch"), '+').front() == libtorch;
+  const auto own = versions.find(pytorch_package().key);
+  return own != versions.end() && split(own->second, '+').front() == libtorch;
 }
 
 Python Python::choose(const std::string& asked, const fs::path& packages) {
@@ -39,6 +40,15 @@ PythonFacts Python::probe() const {
   } catch (const std::runtime_error& error) {
     return {{}, error.what() + fix};
   }
+}
+
+std::optional<std::string> Python::problem(const PythonFacts& facts, const std::vector<PythonPackage>& needed) const {
+  Strings missing;
+  for (const PythonPackage& package : needed) {
+    if (!facts.versions.contains(package.key)) missing.push_back(package.name);
+  }
+  if (facts.problem || missing.empty()) return facts.problem;
+  return fmt::format("{} has no {}; name another with --python", printable(interpreter), join(missing, ", ", " or "));
 }
 
 }  // namespace isograd

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/spec/engines.hpp"
 #include "harness/support/fields.hpp"
 
 namespace isograd {
@@ -13,8 +14,8 @@ struct PythonFacts {
   /// Whether its PyTorch is this release of LibTorch.
   bool has_release(const std::string& libtorch) const;
 
-  std::map<std::string, std::string> versions;
-  std::optional<std::string> problem;  ///< Why it cannot serve, and the fix.
+  std::map<std::string, std::string> versions;  ///< Its own, and those of the packages that isograd can use.
+  std::optional<std::string> problem;           ///< Why it cannot serve, and the fix.
 
   static void fields(auto& self, auto& field) { ISOGRAD_FIELDS(versions, problem); }
 };
@@ -28,8 +29,10 @@ struct Python {
   std::vector<std::string> command(const std::string& module) const;
   /// A PYTHONPATH with which every interpreter of a user's own command loads isograd's hooks.
   std::string attaching_path() const;
-  /// Quick, since it does not import PyTorch.
+  /// Quick, since it imports no framework.
   PythonFacts probe() const;
+  /// Why it cannot serve code that needs these packages, and the fix.
+  std::optional<std::string> problem(const PythonFacts& facts, const std::vector<PythonPackage>& needed) const;
 
   std::string interpreter;
   fs::path packages;

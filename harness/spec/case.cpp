@@ -87,7 +87,7 @@ void read_procedure(KeyReader& keys, Case& c) {
   read_sketching(keys, c);
   c.gate_balance = keys.boolean("gate_balance", false);
   // Compiling is one long wait with nothing to show for it.
-  c.timeout = keys.real("timeout", is_compiled(keys.resolved()) ? 900 : 120, 0.1, 1e6);
+  c.timeout = keys.real("timeout", c.engine->compiles || is_compiled(keys.resolved()) ? 900 : 120, 0.1, 1e6);
 }
 
 Expectation read_expectation(const Json& given) {
@@ -124,8 +124,8 @@ std::string make_id(const Case& c) {
   if (c.resume_from) parts.push_back("from-" + c.resume_from->slug());
   const auto name = c.config["name"].get<std::string>();
   // How long a case runs and how it is supervised do not make it another case.
-  const Strings silent = {"engine",       "model",       "precision",    "layout",  "resume_from", "name", "steps",
-                          "warmup_steps", "timed_steps", "gate_balance", "timeout", "expect",      "whole"};
+  const Strings silent = {"engine",       "model",       "precision",    "layout",  "resume_from", "name",  "steps",
+                          "warmup_steps", "timed_steps", "gate_balance", "timeout", "expect",      "whole", "optional"};
   for (const std::string& key : case_keys()) {
     if (name.empty() && contains(c.chosen, key) && !contains(silent, key)) parts.push_back(id_part(key, c.config[key]));
   }
@@ -177,7 +177,7 @@ const Strings& case_keys() {
     append(all, engine_keys());
     append(all, workload_keys());
     append(all, {"resume_from", "resume_step", "steps", "warmup_steps", "timed_steps", "sketch", "whole",
-                 "gate_balance", "timeout", "inject", "expect"});
+                 "gate_balance", "timeout", "inject", "expect", "optional"});
     std::ranges::copy_if(command_keys(), std::back_inserter(all),
                          [known = all](const std::string& key) { return !contains(known, key); });
     return all;
@@ -194,6 +194,7 @@ std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
       for (const std::string& key : engine_keys()) result.erase(key);
       result.erase("expect");
     }
+    if (overrides.contains("engine")) result.erase("optional");
     result.update(overrides);
     if (overrides.contains("engine")) result["engine"] = engine;
   }
@@ -223,6 +224,7 @@ Case resolve_case(const Json& keys) {
     reader.record("inject", c.inject, false);
   }
   add_expectation(reader, c);
+  c.optional = reader.has("optional") && reader.boolean("optional", false);
   c.config = reader.resolved();
   c.chosen = reader.chosen();
   c.id = make_id(c);
@@ -241,7 +243,7 @@ Case resolve_traced_case(const fs::path& trace, Json keys) {
 
 Json subject_config(const Case& c) {
   Json config = c.config;
-  for (const char* key : {"inject", "expect", "name"}) config.erase(key);
+  for (const char* key : {"inject", "expect", "optional", "name"}) config.erase(key);
   return config;
 }
 
@@ -294,7 +296,7 @@ std::string workload_hash(const Case& c) {
 Strings reproduce_arguments(const Case& c) {
   Strings arguments = {"--model", c.config["model"].get<std::string>(), "--layout", c.layout.text()};
   for (const std::string& key : c.chosen) {
-    if (contains(Strings{"model", "layout", "expect"}, key)) continue;
+    if (contains(Strings{"model", "layout", "expect", "optional"}, key)) continue;
     const Json& value = c.config[key];
     const std::string text = value.is_string() ? value.get<std::string>() : dump(value);
     if (contains(Strings{"engine", "precision", "inject", "steps", "seed", "timeout"}, key)) {

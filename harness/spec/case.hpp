@@ -35,6 +35,7 @@ struct Case {
   double timeout = 0;
   std::string inject;
   Expectation expect;
+  bool optional = false;         ///< Where its engine is not installed, it is expected to be unsupported.
   std::optional<Script> script;  ///< A user's command. Such a case has no workload, and no layout until it has run.
 
   /// Every key with its value. Resolving it again gives the same case.
@@ -54,6 +55,7 @@ struct Case {
   int trace_version() const { return sketch ? 2 : 1; }
   const Layout& layout_at(int step) const { return resume_from && step < resume_step ? *resume_from : layout; }
   int world_size() const { return std::max(layout.world_size(), resume_from ? resume_from->world_size() : 1); }
+  int processes() const { return is_one_process(*engine, config) ? 1 : world_size(); }
 };
 
 const Strings& case_keys();

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace isograd {
+namespace {
+
+constexpr const char* processes_key = "processes";
+
+}  // namespace
+
+PythonPackage pytorch_package() { return {"pytorch", "PyTorch"}; }
 
 const std::vector<EngineSpec>& engines() {
   static const std::vector<EngineSpec> table = {
@@ -16,9 +23,19 @@ const std::vector<EngineSpec>& engines() {
        .wide_muon = true},
       {.name = "pytorch",
        .python_module = "isograd.engines.pytorch",
+       .packages = {pytorch_package()},
        .cpu_backend = "gloo",
        .process_bytes = 300e6,
        .options = {{.key = "compile", .compiles = true}, {.key = "compiled_autograd", .compiles = true}}},
+      {.name = "jax",
+       .python_module = "isograd.engines.jax",
+       .packages = {{"jax", "JAX"}, {"optax", "Optax"}},
+       .cpu_backend = "gloo",
+       .process_bytes = 500e6,
+       .options = {{processes_key, {"one", "per-device"}}},
+       .faults = {"dp-ignored"},
+       .lossy_sums = false,
+       .compiles = true},
   };
   return table;
 }
@@ -43,12 +60,22 @@ const EngineSpec& engine_named(std::string_view name) {
   return found == engines().end() ? external : *found;
 }
 
+bool is_one_process(const EngineSpec& engine, const Json& config) {
+  const auto option = std::ranges::find(engine.options, processes_key, &EngineOption::key);
+  return option != engine.options.end() && config.value(processes_key, "one") == "one";
+}
+
 bool is_compiled(const Json& config) {
   const auto is_on = [&](const EngineOption& option) {
     return option.compiles && config.value(option.key, Json()) == true;
   };
   return std::ranges::any_of(engines(),
                              [&](const EngineSpec& engine) { return std::ranges::any_of(engine.options, is_on); });
+}
+
+std::string engine_label(const std::string& name, const Json& config) {
+  return (is_compiled(config) ? "compiled " : "") + name +
+         (config.value(processes_key, "one") == "one" ? "" : ", per device");
 }
 
 }  // namespace isograd

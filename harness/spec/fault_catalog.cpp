@@ -190,7 +190,7 @@ const Strings& fault_names() {
 }
 
 void require_fault_applies(const Case& c) {
-  if (!c.inject.empty() && !c.engine->follows_plan) {
+  if (!c.inject.empty() && !c.engine->follows_plan && !contains(c.engine->faults, c.inject)) {
     refuse(
         "fault {0} can be planted only in the {1} engine; use --engine {1}, or put the mistake in a script for "
         "`isograd verify`",

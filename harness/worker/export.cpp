@@ -23,6 +23,7 @@ Json describe_model(const Case& c, const Architecture& model) {
   for (const ParameterSpec& spec : model.parameters) {
     parameters.push_back({{"name", spec.name},
                           {"shape", spec.shape},
+                          {"split_dim", spec.split_dim},
                           {"trains", workload.trains(spec)},
                           {"decays", spec.decays()},
                           {"orthogonalised", workload.optimizer.orthogonalises(spec)},
@@ -64,6 +65,23 @@ Json describe_optimizer(const OptimizerSettings& settings, int steps) {
           {"weight_decay", settings.weight_decay},
           {"clip_norm", settings.clip_norm},
           {"lr", rates}};
+}
+
+/// In an order that one thread could run.
+Json describe_tasks(const Schedule& schedule) {
+  std::vector<TimedTask> all;
+  for (const auto& stage : simulate(schedule, uniform_cost(schedule), Links::Overlapped).stages) append(all, stage);
+  std::ranges::stable_sort(all, {}, &TimedTask::start);
+  constexpr std::array phases = {"forward", "backward", "weights"};
+  Json tasks = Json::array();
+  for (const auto& [task, start, end] : all) {
+    tasks.push_back({{"phase", phases.at(static_cast<size_t>(task.phase))},
+                     {"chunk", task.chunk},
+                     {"microbatch", task.microbatch},
+                     {"start", start},
+                     {"end", end}});
+  }
+  return tasks;
 }
 
 Json describe_layout(const Workload& workload, const Architecture& model, const Layout& layout) {
@@ -111,6 +129,7 @@ Json describe_layout(const Workload& workload, const Architecture& model, const 
                     {"microbatches", layout.microbatches},
                     {"ranks", mesh.grid(0, mesh.axes())},
                     {"chunks", chunks},
+                    {"tasks", describe_tasks(schedule)},
                     {"units", units},
                     {"rows", rows}});
   return described;

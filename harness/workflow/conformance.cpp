@@ -59,10 +59,10 @@ class Conformance {
     stop_if_interrupted();
     const EngineSpec& engine = *entries_[index].c.engine;
     if (const std::optional<std::string> problem =
-            engine.needs_python() ? placed_.machine.python_problem() : std::nullopt) {
+            engine.needs_python() ? placed_.machine.python_problem(engine.packages) : std::nullopt) {
       conclude(index,
-               Verdict::without_evidence(finding_of(
-                   {Code::NoPython}, "the {} engine needs Python with PyTorch, but {}.", engine.name, *problem)));
+               Verdict::without_evidence(finding_of({Code::NoPython}, "the {} engine needs Python with {}, but {}.",
+                                                    engine.name, engine.packages.front().name, *problem)));
       return false;
     }
     const std::optional<std::string> lack = obstacle(entries_[index].c, placed_.placements[index]);
@@ -71,12 +71,12 @@ class Conformance {
   }
 
   void run_waiting() {
-    std::map<std::tuple<std::string, int, bool>, Batch> batches;
+    std::map<LaunchKind, Batch> batches;
     Batch large;
     for (size_t index = 0; index < entries_.size(); ++index) {
       const Case& c = entries_[index].c;
       if (entries_[index].stage != Stage::Waiting || c.script || !admit(index)) continue;
-      (is_large(c) ? large : batches[{c.engine->name, c.world_size(), has_coarse_matmul(c)}]).push_back(index);
+      (is_large(c) ? large : batches[launch_kind(c)]).push_back(index);
     }
     for (const auto& [key, batch] : batches) launch(batch);
     for (const size_t index : large) {

@@ -15,10 +15,11 @@ RankProgram program_for(const Driver& driver, const Placement& placement, std::s
   const Host& host = driver.machine.hosts.front();
   if (host.python && host.python->has_release(host.libraries.versions.at("libtorch")))
     job.memory_library = programs.libraries / "libisograd-memory.so";
-  const bool pinned = cases.front().mode != Mode::TraceAndTime && placement.device == "cpu" && !placement.shares_cores;
+  const bool pinned = cases.front().mode != Mode::TraceAndTime && placement.device == "cpu" &&
+                      !placement.shares_cores && first.processes() == job.world_size;
   return {first.engine->needs_python() ? programs.python.command(first.engine->python_module)
                                        : programs.command(programs.worker, has_coarse_matmul(first)),
-          encode(job), job.world_size, placement.shares_cores, pinned};
+          encode(job), first.processes(), placement.shares_cores, pinned};
 }
 
 std::string activity_of(const Launch& ranks) {
@@ -27,12 +28,17 @@ std::string activity_of(const Launch& ranks) {
   return fmt::format("the ranks are at {} step {}", record->timed ? "timed" : "traced", record->step);
 }
 
-EngineOutcome outcome_of(Launch& ranks, const fs::path& trace, const Placement& placement, const Json& said) {
+EngineOutcome outcome_of(Launch& ranks, const EngineCase& run, const Placement& placement, const Json& said) {
+  const fs::path& trace = run.trace;
   EngineOutcome outcome{decode<CaseEnding>(said), {}};
   if (placement.backend == "nccl") outcome.transports = ranks.transports();
   refresh_folder(trace.parent_path());
-  if (const fs::path path = telemetry_path(trace); fs::exists(path.parent_path()))
-    write_json(path, encode(ranks.telemetry(outcome.ending.ended_at)));
+  if (const fs::path path = telemetry_path(trace); fs::exists(path.parent_path())) {
+    Telemetry telemetry = ranks.telemetry(outcome.ending.ended_at);
+    // The ranks of one process have one clock.
+    if (run.c.processes() == 1) telemetry.clock_offsets.clear();
+    write_json(path, encode(telemetry));
+  }
   if (outcome.ending.unsupported) {
     outcome.trouble = Finding{Code::Unsupported, *outcome.ending.unsupported + "."};
     fs::remove_all(trace);
@@ -54,7 +60,7 @@ size_t launch_once(Driver& driver, const Placement& placement, std::span<const E
   };
   const auto is_done = [&] {
     for (; const std::optional<Json> said = ranks.done(next - first); ++next, start())
-      listener.on_end(next, outcome_of(ranks, cases[next].trace, placement, *said));
+      listener.on_end(next, outcome_of(ranks, cases[next], placement, *said));
     if (next < cases.size() && !ranks.waits_for_judge() && progress.is_due())
       listener.on_progress(next, activity_of(ranks));
     return next == cases.size();
@@ -74,6 +80,8 @@ size_t launch_once(Driver& driver, const Placement& placement, std::span<const E
 }
 
 }  // namespace
+
+LaunchKind launch_kind(const Case& c) { return {c.engine->name, c.world_size(), c.processes(), has_coarse_matmul(c)}; }
 
 void run_on_engine(Driver& driver, const Placement& placement, std::span<const EngineCase> cases,
                    const EngineListener& listener) {

@@ -24,7 +24,11 @@ struct EngineListener {
   std::function<void(size_t, const std::string&)> on_progress = [](size_t, const std::string&) {};
 };
 
-/// Runs cases of one engine and world size in one launch. After a crash or a hang, a new launch takes the rest.
+/// Equal for cases that can share a launch.
+using LaunchKind = std::tuple<std::string, int, int, bool>;
+LaunchKind launch_kind(const Case& c);
+
+/// Runs cases of one kind in one launch. After a crash or a hang, a new launch takes the rest.
 void run_on_engine(Driver& driver, const Placement& placement, std::span<const EngineCase> cases,
                    const EngineListener& listener);
 

@@ -94,6 +94,8 @@ CaseResult PlacedSuite::describe(size_t index, const std::string& command) const
   if (needs_python(c) && !request.python.empty()) append(words, {"--python", request.python});
 
   CaseResult result = describe_case(c);
+  if (c.optional && needs_python(c) && machine.python_problem(c.engine->packages))
+    expect({"unsupported", {FindingCode(Code::NoPython).text()}, "The case is optional."}, result);
   const Placement& placement = placements[index];
   result.reproduce = command_line(request.output, words);
   result.device = placement.device;

@@ -5,6 +5,12 @@
 #include "harness/support/system.hpp"
 
 namespace isograd {
+namespace {
+
+constexpr const char* pytorch_recorder = "isograd.record";
+
+}  // namespace
+
 ScriptJob::ScriptJob(Driver& driver, const Script& script, CaseResult& result, fs::path trace, Say say)
     : driver_(driver),
       script_(script),
@@ -12,7 +18,9 @@ ScriptJob::ScriptJob(Driver& driver, const Script& script, CaseResult& result, f
       trace_(std::move(trace)),
       say_(std::move(say)),
       steps_(script.steps),
-      reference_ranks_(std::max(script.baseline_ranks, 1)) {
+      reference_ranks_(std::max(script.baseline_ranks, 1)),
+      recorder_(driver.machine.python_problem({pytorch_package()}) && !script.is_launch() ? "isograd.record_jax"
+                                                                                          : pytorch_recorder) {
   fs::create_directories(trace_);
   if (!script.is_launch()) first_rank_ = script.parallel();
 }
@@ -68,7 +76,7 @@ RankProgram ScriptJob::program(const Strings& reruns, int steps) const {
                     {"shares_gpus", driver_.request.devices.share_devices}};
   Python python = driver_.machine.programs.python;
   if (!command.interpreter.empty()) python.interpreter = command.interpreter;
-  return {attaches ? script_.launch_words() : python.command("isograd.record"),
+  return {attaches ? script_.launch_words() : python.command(recorder_),
           job,
           world_size,
           driver_.machine.shares_cores(world_size),
@@ -175,6 +183,7 @@ void ScriptJob::run_parallel() {
   // Its path for CPUs may have no wrapper.
   if (!any("communicates") && claim_gpus()) return run_parallel();
   steps_ = steps;
+  recorder_ = endings.front().value("recorder", pytorch_recorder);
   endings.front().at("layout").get_to(result_.layout);
   endings.front().at("device").get_to(result_.device);
   endings.front().at("backend").get_to(result_.backend);
@@ -199,6 +208,7 @@ Round ScriptJob::time(int steps) {
 
 bool ScriptJob::widen_reference(const Finding& trouble) {
   if (trouble.code != Code::Crash || has_rerun_ || reference_ranks_ > 1 || script_.baseline_ranks > 0) return false;
+  if (recorder_ != pytorch_recorder) return false;
   int ranks = 2;
   while (ranks < result_.world_size && result_.world_size % ranks != 0) ++ranks;
   if (ranks >= result_.world_size) return false;

@@ -54,6 +54,7 @@ class ScriptJob {
   int steps_;  ///< That all runs have made, of those to be judged.
   int timed_steps_ = 3;
   int reference_ranks_;
+  std::string recorder_;  ///< A Python module. The parallel run finds out which framework's it must be.
   int skipped_ = 0;
   bool has_rerun_ = false;
   Strings without_;

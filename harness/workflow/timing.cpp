@@ -113,8 +113,8 @@ Case Timing::procedure(const Entry& entry, Mode mode) const {
 }
 
 void Timing::perform(const Entries& entries, Mode mode, const Take& take) {
-  std::map<std::pair<std::string, int>, Entries> batches;
-  for (Entry* entry : entries) batches[{entry->c.engine->name, entry->c.world_size()}].push_back(entry);
+  std::map<LaunchKind, Entries> batches;
+  for (Entry* entry : entries) batches[launch_kind(entry->c)].push_back(entry);
   for (const Entries& batch : std::views::values(batches)) {
     std::vector<EngineCase> cases;
     for (const Entry* entry : batch) {
@@ -220,7 +220,7 @@ void Timing::add_limits() {
       continue;
     const Case replicas = replicas_of(c);
     Placement placement = entries_[i].placement;
-    if (placement.backend == c.engine->cpu_backend) placement.backend = replicas.engine->cpu_backend;
+    if (placement.backend != "nccl") placement.backend = replicas.engine->cpu_backend;
     if (placed_.machine.obstacle(replicas, placement)) continue;
     Entry limit{replicas, placement, describe_case(replicas), {}, entries_[i].step_estimate, {}, true};
     limit.result.verdict.status = Status::Pass;

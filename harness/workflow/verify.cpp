@@ -21,7 +21,12 @@ ExitStatus verify_command(const Script& script, const Request& request) {
   Request asked = request;
   if (script.is_launch() && environment_variable("SLURM_JOB_NODELIST")) asked.devices.launch.hosts = "localhost";
   const Machine machine = find_machine(asked, std::max(script.world_size, 1), /*needs_python=*/!script.is_launch());
-  if (const auto problem = machine.python_problem()) fail("verify needs Python with PyTorch, but {}", *problem);
+  const auto can_serve = [&](const EngineSpec& engine) {
+    return engine.needs_python() && !machine.python_problem(engine.packages);
+  };
+  if (const auto problem = machine.python_problem({pytorch_package()});
+      problem && std::ranges::none_of(engines(), can_serve))
+    fail("verify needs Python with PyTorch, or with JAX and Optax, but {}", *problem);
   Driver driver(machine, request, {"verify", {}, {}, {}}, 1, "unknown");
 
   driver.run([&] {

@@ -137,7 +137,7 @@ std::string engine_table(const Results& results) {
           other->layout != ours->layout)
         continue;
       if (!own.tokens_per_second || !theirs.tokens_per_second || ours->oversubscribed) continue;
-      const std::string peer = (is_compiled(other->config) ? "compiled " : "") + other->engine;
+      const std::string peer = engine_label(other->engine, other->config);
       const double ratio = ratios[{ours->model, peer}].emplace_back(*own.tokens_per_second / *theirs.tokens_per_second);
       table.add({ours->model, ours->layout, peer, two_places(ratio),
                  own.peak_memory_bytes && theirs.peak_memory_bytes

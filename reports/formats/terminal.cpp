@@ -58,11 +58,13 @@ std::string speed_line(const CaseResult& result) {
   if (!metrics.step_seconds || !metrics.samples_per_step) return "";
   std::optional<double> waits;
   for (const RankResult& rank : result.verdict.ranks) waits = std::max(waits, rank.wait_share);
-  return '\n' +
-         wrap(fmt::format("A step takes {}{}, for {} samples a second. The fullest rank holds {}{}.",
-                          format_seconds(metrics.step_seconds->median), result.oversubscribed ? " on shared cores" : "",
-                          cell(metrics.tokens_per_second, format_count), cell(metrics.peak_memory_bytes, format_bytes),
-                          waits ? fmt::format(", and one waits for {} of the time", format_percent(*waits)) : ""));
+  const std::string memory =
+      fmt::format(" The fullest rank holds {}{}.", cell(metrics.peak_memory_bytes, format_bytes),
+                  waits ? fmt::format(", and one waits for {} of the time", format_percent(*waits)) : "");
+  return '\n' + wrap(fmt::format(
+                    "A step takes {}{}, for {} samples a second.{}", format_seconds(metrics.step_seconds->median),
+                    result.oversubscribed ? " on shared cores" : "", cell(metrics.tokens_per_second, format_count),
+                    metrics.peak_memory_bytes || waits ? memory : ""));
 }
 
 std::string audit_line(const CaseResult& result) {

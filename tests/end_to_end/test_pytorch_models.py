@@ -205,7 +205,7 @@ ONE_OF_MANY_RANKS = """
 import json, resource, sys, torch, torch.distributed as dist
 from pathlib import Path
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from isograd.engines.pytorch.exporter import Exporter
+from isograd.engines.exporter import Exporter
 from isograd.engines.pytorch.groups import GroupCache
 from isograd.engines.pytorch.inputs import Inputs
 from isograd.engines.pytorch.trainer import Trainer

@@ -41,5 +41,6 @@ if {"ISOGRAD_ATTACH", "ISOGRAD_AUDIT"} & os.environ.keys() and sys.version_info 
         note_start()
         note_failures()
         when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())
+        when_imported("jax", lambda _: importlib.import_module("isograd.record_jax").attach())
     else:
         when_imported("torch", _audit)

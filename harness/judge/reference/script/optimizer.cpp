@@ -157,10 +157,17 @@ std::string cause_of_update(const Step& step, const RunStep& next, const std::st
     return fmt::format("For {}, {}.", printable(name), settings);
   const double moved = l2(next.tensor(trace::parameter_kind, name) - step.parallel.tensor(trace::parameter_kind, name));
   if (moved == 0) return fmt::format("{} does not change at all.", printable(name));
+  const std::string factor = significant(share(moved, update_of(step.plain, step.plain, name).whole.norm));
+  if (step.plain.records.front().settings.empty()) {
+    return fmt::format(
+        "{} moves {} times as far. Suspect a learning rate that depends on the number of devices, or a norm that the "
+        "optimizer takes of one device's shards alone.",
+        printable(name), factor);
+  }
   return fmt::format(
       "The optimizer's settings are the same, and {} moves {} times as far, so suspect its state, or what changes "
       "parameters after the step.",
-      printable(name), significant(share(moved, update_of(step.plain, step.plain, name).whole.norm)));
+      printable(name), factor);
 }
 
 }  // namespace isograd::judge::script

@@ -73,6 +73,8 @@ void check_ranks(const Step& step, const Samples& samples, Ledger& ledger) {
   ledger.score("participation", 0);
   if (step.script.accepts(Code::ExcessTraffic)) {
     ledger.note("traffic", "it was accepted as it is");
+  } else if (!step.parallel.pieces.manifests().front().traffic) {
+    ledger.note("traffic", "the trace has no payload counts");
   } else if (const std::optional<Finding> excess = find_excess(step)) {
     ledger.reject("traffic", *excess);
   } else {

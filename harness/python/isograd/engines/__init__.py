@@ -1,1 +1,1 @@
-"""The engines that are written in Python, one package each."""
+"""The engines that are written in Python, one package each, and what they share."""

@@ -4,15 +4,19 @@ import os
 from pathlib import Path
 from typing import NoReturn
 
+import torch.distributed as dist
+
 from isograd.record.hooks import Hooks
 from isograd.record.replay import Recording
 from isograd.record.reruns import Reruns
 from isograd.record.runs import ParallelRun
-from isograd.record.script import linger, record, run_script, surround, wait_to_be_ended
+from isograd.record.script import record, surround
 from isograd.record.stopwatch import Stopwatch
 from isograd.record.tape import TapeWriter
 from isograd.record.torchrun import imitate_torchrun
+from isograd.runtime.attach import when_imported
 from isograd.runtime.launch import Launch
+from isograd.runtime.script import hand_over, linger, run_script, wait_to_be_ended
 from isograd.trace.files import Json
 
 
@@ -74,6 +78,7 @@ def main(folder: str) -> None:
     launch = Launch(folder)
     if launch.job["reruns"]:
         Reruns(launch).run()
+    when_imported("optax", lambda _: None if dist.is_initialized() else hand_over(launch, "isograd.record_jax"))
     imitate_torchrun(launch, "parallel")
     rank = ParallelRank(launch)
     rank.take_rank()

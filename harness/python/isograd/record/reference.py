@@ -19,10 +19,8 @@ from isograd.record.skips import ForcedSkips, Stop
 from isograd.runtime.flight import FlightRecord
 from isograd.trace.files import Json, read_json
 from isograd.trace.findings import Code
-from isograd.trace.steps import StepReader
+from isograd.trace.steps import NUDGES, StepReader
 
-# How far a nudge moves each parameter, relative to it. docs/verify.md has the measurements.
-NUDGES = {"fp64": 16 * 2.0**-52, "fp32": 16 * 2.0**-23, "tf32": 2.0**-18, "fp16": 2.0**-18, "bf16": 2.0**-15}
 # With fewer parameters, more threads cost more than they save.
 _LARGE = 1 << 22
 

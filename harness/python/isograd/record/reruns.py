@@ -14,12 +14,13 @@ from isograd.record.feeds import feeders_of
 from isograd.record.reference import ReferenceRun, Rerun
 from isograd.record.replay import UNAIDED, Plan, Playing, Recording, share_in
 from isograd.record.runs import ProbeRun, Run
-from isograd.record.script import leave, linger, record, run_script, wait_to_be_ended
+from isograd.record.script import record
 from isograd.record.tape import Share, Tape, TapeWriter
 from isograd.record.torchrun import imitate_torchrun
 from isograd.runtime.attach import for_ranks
 from isograd.runtime.journal import restore
 from isograd.runtime.launch import Launch
+from isograd.runtime.script import leave, linger, run_script, wait_to_be_ended
 from isograd.trace.files import Json, read_json, write_json
 from isograd.trace.findings import Code
 from isograd.trace.steps import StepReader, drop_claims

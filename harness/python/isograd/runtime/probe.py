@@ -1,16 +1,20 @@
-"""Prints the interpreter's versions as JSON, without the seconds that importing PyTorch takes."""
+"""Prints the interpreter's versions as JSON, without the seconds that importing a framework takes."""
 
+import importlib.metadata
 import importlib.util
 import json
 import platform
 import runpy
-import sys
+from contextlib import suppress
 from pathlib import Path
 
 
 def main() -> None:
-    found = importlib.util.find_spec("torch")
-    if found is None or found.origin is None:
-        sys.exit("it has no PyTorch")
-    version = runpy.run_path(str(Path(found.origin).with_name("version.py")))["__version__"]
-    print(json.dumps({"python": platform.python_version(), "pytorch": version}))
+    versions = {"python": platform.python_version()}
+    # A PyTorch that was built from source may have no metadata.
+    if (found := importlib.util.find_spec("torch")) is not None and found.origin is not None:
+        versions["pytorch"] = runpy.run_path(str(Path(found.origin).with_name("version.py")))["__version__"]
+    for name in ("jax", "optax"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    print(json.dumps(versions))

@@ -16,6 +16,8 @@ from isograd.trace.safetensors import Array, load, save
 
 # Of the timed pass. The judge follows their losses, and so needs their choices.
 FOLLOWED_STEPS = 5
+# How far a script's nudged runs move each parameter, relative to it. docs/verify.md has the measurements.
+NUDGES = {"fp64": 16 * 2.0**-52, "fp32": 16 * 2.0**-23, "tf32": 2.0**-18, "fp16": 2.0**-18, "bf16": 2.0**-15}
 
 
 class Region(NamedTuple):

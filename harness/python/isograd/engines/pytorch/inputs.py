@@ -1,4 +1,4 @@
-"""A case's first weights, batches and layout, which docs/trace.md describes."""
+"""A case's first weights, batches and layout, in PyTorch's terms."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,40 +7,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from isograd.engines.pytorch.exporter import Exporter
+from isograd.engines.exporter import Exporter
+from isograd.engines.inputs import ExportedInputs, ExportedLayout
 from isograd.pytorch.tensors import to_tensor
-from isograd.trace.files import Json, read_json
-from isograd.trace.safetensors import load
-
-IGNORED = -100
+from isograd.trace.files import Json
+from isograd.trace.steps import Region
 
 
 @dataclass
-class Layout:
-    pp: int
-    dp_replicate: int
-    dp_shard: int
-    cp: int
-    tp: int
-    axes: list[str]  # The mesh's, in the order of `ranks`. Each is also a field, which gives its degree.
-    zero: int
-    ep: int
-    expert_groups: list[list[int]]
-    attention: str
-    positions: list[list[list[int]]]
-    sp: bool
-    recompute: bool
-    schedule: str
-    microbatches: int
-    ranks: list[int]
-    chunks: list[list[str]]
-    units: list[list[str]]
-    rows: list[list[list[int]]]
+class Layout(ExportedLayout):
     gathers_in_bf16: bool
 
     @property
     def grid(self) -> Tensor:
-        return torch.tensor(self.ranks).view([getattr(self, axis) for axis in self.axes])
+        return torch.tensor(self.ranks).view(self.degrees)
 
     @property
     def placement(self) -> tuple[object, ...]:
@@ -81,22 +61,13 @@ class Dtypes:
         return Dtypes(master, working, working if case.get("comm_precision") == "bf16" else master)
 
 
-class Inputs:
+class Inputs(ExportedInputs[Layout, Tensor]):
     def __init__(self, folder: Path, config: Json, exporter: Exporter) -> None:
-        self.read_weights = partial(exporter.read_weights, config)
-        content = read_json(folder / "inputs.json")
-        self.case: Json = content["case"]
-        self.trace_version: int = content["trace_version"]
-        self.model: Json = content["model"]
-        self.optimizer: Json = content["optimizer"]
+        make_layout = partial(Layout, gathers_in_bf16=config.get("comm_precision") == "bf16")
+        super().__init__(folder, config, exporter, make_layout, to_tensor)
         self.dtypes = Dtypes.of(self.case)
-        options: Json = {"gathers_in_bf16": self.dtypes.stream == torch.bfloat16}
-        self.layout = Layout(**content["layout"], **options)
-        self.resume_from = Layout(**content["resume_from"], **options) if content["resume_from"] else None
-        self.layouts = [layout for layout in (self.resume_from, self.layout) if layout is not None]
-        self.parameters: dict[str, Json] = {entry["name"]: entry for entry in self.model["parameters"]}
-        files = (load(folder / f"batch-{step}.safetensors") for step in range(content["batches"]))
-        self._batches = [{key: to_tensor(array) for key, array in file.items()} for file in files]
 
-    def batch(self, step: int) -> dict[str, Tensor]:
-        return self._batches[step % len(self._batches)]
+    def read_weights(self, name: str, region: Region, out: Tensor) -> None:
+        """Fills `out`, which may be on any device, with a block of a parameter's first values."""
+        for rows, values in self.read_blocks(name, region):
+            out[rows] = torch.frombuffer(values, dtype=torch.float32).view(out[rows].shape)

@@ -1,12 +1,7 @@
-"""One rank of a launch. Like the native worker, it runs each case twice: traced, then timed."""
+"""One rank of a launch."""
 
-import fcntl
 import gc
-import os
-import shutil
 import sys
-import time
-import traceback
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
@@ -16,30 +11,20 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
-from isograd.engines.pytorch.exporter import Exporter
 from isograd.engines.pytorch.groups import GroupCache
 from isograd.engines.pytorch.inputs import Inputs, Layout
 from isograd.engines.pytorch.kernels import configure_kernels, narrow_products_through_fp32
 from isograd.engines.pytorch.limits import why_unsupported
 from isograd.engines.pytorch.timeline import Timeline
 from isograd.engines.pytorch.trainer import Trainer
+from isograd.engines.worker import Worker, serve
 from isograd.pytorch.collectives import CollectiveHook, pose_as_own_host
 from isograd.pytorch.meter import Meter
 from isograd.pytorch.sketch import sketch_of
 from isograd.pytorch.tensors import device_keys, local, reduced_gradient, region_of, to_array
-from isograd.runtime.flight import Activity
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json
-from isograd.trace.steps import (
-    FOLLOWED_STEPS,
-    Call,
-    StepWriter,
-    Traffic,
-    drop_claims,
-    write_choices,
-    write_header,
-    write_timed_pass,
-)
+from isograd.trace.steps import FOLLOWED_STEPS, Call, StepWriter, Traffic, write_choices, write_timed_pass
 
 # The supervisor decides what a hang is.
 NEVER = timedelta(days=7)
@@ -53,11 +38,9 @@ def _make_store(launch: Launch) -> dist.Store:
     return dist.TCPStore(host, port, launch.world_size, is_master=launch.rank == 0, timeout=NEVER)
 
 
-class Rank:
+class Rank(Worker[Inputs]):
     def __init__(self, launch: Launch) -> None:
-        self.launch, self.rank, self.flight = launch, launch.rank, launch.flight
-        self.placement = launch.job["placement"]
-        self.exporter = Exporter(launch.job["worker"], self.flight.progress)
+        super().__init__(launch)
         configure_kernels()
         self.device = torch.device("cpu")
         if self.placement["device"] == "cuda":
@@ -76,57 +59,25 @@ class Rank:
         self.groups = GroupCache(self.device.type)
         self.traffic = Traffic()
 
-    def run(self) -> None:
-        self.flight.watch()
-        for index, case in enumerate(self.launch.job["cases"]):
-            self.flight.begin()
-            ending = self.run_case(Path(case["trace"]), case["config"], case["mode"])
-            self.barrier()
-            if self.rank == 0:
-                shutil.rmtree(Path(case["trace"]) / "inputs")
-                drop_claims(Path(case["trace"]))
-                self.launch.done(index, ending | {"ended_at": time.monotonic()})
-        self.barrier()
-
-    def barrier(self) -> None:
-        self.flight.progress(Activity.AT_BARRIER)
+    def meet(self) -> None:
         self.control.barrier().wait()
-        self.flight.progress()
 
-    def run_case(self, trace: Path, config: Json, mode: str) -> Json:
-        seconds = -time.monotonic()
-        if self.rank == 0:
-            self.exporter.write_inputs(config, trace / "inputs")
-        self.barrier()
-        inputs = Inputs(trace / "inputs", config, self.exporter)
-        for layout in inputs.layouts:
-            if reason := why_unsupported(inputs, layout, self.device.type == "cuda", self.uses_nccl):
-                return {"seconds": seconds + time.monotonic(), "unsupported": reason}
+    def read_inputs(self, folder: Path, config: Json) -> Inputs:
+        return Inputs(folder, config, self.exporter)
+
+    def why_unsupported(self, inputs: Inputs) -> str | None:
+        on_gpu = self.device.type == "cuda"
+        reasons = (why_unsupported(inputs, layout, on_gpu, self.uses_nccl) for layout in inputs.layouts)
+        return next(filter(None, reasons), None)
+
+    def prepare(self, inputs: Inputs, scope: ExitStack) -> None:
         self.groups.keep_only(inputs.layouts)
-        with ExitStack() as scope:
-            if self.device.type == "cpu" and (
-                inputs.dtypes.working.itemsize == 2 or inputs.optimizer["kind"] == "muon"
-            ):
-                scope.enter_context(narrow_products_through_fp32())
-            if inputs.case["compile"] or inputs.case["compiled_autograd"]:
-                scope.callback(torch._dynamo.reset)
-            if inputs.case["compiled_autograd"]:
-                scope.enter_context(torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"))
-            if mode == "trace-and-time":
-                self.traced_pass(inputs, trace)
-            self.barrier()
-            seconds += time.monotonic()
-            # Rank 0 waits for the judge even if there is no timed pass, so that traces do not pile up on the disk.
-            if self.rank == 0:
-                self.flight.progress(Activity.WAITING_FOR_JUDGE)
-                fcntl.flock(scope.enter_context(open(self.launch.job["quiet_lock"], "a")), fcntl.LOCK_EX)
-            self.barrier()
-            seconds -= time.monotonic()
-            if inputs.case["timed_steps"] > 0:
-                self.timed_pass(inputs, trace, mode)
-            self.free_memory()
-            self.barrier()
-        return {"seconds": seconds + time.monotonic()}
+        if self.device.type == "cpu" and (inputs.dtypes.working.itemsize == 2 or inputs.optimizer["kind"] == "muon"):
+            scope.enter_context(narrow_products_through_fp32())
+        if inputs.case["compile"] or inputs.case["compiled_autograd"]:
+            scope.callback(torch._dynamo.reset)
+        if inputs.case["compiled_autograd"]:
+            scope.enter_context(torch._dynamo.config.patch(compiled_autograd=True, optimize_ddp="python_reducer"))
 
     def free_memory(self) -> None:
         gc.collect()
@@ -146,8 +97,6 @@ class Rank:
 
     def traced_pass(self, inputs: Inputs, trace: Path) -> None:
         torch.use_deterministic_algorithms(True)
-        if self.rank == 0:
-            write_header(trace, inputs.trace_version, inputs.case, self.placement)
         first, steps = inputs.case.get("resume_step", 0), inputs.case["steps"]
         with closing(CollectiveHook(self.note)) as hook:
             if inputs.resume_from is not None:
@@ -238,16 +187,4 @@ class Rank:
 
 
 def main(folder: str) -> None:
-    launch = Launch(folder)
-    status = 1
-    try:
-        rank = Rank(launch)  # The name keeps its process groups from being destroyed.
-        rank.run()
-        status = 0
-    # torch.distributed.checkpoint fails with an error that is no Exception.
-    except BaseException as error:
-        launch.flight.note_failure(error)
-        traceback.print_exc()
-    finally:
-        # PyTorch's destructors could wait for ranks that are stuck or gone.
-        os._exit(status)
+    serve(folder, Rank)

@@ -17,10 +17,11 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
+from isograd.engines.inputs import IGNORED
 from isograd.engines.pytorch.chunk import Chunk, sharded
 from isograd.engines.pytorch.experts import Routing
 from isograd.engines.pytorch.groups import Groups
-from isograd.engines.pytorch.inputs import IGNORED, Inputs, Layout
+from isograd.engines.pytorch.inputs import Inputs, Layout
 from isograd.engines.pytorch.model import StepData
 from isograd.engines.pytorch.optimizers import Scaler, by_mesh, make_optimizers
 from isograd.engines.pytorch.parallelize import parallelize, split_experts

@@ -1,21 +1,12 @@
 """What a script would leave behind: files that libraries write from C++ or Rust, and runs in experiment trackers."""
 
-import os
 from typing import Any
 
 import torch
 
 from isograd.record.adapter import Adapter, Function, Process, patch
 from isograd.runtime.attach import when_imported
-
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+from isograd.runtime.variables import switch_off_trackers
 
 
 class Leftovers(Adapter):
@@ -31,7 +22,7 @@ class Leftovers(Adapter):
 
             return write
 
-        os.environ.update(_TRACKERS_OFF, MLFLOW_TRACKING_URI=(scratch / "mlruns").as_uri())
+        switch_off_trackers(scratch)
         journal.install()
         patch(torch.serialization, "_open_zipfile_writer", writes(0))
         for name in ("safetensors.torch", "safetensors.numpy"):

@@ -5,14 +5,10 @@ import json
 import math
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from isograd.pytorch.tensors import memory_of
 from isograd.trace.files import Json
 from isograd.trace.steps import Region
 
@@ -38,16 +34,18 @@ class Exporter:
         """Writes all but the weights."""
         self._ask({"config": config, "trace": str(folder), "weights": False})
 
-    def read_weights(self, config: Json, name: str, region: Region, out: Tensor) -> None:
-        """Fills `out`, which may be on any device, with a block of a parameter's first values."""
-        if out.numel() == 0:
+    def read_weights(self, config: Json, name: str, region: Region) -> Iterator[tuple[slice, bytearray]]:
+        """A block of a parameter's first values in fp32, some of its rows at a time."""
+        height, *rest = region.extent
+        if (width := math.prod(rest)) == 0:
             return
-        rows = max(1, BLOCK // math.prod(region.extent[1:]))
-        for index, part in enumerate(out.split(rows)):
-            offset = [region.offset[0] + index * rows, *region.offset[1:]]
-            self._ask({"config": config, "parameter": name, "offset": offset, "extent": part.shape})
-            values = torch.empty(part.shape, dtype=torch.float32, device="cpu")
-            if self._process.stdout.readinto(memory_of(values)) != values.nbytes:
+        step = max(1, BLOCK // width)
+        for begin in range(0, height, step):
+            rows = min(step, height - begin)
+            offset = [region.offset[0] + begin, *region.offset[1:]]
+            self._ask({"config": config, "parameter": name, "offset": offset, "extent": [rows, *rest]})
+            values = bytearray(4 * rows * width)
+            if self._process.stdout.readinto(values) != len(values):
                 raise RuntimeError(f"isograd-worker ended in the middle of {name}")
-            part.copy_(values)
+            yield slice(begin, begin + rows), values
             self._on_progress()

@@ -1,0 +1,1 @@
+"""What the JAX engine and the JAX recorder share."""
