@@ -252,7 +252,8 @@ Finding Launch::explain(const std::optional<int>& launcher_status, double patien
   if (world_size_ == 0) {
     return {.code = Code::LaunchFailed,
             .message = fmt::format(
-                "the command {}, and none of its Python processes has started a process group. They must "
+                "the command {}, and none of its Python processes has started a process group or updated with Optax. "
+                "They must "
                 "keep PYTHONPATH and ISOGRAD_ATTACH, and see the output folder. {}",
                 launcher_status ? describe_ending(*launcher_status) : "has run for " + format_seconds(patience),
                 output.empty() ? "It printed nothing." : "Its output ends:"),

@@ -10,17 +10,18 @@ from driver import JAX_PYTHON, ROOT, check, holds_only_reports, run
 pytestmark = pytest.mark.skipif(JAX_PYTHON is None, reason="scripts/test installs JAX")
 
 
-def verify(folder, line, command="verify"):
+def verify(folder, line):
     arguments = [JAX_PYTHON if word == "python" else word for word in shlex.split(line)]
     arguments = arguments if "--" in arguments else ["--python", JAX_PYTHON, *arguments]
     options = {"cwd": ROOT / "tests/verify/scripts", "env": {"JAX_NUM_CPU_DEVICES": "4"}}
-    return run(folder, *arguments, command=command, **options)
+    return run(folder, *arguments, command="verify", **options)
 
 
 @pytest.fixture(scope="module")
 def started(request, tmp_path_factory):
     """The selected cases, two at a time."""
-    lines = [item.callspec.params["line"] for item in request.session.items if "result" in item.fixturenames]
+    items = [item for item in request.session.items if item.path == request.path]
+    lines = [item.callspec.params["line"] for item in items if "result" in item.fixturenames]
     pool = ThreadPoolExecutor(min(2, len(os.sched_getaffinity(0))))
     yield {line: pool.submit(verify, tmp_path_factory.mktemp("case"), line) for line in lines}
     pool.shutdown(cancel_futures=True)
@@ -85,3 +86,10 @@ def test_what_cannot_be_compared_gets_no_verdict(result, line, words):
     first = result.cases[0]["findings"][0]
     assert (result.status, first["code"]) == (3, "not-comparable")
     assert words in first["message"]
+
+
+def test_a_pytorch_script_that_imports_optax_first_is_still_pytorchs(tmp_path):
+    script = tmp_path / "both.py"
+    script.write_text("import optax\n" + (ROOT / "examples/ddp.py").read_text())
+    result = verify(tmp_path / "out", f"-n 2 {shlex.quote(str(script))}")
+    assert (result.status, result.cases[0]["layout"]) == (0, "ddp=2"), result.output

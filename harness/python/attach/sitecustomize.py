@@ -42,5 +42,6 @@ if {"ISOGRAD_ATTACH", "ISOGRAD_AUDIT"} & os.environ.keys() and sys.version_info 
         note_failures()
         when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())
         when_imported("jax", lambda _: importlib.import_module("isograd.record_jax").attach())
+        when_imported("optax", lambda optax: importlib.import_module("isograd.record_jax").follow_optax(optax))
     else:
         when_imported("torch", _audit)

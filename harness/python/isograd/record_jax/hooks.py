@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 from isograd.record_jax.losses import Loss
 from isograd.record_jax.runs import Run
 from isograd.record_jax.taps import leaves_of, with_leaves
-from isograd.runtime.attach import when_imported
 
 Function = Callable[..., Any]
 
@@ -30,7 +29,7 @@ def patch(owner: Any, name: str, replacement: Function) -> None:
 
 class Hooks:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self.run = run
         self._in_loss = self._in_update = False
         self._updated: Any = None  # The structure of the latest updates, until they are applied.
 
@@ -40,9 +39,8 @@ class Hooks:
         patch(jax, "shard_map", self._shard_map)
         patch(jax.random, "bernoulli", self._bernoulli)
         patch(pxla.ExecuteReplicated, "__call__", self._execute)
-        when_imported("optax", self._install_in_optax)
 
-    def _install_in_optax(self, optax: Any) -> None:
+    def install_in_optax(self, optax: Any) -> None:
         def make(real: Function, kind: type, init: Function, update: Function) -> Any:
             return real(kind, init, functools.wraps(update)(functools.partial(self._update, update)))
 
@@ -59,11 +57,11 @@ class Hooks:
 
         @functools.wraps(differentiated)
         def call(*arguments: Any, **options: Any) -> Any:
-            if self._in_loss or self._in_update or not self._run.is_recording:
+            if self._in_loss or self._in_update or not self.run.is_recording:
                 return differentiated(*arguments, **options)
             given, tree = list(arguments), [arguments[place] for place in places]
             tree = tree[0] if len(places) == 1 else tree
-            tree = with_leaves(tree, self._run.before_loss(leaves_of(tree)))
+            tree = with_leaves(tree, self.run.before_loss(leaves_of(tree)))
             for place, value in zip(places, [tree] if len(places) == 1 else tree, strict=True):
                 given[place] = value
             loss, self._in_loss = Loss(jax.tree.leaves(tree)), True
@@ -71,7 +69,7 @@ class Hooks:
                 result = real(loss.watching()(fun), argnums, *rest, **settings)(*given, **options)
             finally:
                 self._in_loss = False
-            self._run.after_loss(loss)
+            self.run.after_loss(loss)
             return result
 
         return call
@@ -81,7 +79,7 @@ class Hooks:
         if self._in_update or self._in_loss:
             return real(updates, state, params, **options)
         trees = updates, params, state
-        updates, params, state = map(with_leaves, trees, self._run.before_update(*map(leaves_of, trees)))
+        updates, params, state = map(with_leaves, trees, self.run.before_update(*map(leaves_of, trees)))
         self._in_update = True
         try:
             result = real(updates, state, params, **options)
@@ -91,12 +89,12 @@ class Hooks:
         return result
 
     def _apply(self, real: Function, params: Any, updates: Any) -> Any:
-        if self._in_update or not self._run.is_recording or jax.tree.structure(updates) != self._updated:
+        if self._in_update or not self.run.is_recording or jax.tree.structure(updates) != self._updated:
             return real(params, updates)
         self._updated = None
         own = leaves_of(params)
-        result = real(with_leaves(params, self._run.before_applying(own, leaves_of(updates))), updates)
-        self._run.after_applying(own, leaves_of(result))
+        result = real(with_leaves(params, self.run.before_applying(own, leaves_of(updates))), updates)
+        self.run.after_applying(own, leaves_of(result))
         return result
 
     def _shard_map(self, real: Function, f: Function | None = None, /, **options: Any) -> Any:
@@ -112,24 +110,25 @@ class Hooks:
                     specs = jax.tree.broadcast(given, whole, is_leaf=lambda node: node is None or isinstance(node, P))
                 else:
                     specs = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, whole)
-                self._run.cuts.note(shards, specs)
+                self.run.cuts.note(shards, specs)
                 return f(*shards)
 
             return real(inside, **options)(*whole)
 
         return call
 
-    def _bernoulli(self, real: Function, *arguments: Any, **options: Any) -> Any:
+    def _bernoulli(self, real: Function, key: Any, p: Any = 0.5, shape: Any = None, *rest: Any, **options: Any) -> Any:
         """Flax draws its dropout masks here."""
-        kept = real(*arguments, **options)
-        self._run.has_masks |= self._in_loss
-        return jnp.ones_like(kept) if self._in_loss and "dropout" in self._run.job["without"] else kept
+        self.run.has_masks |= self._in_loss
+        if self._in_loss and "dropout" in self.run.job["without"]:
+            return jnp.ones(jnp.shape(p) if shape is None else shape, bool, out_sharding=options.get("out_sharding"))
+        return real(key, p, shape, *rest, **options)
 
     def _execute(self, real: Function, executable: Any, *arguments: Any) -> Any:
-        if not (executable.has_host_callbacks and self._run.is_recording):
+        if not (executable.has_host_callbacks and self.run.is_recording):
             return real(executable, *arguments)
-        self._run.before_call(executable, arguments)
+        self.run.before_call(executable, arguments)
         results = jax.block_until_ready(real(executable, *arguments))
         jax.effects_barrier()
-        self._run.after_call()
+        self.run.after_call()
         return results

@@ -46,7 +46,7 @@ class Loss:
 
     def _note(self, primitive: Any, operands: list[Any], options: dict[str, Any]) -> None:
         self.dtypes |= {str(operand.dtype) for operand in operands}
-        self.draws |= any(map(_is_key, operands))
+        self.draws |= primitive.name == "random_bits"
         if primitive.name in _DIVIDING:
             self.divides_along |= set(axes_of(options["axis_name"]))
         # A function that JAX has traced before binds nothing now.

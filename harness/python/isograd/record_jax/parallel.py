@@ -10,7 +10,7 @@ from jax._src import xla_bridge
 
 from isograd.jax.arrays import device_keys, to_array
 from isograd.jax.distributed import devices_by_rank, join
-from isograd.record_jax.hooks import Function, Hooks, patch
+from isograd.record_jax.hooks import Function, patch
 from isograd.record_jax.losses import choose_samples
 from isograd.record_jax.runs import Pass, Pieces, Run
 from isograd.record_jax.stopwatch import Stopwatch
@@ -173,5 +173,4 @@ def _provide_devices(launch: Launch, is_attached: bool) -> None:
 def start(launch: Launch, journal: Journal, is_attached: bool) -> ParallelRun:
     run = ParallelRun(launch, journal, is_attached)
     _provide_devices(launch, is_attached)
-    Hooks(run).install()
     return run

@@ -22,6 +22,7 @@ from isograd.trace.steps import drop_claims
 
 # The others weigh parts of the batch, which needs a hook on the model's output.
 _RERUNS = ("plain", "nudged-up", "nudged-down")
+_hooks: list[Any] = []  # One, once the script has imported JAX.
 
 
 def _surround(launch: Launch) -> Journal:
@@ -31,22 +32,32 @@ def _surround(launch: Launch) -> Journal:
     return journal
 
 
+def _start(module: str, *arguments: Any, **options: Any) -> Any:
+    """Makes that module's run, and puts it behind JAX's functions."""
+    run = importlib.import_module(f"{__package__}.{module}").start(*arguments, **options)
+    _hooks.append(importlib.import_module(f"{__package__}.hooks").Hooks(run))
+    _hooks[0].install()
+    return run
+
+
+def follow_optax(optax: Any) -> None:
+    """Apart from JAX's hooks, since JAX may be imported in the middle of Optax's own import."""
+    for hooks in _hooks:
+        hooks.install_in_optax(optax)
+
+
 def _run_recorded(launch: Launch, module: str, **options: Any) -> NoReturn:
-    runs: list[Any] = []
-    start = partial(_start, module, launch, _surround(launch), **options)
+    journal = _surround(launch)
     launch.flight.begin()
     launch.flight.watch()
-    when_imported("jax", lambda _: runs.append(start()))
+    when_imported("jax", lambda _: _start(module, launch, journal, **options))
+    when_imported("optax", follow_optax)
 
     def finish() -> None:
         importlib.import_module("jax")
-        runs[0].finish()
+        _hooks[0].run.finish()
 
     run_script(launch, finish)
-
-
-def _start(module: str, *arguments: Any, **options: Any) -> Any:
-    return importlib.import_module(f"{__package__}.{module}").start(*arguments, **options)
 
 
 def _rerun(launch: Launch) -> NoReturn:

@@ -12,7 +12,7 @@ from jax._src import xla_bridge
 from jax.experimental import mesh_utils
 
 from isograd.jax.arrays import Host, to_array, to_numpy
-from isograd.record_jax.hooks import Function, Hooks, patch
+from isograd.record_jax.hooks import Function, patch
 from isograd.record_jax.runs import Pieces, Run
 from isograd.record_jax.taps import Leaves, replace
 from isograd.runtime.journal import Journal
@@ -181,5 +181,4 @@ def _keep_to_one_device() -> None:
 def start(launch: Launch, journal: Journal, name: str) -> ReferenceRun:
     run = ReferenceRun(launch, journal, name)
     _keep_to_one_device()
-    Hooks(run).install()
     return run

@@ -104,7 +104,7 @@ class Run:
         self._tap("apply", parameter=parameters, applied=results)
 
     def after_loss(self, loss: Loss) -> None:
-        mesh = manual_mesh()
+        mesh = self._manual_mesh()
         self._dtypes |= loss.dtypes
         self.draws_apart |= loss.draws and mesh is not None and mesh.size > 1
         self.model_axes |= loss.divides_along
@@ -114,8 +114,13 @@ class Run:
 
         observe(partial(self._queue, ("loss", object()), digest), loss.inputs)
 
+    def _manual_mesh(self) -> Any:
+        if (mesh := manual_mesh()) is not None and len(mesh.manual_axes) < len(mesh.axis_names):
+            self.give_up("it trains inside a shard_map over only some of the mesh's axes, where JAX has no callbacks.")
+        return mesh
+
     def _tap(self, tap: str, **kinds: Leaves) -> None:
-        mesh, keys = manual_mesh(), [(kind, name) for kind, leaves in kinds.items() for name in leaves]
+        mesh, keys = self._manual_mesh(), [(kind, name) for kind, leaves in kinds.items() for name in leaves]
         specs = self.cuts.of(kinds["parameter"] or kinds["gradient"]) | self.cuts.of(kinds.get("state", {}))
         self.model_axes |= {axis for spec in specs.values() for axis in jax.tree.leaves(tuple(spec or ()))}
         self._dtypes |= {str(leaf.dtype) for leaf in kinds.get("gradient", {}).values()}
@@ -202,4 +207,4 @@ class Run:
             for found, own in zip(passes, rows or [np.s_[:]] * len(passes), strict=True)
         ]
         is_off = self.has_masks and "dropout" in self.job["without"]
-        return {"passes": listed, "chosen": chosen, "random": self.draws_apart and not is_off, "dropout": is_off}
+        return {"passes": listed, "chosen": chosen, "random": self.draws_apart, "dropout": is_off}
