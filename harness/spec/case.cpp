@@ -191,6 +191,10 @@ std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
     Json& result = results.emplace_back(keys);
     if (overrides.contains("engine") && keys.contains("engine") &&
         lower(trim(keys["engine"].is_string() ? keys["engine"].get<std::string>() : "")) != lower(trim(engine))) {
+      if (KeyReader(keys).boolean("optional", false)) {
+        results.pop_back();
+        continue;
+      }
       for (const std::string& key : engine_keys()) result.erase(key);
       result.erase("expect");
     }

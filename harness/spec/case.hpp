@@ -63,7 +63,8 @@ const Strings& case_keys();
 bool takes_key(const Json& keys, const std::string& key);
 
 /// Gives `keys` the command line's `overrides`, once for each engine that they list. What the keys say of another
-/// engine, its options and what to expect of it, is left out. Throws UsageError.
+/// engine, its options and what to expect of it, is left out, and so is an optional case of another engine.
+/// Throws UsageError.
 std::vector<Json> with_overrides(const Json& keys, const Json& overrides);
 
 /// Fills in defaults and checks all that can be checked without running, but for whether the fault applies: an override

@@ -38,6 +38,8 @@ class SuiteReader {
       refuse(R"(line {}: it has no list of cases; write "cases": [{{"layout": "ddp=2"}}])", document_.line("/cases"));
     // All are expanded before any is resolved, so that a suite past the limits is refused at once.
     for (const auto& [entry, written] : expand(root["cases"])) add(entry, written);
+    if (suite_.cases.empty() && overrides_.contains("engine"))
+      refuse("all its cases are optional ones of other engines; leave --engine out");
     return std::move(suite_);
   }
 

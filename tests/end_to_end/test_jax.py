@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from driver import JAX_PYTHON, check, findings, holds_only_reports, isograd, run, run_cases
+from driver import JAX_PYTHON, check, findings, holds_only_reports, isograd, run, run_cases, write_suite
 
 needs_jax = pytest.mark.skipif(JAX_PYTHON is None, reason="scripts/test installs JAX")
 SMALL = {"engine": "jax", "layers": 2, "batch": 11, "seq_len": 7, "precision": "fp64"}
@@ -97,6 +97,13 @@ def test_without_jax_only_an_optional_case_is_as_expected(tmp_path):
     assert "has no JAX or Optax" in findings(result.cases[1])["no-python"]["message"]
     # Who asks for the engine wants it to run.
     assert run_cases(tmp_path, cases[:1], "--python", bare, "--engine", "jax", "--overwrite").status == 3
+
+
+def test_another_engine_on_the_command_line_leaves_optional_cases_out(tmp_path):
+    listed = isograd("run", "repro/idle-gpus", "--engine", "native", "--list").stdout.split()
+    assert [name.rpartition(".")[2] for name in listed] == ["plain", "healthy", "ignored"]
+    done = isograd("run", write_suite(tmp_path, [{"engine": "jax", "optional": True}]), "--engine", "native")
+    assert (done.returncode, "optional ones of other engines" in done.stderr) == (2, True)
 
 
 def test_only_this_engine_has_processes():

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,5 +92,6 @@ def test_what_cannot_be_compared_gets_no_verdict(result, line, words):
 def test_a_pytorch_script_that_imports_optax_first_is_still_pytorchs(tmp_path):
     script = tmp_path / "both.py"
     script.write_text("import optax\n" + (ROOT / "examples/ddp.py").read_text())
+    shutil.copy(ROOT / "examples/toy.py", tmp_path)
     result = verify(tmp_path / "out", f"-n 2 {shlex.quote(str(script))}")
     assert (result.status, result.cases[0]["layout"]) == (0, "ddp=2"), result.output
