@@ -100,8 +100,8 @@ class Trainer:
             own = {key: values[np.minimum(rows, ends - 1).ravel()] for key, values in batch.items()}
             own["targets"][(rows >= ends).ravel()] = IGNORED
             passes.append(own)
-        weight = 1 / np.count_nonzero(batch["targets"] != IGNORED)
-        self.weight = np.full(len(passes[0]["targets"]), weight, self.inputs.master)
+        tokens = np.count_nonzero(batch["targets"] != IGNORED)
+        weight = np.full(len(passes[0]["targets"]), 1 / tokens, self.inputs.master)
         for stage, held in self.held.items():
             held.gradients = {}
             segments = [segment for chunk in self._chunks_on(stage) for segment in chunk.segments]
@@ -109,7 +109,7 @@ class Trainer:
             keys = [key for key in batch if key in masks or not key.startswith("keep/")]
             held.batches = [{key: stage.put(own[key], ROWS) for key in keys} for own in passes]
             for own in held.batches:
-                own["weight"] = stage.put(self.weight, ROWS)
+                own["weight"] = stage.put(weight, ROWS)
 
     def wait(self) -> None:
         jax.block_until_ready([(held.weights, held.gradients, held.batches) for held in self.held.values()])
@@ -166,10 +166,9 @@ class Trainer:
         """The sum goes down the pipeline, and then back to every stage."""
         first = self.stages[0]
         squares = first.put(np.zeros((), self.inputs.master)) if first.own else None
-        for before, stage in itertools.pairwise([None, *self.stages]):
-            assert stage is not None
-            if before is not None:
-                squares = move(squares, before, stage, stage.scalar())
+        for index, stage in enumerate(self.stages):
+            if index > 0:
+                squares = move(squares, self.stages[index - 1], stage, stage.scalar())
             if held := self.held.get(stage):
                 counted = {name: own for name, own in held.gradients.items() if name != TIED or stage is first}
                 held.squares = squares = held.optimizer.add_squares(squares, counted)
