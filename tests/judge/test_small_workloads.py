@@ -32,6 +32,9 @@ CASES = {
     | {"precision": "bf16", "seq_len": 12, "layers": 3, "hidden": 8, "heads": 4, "kv_heads": 2, "ffn": 14, "vocab": 229}
     | {"experts": 6, "top_k": 3, "shared_ffn": 0, "idle_experts": False, "dropout": 0.4, "freeze": ["*.norm.*"]}
     | {"seed": 1587649791},
+    "five": {"model": "moe-tiny", "batch": 27, "seq_len": 13, "layers": 2, "hidden": 8, "heads": 2, "kv_heads": 2}
+    | {"ffn": 160, "experts": 7, "shared_ffn": 23, "balance": 0.5, "idle_experts": False, "vocab": 204, "tied": True}
+    | {"optimizer": "muon", "seed": 692658856, "dropout": 0.4, "freeze": ["*.norm.*"], "steps": 1},
     "wrong loss": FEW_TOKENS | {"model": "mlp-tiny", "layout": "tp=2", "inject": "bias-per-rank"},
     "wrong queries": {"layout": "cp=2", "seq_len": 4, "batch": 4, "layers": 1, "inject": "ring-stale-kv"},
 }
@@ -53,6 +56,10 @@ def test_terms_that_cancel_are_no_false_alarm(verdicts, name):
 def test_a_lucky_baseline_is_no_false_alarm(verdicts, name):
     # Whether the first baseline is lucky depends on the CPU's kernels.
     assert verdicts[name] in ([], ["ill-conditioned"])
+
+
+def test_five_lucky_baselines_are_no_false_alarm_in_fp32(verdicts):
+    assert verdicts["five"] == []
 
 
 def test_their_faults_are_still_named(verdicts):

@@ -131,7 +131,9 @@ class ModelStep : public StepReference {
     // An fp64 yardstick has room for this already.
     if (step_.precision() == Precision::Fp64 || has_wrong_operand()) return std::nullopt;
     GradientTolerances farthest = tolerances;
-    for (int draw = 1; draw <= further_baselines; ++draw) {
+    // Five draws of one random number can all be small, and fp32's floor is too low to cover that.
+    const int draws = is_mixed(step_.precision()) ? further_baselines : 4 * further_baselines;
+    for (int draw = 1; draw <= draws; ++draw) {
       const Parameters moved = step_.redrawn_parameters(draw);
       const auto walk = [&](const Visit& visit) {
         Walk oracle(step_.rerun.oracle, moved, step_.index, step_.anchors);
