@@ -43,7 +43,7 @@ class Kit:
         return subprocess.run([self.folder / "run", *arguments], capture_output=True, text=True, env=os.environ | env)
 
     def calls(self):
-        return [line.split("|") for line in (self.folder / "calls").read_text().splitlines()]
+        return [line.split("|", 1) for line in (self.folder / "calls").read_text().splitlines()]
 
     def packed(self, name):
         with tarfile.open(self.folder / "isograd-gpu-results.tar.gz") as archive:
