@@ -40,3 +40,8 @@ def meet(name: str) -> None:
 
 def devices_by_rank() -> list[Any]:
     return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+
+
+def own_ranks(devices: list[Any]) -> dict[Any, int]:
+    """Those of this process, from all devices by rank."""
+    return {device: rank for rank, device in enumerate(devices) if device.process_index == jax.process_index()}

@@ -20,7 +20,7 @@ from isograd.record.torchrun import imitate_torchrun
 from isograd.runtime.attach import for_ranks
 from isograd.runtime.journal import restore
 from isograd.runtime.launch import Launch
-from isograd.runtime.script import leave, linger, run_script, wait_to_be_ended
+from isograd.runtime.script import die_with_parent, leave, linger, run_script, wait_to_be_ended
 from isograd.trace.files import Json, read_json, write_json
 from isograd.trace.findings import Code
 from isograd.trace.steps import StepReader, drop_claims
@@ -84,8 +84,8 @@ class Reruns:
         return run
 
     def _be_child(self, rerun: Rerun, plan: Plan, share: Share) -> NoReturn:
-        launch, set_parent_death_signal = self._launch, 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        launch = self._launch
+        die_with_parent()
         # Memory that the allocator keeps need not be faulted in again for each large tensor.
         trim_threshold, map_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

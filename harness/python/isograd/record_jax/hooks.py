@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src import xla_bridge
 from jax._src.interpreters import pxla
 from jax.sharding import PartitionSpec as P
 
@@ -25,6 +26,17 @@ def patch(owner: Any, name: str, replacement: Function) -> None:
         return replacement(real, *arguments, **options)
 
     setattr(owner, name, patched)
+
+
+def before_backends(choose_devices: Callable[[], None]) -> None:
+    """Calls it once, after all that the script has told JAX of its devices."""
+
+    def start(real: Function) -> Any:
+        xla_bridge.backends = real
+        choose_devices()
+        return real()
+
+    patch(xla_bridge, "backends", start)
 
 
 class Hooks:

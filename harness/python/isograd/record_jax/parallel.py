@@ -6,11 +6,10 @@ import time
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
 
 from isograd.jax.arrays import device_keys, to_array
-from isograd.jax.distributed import devices_by_rank, join
-from isograd.record_jax.hooks import Function, patch
+from isograd.jax.distributed import devices_by_rank, join, own_ranks
+from isograd.record_jax.hooks import before_backends, patch
 from isograd.record_jax.losses import choose_samples
 from isograd.record_jax.runs import Pass, Pieces, Run
 from isograd.record_jax.stopwatch import Stopwatch
@@ -43,7 +42,7 @@ class ParallelRun(Run):
             return
         self.has_joined = True
         self._ranks = {device: rank for rank, device in enumerate(devices_by_rank())}
-        self._own |= {own: rank for own, rank in self._ranks.items() if own.process_index == jax.process_index()}
+        self._own |= own_ranks(list(self._ranks))
         if len(self._ranks) == 1:
             self.give_up(_ALONE)
         if not self._is_attached and len(self._ranks) != self.launch.world_size:
@@ -150,8 +149,7 @@ class ParallelRun(Run):
 def _provide_devices(launch: Launch, is_attached: bool) -> None:
     """With -n, a script that starts JAX's distributed runtime gets a process a device, and any other gets one."""
 
-    def before_backends(real: Function) -> Any:
-        xla_bridge.backends = real
+    def choose_devices() -> None:
         if is_attached:
             is_told = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
             if not (is_told or jax.distributed.is_initialized()):
@@ -163,9 +161,8 @@ def _provide_devices(launch: Launch, is_attached: bool) -> None:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(launch.world_size))))
         else:
             wait_to_be_ended(launch)
-        return real()
 
-    patch(xla_bridge, "backends", before_backends)
+    before_backends(choose_devices)
     if not is_attached:
         patch(jax.distributed, "initialize", lambda *_, **__: join(launch))
 

@@ -1,11 +1,9 @@
 """How a process of a JAX job starts under the recorder: by isograd, or by the user's own command."""
 
 import atexit
-import ctypes
 import importlib
 import os
 import shutil
-import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any, NoReturn
 from isograd.runtime.attach import FOLDER, for_ranks, when_imported
 from isograd.runtime.journal import Journal, restore
 from isograd.runtime.launch import Launch
-from isograd.runtime.script import hand_over, leave, run_script, wait_to_be_ended
+from isograd.runtime.script import die_with_parent, hand_over, leave, run_script, wait_to_be_ended
 from isograd.runtime.variables import set_torchruns, switch_off_trackers
 from isograd.trace.files import read_json
 from isograd.trace.findings import Code
@@ -77,8 +75,7 @@ def _rerun(launch: Launch) -> NoReturn:
         restore(Path(job["journal"]), keeps_downloads=True)
         shutil.rmtree(trace / "one-process" / name, ignore_errors=True)
         if (child := os.fork()) == 0:
-            set_parent_death_signal = 1
-            ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+            die_with_parent()
             set_torchruns(launch, name)
             _run_recorded(launch, "reference", name=name)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import xla_bridge
 from jax.experimental import mesh_utils
 
 from isograd.jax.arrays import Host, to_array, to_numpy
-from isograd.record_jax.hooks import Function, patch
+from isograd.record_jax.hooks import Function, before_backends, patch
 from isograd.record_jax.runs import Pieces, Run
 from isograd.record_jax.taps import Leaves, replace
 from isograd.runtime.journal import Journal
@@ -161,18 +160,16 @@ class ReferenceRun(Run):
 
 
 def _keep_to_one_device() -> None:
-    def before_backends(real: Function) -> Any:
-        xla_bridge.backends = real
+    def choose_devices() -> None:
         jax.config.update("jax_num_cpu_devices", 1)
         jax.config.update("jax_cuda_visible_devices", "0")
-        return real()
 
     def with_ones(key: str, real: Function, *arguments: Any, **options: Any) -> Any:
         """Scripts often write out the shape of their mesh."""
         shape = arguments[0] if arguments else options.pop(key)
         return real((1,) * len(shape), *arguments[1:], **options)
 
-    patch(xla_bridge, "backends", before_backends)
+    before_backends(choose_devices)
     patch(jax.distributed, "initialize", lambda *_, **__: None)
     patch(jax, "make_mesh", partial(with_ones, "axis_sizes"))
     patch(mesh_utils, "create_device_mesh", partial(with_ones, "mesh_shape"))

@@ -1,5 +1,6 @@
 """Runs a user's script in this process, and ends the process."""
 
+import ctypes
 import multiprocessing
 import os
 import runpy
@@ -25,6 +26,11 @@ def _stop_children() -> None:
         # A data loader would take its worker's end for a crash.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         child.terminate()
+
+
+def die_with_parent() -> None:
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def leave(status: int) -> NoReturn:

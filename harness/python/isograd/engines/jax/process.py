@@ -17,6 +17,7 @@ from isograd.engines.jax.runtime import Runtime
 from isograd.engines.jax.trainer import Trainer
 from isograd.engines.worker import Worker, serve
 from isograd.jax.arrays import device_keys, to_array
+from isograd.jax.distributed import own_ranks
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json
 from isograd.trace.steps import StepWriter, write_timed_pass
@@ -28,10 +29,7 @@ class Process(Worker[Inputs]):
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self.runtime = Runtime(launch)
-        devices = self.runtime.devices
-        self.ranks = {
-            device: rank for rank, device in enumerate(devices) if device.process_index == jax.process_index()
-        }
+        self.ranks = own_ranks(self.runtime.devices)
 
     def meet(self) -> None:
         self.runtime.meet()

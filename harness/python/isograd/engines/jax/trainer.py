@@ -28,7 +28,6 @@ TIED = "embed.weight"
 class Held:
     """What this process has of a stage."""
 
-    stage: Stage
     optimizer: Optimizer
     weights: Arrays = field(default_factory=dict)
     gradients: Arrays = field(default_factory=dict)
@@ -74,7 +73,7 @@ class Trainer:
             if stage.own
         }
         self.held = {
-            stage: Held(stage, Optimizer(stage, [name for c in self._chunks_on(stage) for name in c.trained], meter))
+            stage: Held(Optimizer(stage, [name for c in self._chunks_on(stage) for name in c.trained], meter))
             for stage in self.stages
             if stage.own
         }
