@@ -14,6 +14,7 @@ install(TARGETS ${programs} RUNTIME DESTINATION ${home}/bin COMPONENT programs)
 install(TARGETS ${modules} LIBRARY DESTINATION ${home}/lib COMPONENT programs)
 install(DIRECTORY harness/python/ DESTINATION ${home}/lib/python COMPONENT programs FILES_MATCHING PATTERN *.py
         PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY examples DESTINATION ${home}/lib COMPONENT programs PATTERN __pycache__ EXCLUDE)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/links)
 foreach(command isograd isograd-judge)
   file(CREATE_LINK ../${home}/bin/${command} ${PROJECT_BINARY_DIR}/links/${command} SYMBOLIC)

@@ -16,6 +16,8 @@ def main() -> None:
     parser.add_argument("--local_rank", help="as the deepspeed launcher gives it")
     options = parser.parse_args()
 
+    # Only inference uses this extension, which takes a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
     rank, world = dist.get_rank(), dist.get_world_size()
     model = make_model()

@@ -166,8 +166,13 @@ enable_tests() {
   touch "$work/.tests"
 }
 
-# framework_env NAME: prints where the packages of scripts/env/NAME.txt go. Call configure first.
-framework_env() { echo "$cache/envs/$1-$(cat "$root/scripts/env/$1.txt" <(echo "$prefix") | short_hash)"; }
+# framework_packages NAME: those of scripts/env/NAME.txt. NAME may also list them, as in deepspeed==0.19.2,numpy.
+framework_packages() {
+  if [[ $1 == *==* ]]; then tr , '\n' <<<"$1"; else cat "$root/scripts/env/$1.txt"; fi
+}
+
+# framework_env NAME: prints where they go. Call configure first.
+framework_env() { echo "$cache/envs/${1%%==*}-$(cat <(framework_packages "$1") <(echo "$prefix") | short_hash)"; }
 
 # ensure_framework NAME: prints a virtual environment with those packages, which sees all of $prefix's too.
 ensure_framework() {
@@ -179,11 +184,15 @@ ensure_framework() {
     say "installing $1 in $venv"
     # --system-site-packages would not see a $prefix that is a virtual environment itself.
     if ! { "$prefix/bin/python" -m venv --clear "$venv" &&
-      "$prefix/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/isograd.pth" &&
-      "$venv/bin/pip" install --no-input --no-build-isolation --requirement "$root/scripts/env/$1.txt"; } >"$venv.log" 2>&1; then
+      echo "import site; site.addsitedir('$("$prefix/bin/python" -c "$site")')" >"$("$venv/bin/python" -c "$site")/isograd.pth" &&
+      framework_packages "$1" >"$venv/requirements.txt" &&
+      "$venv/bin/pip" install --no-input --no-build-isolation --requirement "$venv/requirements.txt"; } >"$venv.log" 2>&1; then
       tail -n 30 "$venv.log" >&2
       die 3 "could not install $1; the whole output is in $venv.log"
     fi
+    # $prefix's own torchrun would start the ranks with $prefix's Python.
+    printf '#!%s\nfrom torch.distributed.run import main\nmain()\n' "$venv/bin/python" >"$venv/bin/torchrun"
+    chmod +x "$venv/bin/torchrun"
     touch "$venv/.ready"
   ) 9>"$venv.lock" || exit
   echo "$venv"

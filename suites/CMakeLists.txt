@@ -1,5 +1,6 @@
-# The suites are compiled in, so that their names work wherever the program is.
-file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.json)
+# The suites are compiled in, so that their names work wherever the program is. Those in folders of their own need
+# the checkout's scripts.
+file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.json repro/*.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
 set(entries "")
 foreach(file ${files})

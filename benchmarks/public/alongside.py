@@ -22,13 +22,13 @@ def _count(optimizer: Any, *_: Any) -> None:
 
 
 def _stand_in(_: Any) -> None:
-    from isograd.record.adapters.lightning import Lightning
-    from isograd.record.adapters.no_gpu import NoGpu
+    from isograd.record.adapters import ADAPTERS, Lightning
+    from isograd.record.script import stand_in_for_gpus
 
     claims_gpus = "CLAIMS_GPUS" in os.environ
     process: Any = SimpleNamespace(gpus=2, claims_gpus=claims_gpus, give_up=None, on_gpu_use=bool, on_gpu_question=bool)
-    for adapter in (NoGpu, Lightning):
-        adapter().prepare(process)
+    stand_in_for_gpus([adapter() for adapter in ADAPTERS], process)
+    Lightning().prepare(process)
 
 
 when_imported("torch.optim.optimizer", lambda module: module.register_optimizer_step_post_hook(_count))

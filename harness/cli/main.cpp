@@ -24,7 +24,9 @@ Strings take_command(Strings& arguments) {
   return words;
 }
 
-void require_no_commands(const Suite& suite) {
+void require_no_commands(Suite& suite) {
+  const auto is_aside = [](const Case& c) { return c.script && c.optional; };
+  if (!std::ranges::all_of(suite.cases, is_aside)) std::erase_if(suite.cases, is_aside);
   for (const Case& c : suite.cases) {
     if (c.script) refuse("{} is a command, which only run and bench can take; leave it out with --filter", quote(c.id));
   }
@@ -123,7 +125,7 @@ int dispatch(const Strings& arguments) {
   if (watch_app->parsed()) return watch_command(watch);
   if (verify_app->parsed()) return static_cast<int>(verify_command(verify, run));
   if (check_app->parsed()) return static_cast<int>(check_command(traces, run));
-  const Suite suite = selection.load();
+  Suite suite = selection.load();
   if (list) return static_cast<int>(list_command(suite));
   bench.given = bench_options_given(*bench_app);
   if (bench_app->parsed()) return static_cast<int>(bench_command(suite, run, bench));

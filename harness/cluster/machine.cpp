@@ -60,9 +60,9 @@ Programs Programs::locate(const std::string& python) {
   return {self,
           bin / "isograd-worker",
           bin / "isograd-judge",
-          bin.parent_path() / "lib",
+          library_folder(),
           environment_variable("ISOGRAD_MPIEXEC").value_or(fs::exists(built_mpiexec) ? built_mpiexec : "mpiexec"),
-          Python::choose(python, bin.parent_path() / "lib" / "python")};
+          Python::choose(python, library_folder() / "python")};
 }
 
 Strings Programs::command(const fs::path& program, bool coarse_matmul) const {

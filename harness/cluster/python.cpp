@@ -26,10 +26,12 @@ std::string Python::attaching_path() const {
   return (packages / "attach").string() + (others.empty() ? "" : ":" + others);
 }
 
-PythonFacts Python::probe() const {
+PythonFacts Python::probe(const Strings& more_packages) const {
   const std::string fix = "; name another with --python";
   try {
-    const Output answer = run_briefly(command("isograd.runtime.probe"));
+    Strings words = command("isograd.runtime.probe");
+    append(words, more_packages);
+    const Output answer = run_briefly(words);
     if (answer.status == 0) return {Json::parse(answer.text).get<std::map<std::string, std::string>>(), {}};
     const std::string said = printable(split(trim(answer.errors), '\n').back());
     return {{},
@@ -40,6 +42,13 @@ PythonFacts Python::probe() const {
   } catch (const std::runtime_error& error) {
     return {{}, error.what() + fix};
   }
+}
+
+std::optional<std::string> Python::lacks(const Strings& names) const {
+  if (names.empty()) return std::nullopt;
+  std::vector<PythonPackage> needed;
+  for (const std::string& name : names) needed.push_back({name, printable(name)});
+  return problem(probe(names), needed);
 }
 
 std::optional<std::string> Python::problem(const PythonFacts& facts, const std::vector<PythonPackage>& needed) const {

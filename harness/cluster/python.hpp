@@ -30,7 +30,9 @@ struct Python {
   /// A PYTHONPATH with which every interpreter of a user's own command loads isograd's hooks.
   std::string attaching_path() const;
   /// Quick, since it imports no framework.
-  PythonFacts probe() const;
+  PythonFacts probe(const Strings& more_packages = {}) const;
+  /// Why it cannot run a script that needs these, by their names on PyPI.
+  std::optional<std::string> lacks(const Strings& names) const;
   /// Why it cannot serve code that needs these packages, and the fix.
   std::optional<std::string> problem(const PythonFacts& facts, const std::vector<PythonPackage>& needed) const;
 

@@ -146,6 +146,7 @@ Case resolve_command(KeyReader& keys) {
   const std::string name = keys.text("name", "");
   const Script& script = c.script.emplace(read_command(keys));
   add_expectation(keys, c);
+  c.optional = keys.has("optional") && keys.boolean("optional", false);
   c.config = keys.resolved();
   c.chosen = keys.chosen();
   c.id = script.id();
@@ -159,7 +160,7 @@ Case resolve_command(KeyReader& keys) {
 }  // namespace
 
 bool takes_key(const Json& keys, const std::string& key) {
-  const bool is_shared = contains(Strings{"name", "expect", "world", "steps", "timeout", "precision"}, key);
+  const bool is_shared = contains(Strings{"name", "expect", "optional", "world", "steps", "timeout", "precision"}, key);
   return is_shared || contains(command_keys(), key) == !keys.value("command", Json()).is_null();
 }
 
@@ -187,6 +188,10 @@ const Strings& case_keys() {
 
 std::vector<Json> with_overrides(const Json& keys, const Json& overrides) {
   std::vector<Json> results;
+  // Such a command stands beside an engine's cases, and cannot follow them to another model or layout.
+  if (keys.contains("command") && KeyReader(keys).boolean("optional", false) &&
+      overrides.size() > overrides.count("steps") + overrides.count("timeout"))
+    return results;
   for (const std::string& engine : split(overrides.value("engine", ""), ',')) {
     Json& result = results.emplace_back(keys);
     if (overrides.contains("engine") && keys.contains("engine") &&

@@ -105,7 +105,7 @@ std::string Script::id() const {
 std::string Script::workload_hash(bool of_script) const {
   ScriptCommand own = parallel();
   if (of_script) own.arguments.erase(own.arguments.begin(), std::ranges::find(own.arguments, own.script));
-  const fs::path file = fs::path(folder) / own.script;
+  const fs::path file = fs::path(is_launch() ? folder : "") / own.script;
   return hash_name(
       hash_text(dump(own.arguments) + (own.is_module || !fs::is_regular_file(file) ? own.script : read_file(file))));
 }
@@ -137,8 +137,8 @@ const Strings& script_precisions() {
 
 const Strings& command_keys() {
   static const Strings keys = {
-      "command",   "args",          "world",           "folder",          "accept",        "at", "steps", "timeout",
-      "precision", "baseline_args", "baseline_script", "baseline_python", "baseline_ranks"};
+      "command",   "args",          "world",           "folder",          "accept",         "at",   "steps", "timeout",
+      "precision", "baseline_args", "baseline_script", "baseline_python", "baseline_ranks", "needs"};
   return keys;
 }
 
@@ -149,10 +149,16 @@ Script read_command(KeyReader& keys) {
     blame("command", R"(command is empty; write it as "torchrun --nproc-per-node 2 train.py")");
   append(script.command, read_words(keys, "args"));
   constexpr std::string_view place = "{world}";
-  const std::string world = std::to_string(keys.has("world") ? keys.integer("world", 0, 2, 4096) : 0);
-  if (keys.has("world") != (join(script.command).find(place) != std::string::npos))
+  const int ranks = static_cast<int>(keys.has("world") ? keys.integer("world", 0, 2, 4096) : 0);
+  const std::string world = std::to_string(ranks);
+  const bool has_place = join(script.command).find(place) != std::string::npos;
+  if (!has_place && script.command.front().ends_with(".py")) script.world_size = ranks;
+  if (script.is_launch() && keys.has("world") != has_place)
     blame(keys.has("world") ? "world" : "command",
           "a command gets its world size only where it says {}; give both that and world, or neither", place);
+  script.needs = keys.texts("needs");
+  if (script.is_launch() && !script.needs.empty())
+    blame("needs", "needs is given, but isograd knows the interpreter only of a script that it starts; remove it");
   for (std::string& word : script.command) {
     for (size_t found = 0; (found = word.find(place, found)) != std::string::npos;)
       word.replace(found, place.size(), world);
@@ -161,6 +167,7 @@ Script read_command(KeyReader& keys) {
   std::error_code error;
   if (!script.folder.empty() && !fs::is_directory(script.folder, error))
     blame("folder", "folder is {}, which is no folder", quote(script.folder));
+  if (!script.is_launch()) script.command.front() = fs::path(script.folder) / script.command.front();
   for (const std::string& listed : keys.texts("accept")) {
     for (const std::string& code : split(listed, ',')) script.accept.push_back(lower(trim(code)));
   }

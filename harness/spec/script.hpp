@@ -51,6 +51,7 @@ struct Script {
   double timeout = 120;
   std::string precision;  ///< Empty for the coarsest that the parallel run is seen to use.
   Strings accept;
+  Strings needs;  ///< Packages that its interpreter must have, by their names on PyPI.
 };
 
 const Strings& script_precisions();

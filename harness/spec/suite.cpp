@@ -9,6 +9,7 @@
 #include "harness/spec/model_source.hpp"
 #include "harness/spec/workload_keys.hpp"
 #include "harness/support/error.hpp"
+#include "harness/support/system.hpp"
 
 namespace isograd {
 namespace {
@@ -40,6 +41,7 @@ class SuiteReader {
     for (const auto& [entry, written] : expand(root["cases"])) add(entry, written);
     if (suite_.cases.empty() && overrides_.contains("engine"))
       refuse("all its cases are optional ones of other engines; leave --engine out");
+    if (suite_.cases.empty()) refuse("all its cases are optional commands, which take only --steps and --timeout");
     return std::move(suite_);
   }
 
@@ -69,6 +71,11 @@ class SuiteReader {
     return all;
   }
 
+  /// A built-in suite's own folder does not exist, but the examples beside it do.
+  fs::path in_folder(const fs::path& path) const {
+    return folder_.is_absolute() && !fs::exists(folder_) ? (folder_ / path).lexically_normal() : folder_ / path;
+  }
+
   void add(size_t entry, WrittenCase written) {
     Json all = defaults_.keys;
     all.update(written.keys);
@@ -78,7 +85,7 @@ class SuiteReader {
       if (written.keys.contains(key) || takes_key(all, key)) keys[key] = value;
     }
     if (const Json folder = keys.value("folder", Json("")); takes_key(keys, "folder") && folder.is_string())
-      keys["folder"] = (folder_ / expand_home(folder.get<std::string>())).string();
+      keys["folder"] = in_folder(expand_home(folder.get<std::string>())).string();
     if (keys.contains("data") && keys["data"].is_string() && !is_synthetic(keys["data"].get<std::string>()))
       keys["data"] = (folder_ / keys["data"].get<std::string>()).string();
     if (keys.contains("tokens") && keys["tokens"].is_string())
@@ -140,7 +147,8 @@ Suite load_suite(const std::string& name, const Json& overrides) {
   Strings names;
   for (const BuiltinSuite& suite : builtin_suites()) {
     if (suite.name == lower(trim(name)))
-      return parse_suite(std::string(suite.name), std::string(suite.text), overrides);
+      return parse_suite(std::string(suite.name), std::string(suite.text), overrides,
+                         (library_folder() / "suites" / suite.name).parent_path());
     names.emplace_back(suite.name);
   }
   refuse("suite {} is neither a file nor a built-in suite; {}", quote(name), suggest(name, names));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -32,6 +33,8 @@ double cpu_seconds_now();
 std::string time_now(const char* format, bool local);
 
 std::string host_name();
+/// The lib/ beside this program's bin/.
+std::filesystem::path library_folder();
 std::optional<std::string> environment_variable(const char* name);
 std::map<std::string, std::string> all_variables();
 

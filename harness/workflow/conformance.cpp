@@ -93,6 +93,8 @@ class Conformance {
 
   void verify(size_t index, const Script& script) {
     Entry& entry = entries_[index];
+    if (const std::optional<std::string> problem = placed_.machine.programs.python.lacks(script.needs))
+      return conclude(index, Verdict::without_evidence(finding_of({Code::NoPython}, "{}.", *problem)));
     entry.stage = Stage::Running;
     CaseResult result = placed_.describe(index, "run");
     verify_script(driver_, script, result, [&](const std::string& stage) { listener_.on_progress(entry.c, stage); });

@@ -17,6 +17,8 @@ void expect(const Expectation& expectation, CaseResult& result) {
   result.expected_reason = expectation.reason;
 }
 
+Expectation without_python() { return {"unsupported", {FindingCode(Code::NoPython).text()}, "The case is optional."}; }
+
 }  // namespace
 
 PlacedSuite::PlacedSuite(const Suite& suite, const Request& request)
@@ -81,7 +83,7 @@ CaseResult PlacedSuite::describe(size_t index, const std::string& command) const
   if (c.script) {
     CaseResult result = describe_script(*c.script, request);
     result.id = c.id;
-    expect(c.expect, result);
+    expect(c.optional && machine.programs.python.lacks(c.script->needs) ? without_python() : c.expect, result);
     return result;
   }
   const DeviceRequest& devices = request.devices;
@@ -94,8 +96,7 @@ CaseResult PlacedSuite::describe(size_t index, const std::string& command) const
   if (needs_python(c) && !request.python.empty()) append(words, {"--python", request.python});
 
   CaseResult result = describe_case(c);
-  if (c.optional && needs_python(c) && machine.python_problem(c.engine->packages))
-    expect({"unsupported", {FindingCode(Code::NoPython).text()}, "The case is optional."}, result);
+  if (c.optional && needs_python(c) && machine.python_problem(c.engine->packages)) expect(without_python(), result);
   const Placement& placement = placements[index];
   result.reproduce = command_line(request.output, words);
   result.device = placement.device;

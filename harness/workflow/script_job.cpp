@@ -267,9 +267,10 @@ std::vector<Finding> ScriptJob::remarks() const {
     finding.warning = true;
   }
   if (skipped_ > 0) {
-    remarks.push_back(finding_of(
-        {Code::StepsSkipped}, "GradScaler skipped {}. One process was made to skip the same, and they are not judged.",
-        count_of(skipped_, "optimizer step")));
+    remarks.push_back(
+        finding_of({Code::StepsSkipped},
+                   "the loss scaler skipped {}. One process was made to skip the same, and they are not judged.",
+                   count_of(skipped_, "optimizer step")));
   }
   if (steps_ < script_.steps)
     remarks.push_back(finding_of({Code::FewerSteps}, "the script ends after {}, so no more were judged.",

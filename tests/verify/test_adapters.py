@@ -1,6 +1,6 @@
 """Each adapter, under the real hooks and recorder, in this process. The other ranks are PyTorch's fakes.
 
-CI has neither DeepSpeed nor FairScale, so small classes stand in for them. scripts/frameworks runs the real ones.
+CI has none of the other frameworks, so small classes stand in for them. scripts/frameworks runs the real ones.
 """
 
 import gc
@@ -23,6 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.attention import flex_attention as flex
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -30,7 +31,7 @@ from torch.utils.checkpoint import checkpoint
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "harness/python"))
 
 from isograd.pytorch.tensors import assemble
-from isograd.record.adapters import ADAPTERS
+from isograd.record.adapters import ADAPTERS, torchtitan
 from isograd.record.hooks import Hooks
 from isograd.record.models import Models
 from isograd.record.noise import Noise
@@ -316,31 +317,35 @@ def test_a_grad_scaler_that_skips_alone_or_always_stops_the_run(recording, other
 class DeepSpeedEngine(nn.Module):
     """Keeps master weights and gradients to itself, and clips inside its step."""
 
-    def __init__(self, module):
+    basic_optimizer, dp_world_size = None, 1
+
+    def __init__(self, module, overflows=()):
         super().__init__()
-        self.module, self.loss = module, nn.MSELoss()
+        self.module, self.loss, self.overflows = module, nn.MSELoss(), list(overflows)
         for parameter in module.parameters():
             parameter.master = parameter.detach().double()
         self.optimizer = torch.optim.SGD([parameter.master for parameter in module.parameters()], 0.5)
+        self.get_lr, self.gradient_clipping, self.zero_optimization_stage = lambda: [0.5], lambda: 0.01, lambda: 2
+        self.fp16_enabled, self.get_global_grad_norm = lambda: True, lambda: self.norm
 
     def forward(self, inputs):
         return self.module(inputs)
-
-    def get_lr(self):
-        return [0.5]
 
     def run_step(self):
         self(INPUTS).sum().backward()
         for parameter in self.parameters():
             parameter.master.grad, parameter.grad = parameter.grad.double(), None
+        parameter.master.grad *= self.overflows.pop() if self.overflows else 1
         self._take_model_step()
 
     def _take_model_step(self):
-        nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], 0.01)
-        self.optimizer.step()
+        self.norm = nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], 0.01)
+        self.optimizer.overflow = not self.norm.isfinite()
+        if not self.optimizer.overflow:
+            self.optimizer.step()
 
 
-def test_deepspeeds_engine_is_read_and_written_through_its_own_calls(recording, tmp_path, monkeypatch):
+def test_deepspeeds_engine_is_read_and_written_through_its_own_calls_and_skips_alike(recording, tmp_path, monkeypatch):
     utils = SimpleNamespace(
         safe_get_full_fp32_param=lambda parameter: parameter.master,
         safe_get_full_grad=lambda parameter: parameter.master.grad,
@@ -349,15 +354,98 @@ def test_deepspeeds_engine_is_read_and_written_through_its_own_calls(recording, 
     )
     zero = SimpleNamespace(GatheredParameters=lambda *_, **__: nullcontext())
     monkeypatch.setitem(sys.modules, "deepspeed", SimpleNamespace(utils=utils, zero=zero))
-    with recording:
-        (engine := DeepSpeedEngine(make_model())).run_step()
-    assert recording.names("parameter") == NAMES
+
+    def run(run, model, overflows=()):
+        kind = type("Engine", (DeepSpeedEngine,), {})
+        module = SimpleNamespace(DeepSpeedEngine=kind, clip_grad_norm_=print)
+        monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", module)
+        with run:
+            engine = kind(model, overflows)
+            engine.run_step()
+            engine.run_step()
+            return engine.module[0].weight.master.clone(), float(engine.norm)
+
+    weight, norm = run(recording, make_model(), [torch.inf])
+    assert (recording.names("parameter"), recording.ending["skipped"], recording.ending["steps"]) == (NAMES, 1, 1)
     assert torch.equal(recording.tensor("gradient", "0.weight"), true_gradient().double())
     script = recording.script()
-    assert (script["clips"], script["backward_calls"], script["settings"]["0.bias"]["lr"]) == (False, 0, [0.5])
-    with one_process(tmp_path):
-        (other := DeepSpeedEngine(make_model(seed=1))).run_step()
-        assert torch.equal(other.module[0].weight.master, engine.module[0].weight.master)
+    assert (script["backward_calls"], script["settings"]["0.bias"]["lr"]) == (0, [0.5])
+    assert recording.manifest()["clipping"] == {"norm": norm}
+    assert torch.equal(run(one_process(tmp_path, precision="fp16"), make_model(seed=1))[0], weight)
+
+
+class MegatronLayer(nn.Linear):
+    """One rank's part of a gate and an up projection."""
+
+    __module__ = "megatron.core.layers"
+
+    def __init__(self, number):
+        super().__init__(4, 4, bias=False)
+        self.layer_number = number
+        vars(self.weight).update(tensor_model_parallel=True, partition_dim=0, partition_stride=2)
+
+
+class MegatronLastStage(nn.Module):
+    __module__ = "megatron.core.models"
+
+    def __init__(self):
+        super().__init__()
+        self.pre_process, self.layers, self.output_layer = (
+            False,
+            nn.ModuleList([MegatronLayer(3)]),
+            nn.Linear(4, 4, False),
+        )
+        self.output_layer.weight.shared_embedding = True
+
+    def forward(self, tokens):
+        return self.output_layer(self.layers[0](tokens))
+
+
+def test_megatrons_stage_has_the_whole_models_names_and_shapes_and_reads_no_samples(recording, world, monkeypatch):
+    world(2)
+    state = SimpleNamespace(get_tensor_model_parallel_group=lambda: dist.group.WORLD)
+    monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
+    with recording:
+        train(MegatronLastStage())
+    assert recording.names("gradient") == {"layers.2.weight", "embedding.word_embeddings.weight"}
+    piece = next(piece for piece in recording.manifest()["pieces"] if piece["name"] == "layers.2.weight")
+    assert (piece["shape"], piece["extent"], recording.script()["peers"]) == ([2, 4, 4], [2, 2, 4], [0, 1])
+    assert [found["derived"] for found in recording.script()["passes"]] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_the_stand_in_for_torchtitans_attention_computes_what_flex_attention_does():
+    query, key, value = (torch.randn(2, heads, 8, 16, generator=torch.manual_seed(heads)) for heads in (4, 2, 2))
+    documents = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [0, 1, 1, 1, 1, 2, 2, 2]])
+    mask = flex.create_block_mask(
+        lambda b, h, i, j: (i >= j) & (documents[b, i] == documents[b, j]), 2, None, 8, 8, "cpu"
+    )
+    options = {
+        "block_mask": mask,
+        "score_mod": None,
+        "scale": None,
+        "enable_gqa": True,
+        "return_aux": flex.AuxRequest(),
+    }
+    own, _ = torchtitan._dense_attention(query, key, value + 1, **options)
+    torch.testing.assert_close(own, flex.flex_attention(query, key, value + 1, **options)[0])
+
+
+@pytest.mark.parametrize(
+    ("stages", "total", "batches"), [(1, -1, (4, 4)), (2, -1, (1, 4)), (2, 16, (1, 8)), (1, 32, (4, 8))]
+)
+def test_torchtitans_reference_fetches_the_batches_that_each_rank_did(stages, total, batches):
+    degrees = dict.fromkeys(("context_parallel", "data_parallel_replicate", "expert_parallel"), 1)
+    degrees |= {"tensor_parallel": 2, "pipeline_parallel": stages, "data_parallel_shard": -1}
+    layout = SimpleNamespace(
+        pipeline_parallel_microbatch_size=1, **{f"{axis}_degree": n for axis, n in degrees.items()}
+    )
+    training = SimpleNamespace(local_batch_size=4, global_batch_size=total)
+    torchtitan._fit_reference(
+        SimpleNamespace(ranks=1, judged_ranks=8), SimpleNamespace(parallelism=layout, training=training)
+    )
+    assert (training.local_batch_size, training.global_batch_size) == batches
+    assert layout.tensor_parallel_degree == layout.pipeline_parallel_degree == 1
 
 
 class FairScaleOss(torch.optim.Optimizer):

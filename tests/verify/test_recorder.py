@@ -15,6 +15,7 @@ sys.path.insert(0, str(PACKAGE))
 
 from isograd.pytorch.tensors import assemble, to_array  # noqa: E402
 from isograd.record import facts, fp64, summaries  # noqa: E402
+from isograd.record.holders import Holder, Part, flat_norm_error  # noqa: E402
 from isograd.runtime.attach import for_ranks  # noqa: E402
 from isograd.trace.steps import Region, StepReader, StepWriter  # noqa: E402
 
@@ -102,6 +103,16 @@ def test_fp64_copies_are_made_on_the_host_a_block_at_a_time(monkeypatch, shape):
     signs = ((up / values - 1) * 2**10).round()
     assert set(signs.flatten().tolist()) == {-1, 1}
     assert torch.equal(((down / values - 1) * 2**10).round(), -signs)
+
+
+def test_the_error_of_pytorchs_norm_is_measured_on_a_flat_tensor_as_a_whole():
+    flat = torch.nn.Parameter(torch.zeros(1 << 22))
+    flat.grad = torch.full_like(flat, 0.1)
+    holder = Holder(flat)
+    holder.parts = [Part(name, Region.whole((1 << 21,)), start) for name, start in (("a", 0), ("b", 1 << 21))]
+    exact = flat.grad.double().norm()
+    assert flat_norm_error([holder]) == pytest.approx(float((flat.grad.norm() - exact).abs() / exact), rel=1e-6)
+    assert flat_norm_error([holder]) > 1e-6
 
 
 def test_a_gradient_that_a_skipped_step_had_too_is_still_written_once(tmp_path):

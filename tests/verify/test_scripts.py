@@ -112,6 +112,12 @@ def test_sound_scripts_pass(result, notices):
     assert holds_only_reports(result.folder)
 
 
+@pytest.mark.parametrize("line", ["--steps 1 wrapped.py --wrap fsdp --mixed --loaded"])
+def test_masters_from_a_16_bit_checkpoint_still_give_a_yardstick(result):
+    assert result.status == 0
+    assert 0.01 < check(result.cases[0], "baseline")["tolerance_used"] < 0.5
+
+
 @pytest.mark.parametrize("line", ["--at 2 stateful.py --optimizer Adafactor --average 0"])
 def test_an_update_whose_state_cannot_be_handed_on_is_not_a_pass(result):
     assert (result.status, check(result.cases[0], "update")["status"]) == (0, "not_run")
@@ -159,6 +165,8 @@ def test_models_that_take_turns_pass_though_one_feeds_the_other(result):
         ("adversarial.py --mistake critic-unwrapped", "replicas-differ", "never reduced"),
         ("wrapped.py --mistake lr-times-world", "lr-scaled", "2 times one process's"),
         ("wrapped.py --mistake wrapper-bypassed", "replicas-differ", "never reduced"),
+        ("wrapped.py --mistake wrapper-bypassed --wrap zero", "partial-batch", "reduce no gradient"),
+        ("-n 3 loaders.py --mistake two-alike", "repeated-samples", "ranks 1 and 2 repeat"),
         ("wrapped.py --mistake tie-lost --wrap none --tp 2 --tied", "replicas-differ", "The tie was probably lost"),
         ("megatron.py --mistake no-sum-in-backward", "replicas-differ", "0.weight"),
         ("loaders.py --mistake empty-buffer", "forward-mismatch", "The buffer table"),

@@ -41,6 +41,20 @@ def test_commands_share_a_suite_with_engines_and_take_a_matrix_shards_and_expect
     assert f"-- env -C {tmp_path}/job" in result.cases[1]["reproduce"]
 
 
+def test_isograd_starts_a_script_and_an_optional_one_may_lack_its_packages_or_yield_to_other_keys(tmp_path):
+    job = {"command": "wrapped.py", "world": 2, "folder": str(ROOT / "tests/verify/scripts"), "steps": 1}
+    absent = job | {"needs": ["torch", "no-such-package"]}
+    cases = [job | {"needs": "torch"}, absent | {"name": "optional", "optional": True}, {"layout": "ddp=2"}]
+    result = run(tmp_path / "out", suite := write_suite(tmp_path, cases))
+    assert [result.status, *(case["status"] for case in result.cases)] == [0, "pass", "unsupported", "pass"]
+    assert "has no no-such-package" in result.cases[1]["findings"][0]["message"]
+    assert "verify -n 2" in result.cases[0]["reproduce"]
+    write_suite(tmp_path, cases[1:])
+    assert isograd("run", suite, "--list", "--seed", 1).stdout.split() == ["native.llama-tiny.fp32.ddp2.seed1"]
+    assert isograd("plan", suite).returncode == 0
+    assert run(tmp_path / "required", write_suite(tmp_path, [absent])).status == 3
+
+
 def test_bench_times_a_command_and_compare_takes_its_report(tmp_path):
     command = [*torchrun(), "--nproc-per-node=2", ROOT / "tests/verify/scripts/wrapped.py"]
     result = run(tmp_path / "out", "--seconds", 0.3, "--margin", 1, "--", *command, command="bench", env=LOOPBACK)
@@ -64,6 +78,7 @@ def test_bench_times_a_command_and_compare_takes_its_report(tmp_path):
         ({"command": "torchrun t.py", "layout": "ddp=2"}, "only a case with no command has it"),
         ({"layout": "ddp=2", "at": 3}, "only a case with a command has it"),
         ({"command": "torchrun t.py", "world": 2}, "only where it says {world}"),
+        ({"command": "torchrun t.py", "needs": "deepspeed"}, "only of a script that it starts"),
         ({"command": "torchrun 't.py"}, "never closes it"),
         ({"command": ""}, "command is empty"),
         ({"command": "torchrun t.py", "folder": "absent"}, "which is no folder"),

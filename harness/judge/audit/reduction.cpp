@@ -144,6 +144,16 @@ Finding explain(const Step& step, const std::vector<Row>& rows, double factor) {
                       "at step {}, the stored gradients are divided by {} between backward passes, so earlier passes "
                       "weigh less. A pipeline's schedule does that unless it has scale_grads=False.",
                       step.index, significant(step.records.at(fading.front()).faded.value_or(0)));
+  // Under a sharded optimizer only one rank has each gradient, so no copies show that.
+  const auto is_one_ranks = [](const Row& row) {
+    const auto is_it = [&](const auto& source) { return distance(row.reduced, source.second->sums) <= row.tolerance; };
+    return row.tensor->sources.size() > 1 && std::ranges::any_of(row.tensor->sources, is_it);
+  };
+  if (std::ranges::all_of(rows, is_one_ranks))
+    return finding_of(as(Code::PartialBatch),
+                      "at step {}, each gradient is one rank's own, so none was reduced. Forward probably bypasses the "
+                      "wrapper, or backward always runs under no_sync().",
+                      step.index);
   if (are_multiples && example != nullptr)
     return finding_of(as(Code::GradientScale),
                       "at step {}, {} are {} times the sum of the ranks' own, and the others {} times. Some are not "

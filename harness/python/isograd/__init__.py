@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -29,14 +30,18 @@ def name(part: nn.Module | Tensor, path: str) -> None:
 def split(parameter: Tensor, dim: int, group: ProcessGroup | None = None) -> None:
     """The ranks of `group` hold consecutive parts of this parameter along `dim`. All of them must call this."""
     if _recorder is not None:
+        from isograd.record.adapter import Split
+
         with _recorder.own_work():
-            _recorder.models.declare_split(parameter, dim, group)
+            _recorder.models.declare_split(Split(parameter, dim, group))
 
 
 def flat(shard: Tensor, parameters: Iterable[Tensor], start: int) -> None:
     """The optimizer updates `shard`: a copy of these parameters, flattened and joined, from element `start` on."""
     if _recorder is not None:
-        _recorder.models.declare_flat(shard, list(parameters), start)
+        listed = list(parameters)
+        starts = accumulate((parameter.numel() for parameter in listed), initial=-start)
+        _recorder.models.declare_flat(shard, zip(listed, starts, strict=False))
 
 
 def samples(*tensors: Tensor) -> None:

@@ -41,6 +41,8 @@ if mistake == "unseeded":
     torch.seed()
 rows = [torch.randint(2, parts.VOCAB, (int(length),)) for length in torch.randint(4, 20, (256,))]
 sampler = None if mistake == "no-sampler" else DistributedSampler(rows)
+if mistake == "two-alike":
+    sampler.rank = min(sampler.rank, 1)
 loader = DataLoader(rows, options.batch, sampler=sampler, collate_fn=collate, num_workers=options.workers)
 if mistake == "dp-ignored":
     model = Padded()

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 options, rank, world = parts.start(
     model="transformer", wrap="ddp", tp=1, sp=False, accumulate=1, batch=16, frozen=False, autocast=False,
     mixed=False, fp64=False, compile="", dropout=0.0, tied=False, recompute=False, optimizer="adamw", evaluate=False,
+    loaded=False,
 )  # fmt: skip
 mistake = options.mistake
 tp = min(options.tp, world)
@@ -31,6 +32,8 @@ model = (
     if images
     else parts.Transformer(options.dropout, options.tied, activation)
 )
+if options.loaded:
+    model.bfloat16()
 model.to(torch.float64 if options.fp64 else torch.float32)
 if options.frozen:
     next(model.children()).requires_grad_(False)

@@ -77,6 +77,25 @@ std::optional<Finding> explain_fading(const Step& step) {
   return std::nullopt;
 }
 
+/// Under a sharded optimizer only one rank has each gradient, so no copies show that.
+std::optional<Finding> explain_silence(const Step& step) {
+  std::vector<int> ranks;
+  for (const trace::Manifest& manifest : step.parallel.pieces.manifests()) {
+    if (!manifest.traffic) return std::nullopt;
+    // A count, a loss or a norm is no gradient, and updated weights travel by the other two.
+    for (const auto& [key, bytes] : manifest.traffic->payloads) {
+      if (bytes > 64 && !key.ends_with("/broadcast") && !key.ends_with("/all_gather")) return std::nullopt;
+    }
+    if (!feeding_passes(step.parallel, manifest.rank).empty()) ranks.push_back(manifest.rank);
+  }
+  if (ranks.size() < 2 || step.script.run.world_size > std::ssize(std::set(step.readers.begin(), step.readers.end())))
+    return std::nullopt;
+  return finding_of({Code::PartialBatch, step.index, ranks},
+                    "{} reduce no gradient at step {}, so each is that of one rank's samples alone. Forward probably "
+                    "bypasses the wrapper, or backward always runs under no_sync().",
+                    numbered("rank", ranks), step.index);
+}
+
 /// Whether a rank's samples weigh as much in one process that has no others, so that the loss knows nothing of ranks.
 bool ignores_ranks(const Step& step) {
   const RunStep own = step.script.alone("own-batch", step.script.run.at);
@@ -232,7 +251,8 @@ Finding explain_mismatch(const Step& step, const Samples& samples, Finding gener
                       "processes. Use SyncBatchNorm, or add --accept batchnorm.",
                       step.index, printable(some_of(norms)));
   }
-  for (const auto explain : {explain_buffers, explain_forward, explain_discards, explain_fading, explain_weights}) {
+  for (const auto explain :
+       {explain_buffers, explain_forward, explain_discards, explain_fading, explain_weights, explain_silence}) {
     if (const std::optional<Finding> finding = explain(step)) return *finding;
   }
   if (general.code == Code::GradientMismatch) general.message += where_backward_parts(step, general.tensors);

@@ -78,14 +78,18 @@ std::string differing_settings(const Step& step, const std::string& name) {
 }  // namespace
 
 std::optional<ClipRule> clip_rule(const Step& step, const Evidence& evidence) {
-  const Names clipped = step.plain.names(applied_kind);
+  const std::optional<trace::Clipping>& right = step.plain.pieces.manifests().back().clipping;
+  Names clipped = step.plain.names(applied_kind);
+  // A framework that clips inside its update shows only the norm.
+  if (clipped.empty() && right) clipped = evidence.names;
   if (clipped.empty()) return std::nullopt;
   const double eps = eps_of(step.parallel, trace::gradient_kind, clipped.front());
-  const std::optional<trace::Clipping>& right = step.plain.pieces.manifests().back().clipping;
-  // Both runs have PyTorch's error in their norms.
-  return ClipRule{
-      right ? std::optional(right->norm) : std::nullopt,
-      norm_tolerance(eps) + 2 * norm_allowance(evidence, eps < fp32_eps ? Precision::Fp64 : Precision::Fp32)};
+  // Both runs have PyTorch's error in their norms, and a larger one where parameters are joined into a flat tensor.
+  const double flat = std::ranges::max_element(step.parallel.records, {}, &Record::norm_error)->norm_error +
+                      step.plain.records.front().norm_error;
+  return ClipRule{right ? std::optional(right->norm) : std::nullopt,
+                  norm_tolerance(eps) + 2 * flat +
+                      2 * norm_allowance(evidence, eps < fp32_eps ? Precision::Fp64 : Precision::Fp32)};
 }
 
 std::map<int, double> misclipped(const Step& step, double norm, double tolerance, Ledger& ledger) {

@@ -111,6 +111,7 @@ struct Record {
   Strings batchnorms;                    ///< That use the batch's own statistics, or would.
   int backward_calls = 0;
   bool clips = false;
+  double norm_error = 0;  ///< Of PyTorch's own norm of its flat gradients, relative to it.
   bool dropout = false;
   bool random = false;    ///< The forward pass drew random numbers that were not replayed.
   bool rescaled = false;  ///< The script changed its gradients by hand after backward.
@@ -126,7 +127,8 @@ struct Record {
   static void fields(auto& self, auto& field) {
     ISOGRAD_OPTIONAL_FIELDS(passes, outputs, buffers, peers, degrees, tied, settings, batchnorms, backward_calls, clips,
                             dropout, random, rescaled, replay, factor_by_hand, faded, clipped_at_scale, unused_by_model,
-                            lr_factor, takes_schedule, coarse_updates, averages, unused_averages, own_state);
+                            lr_factor, takes_schedule, coarse_updates, averages, unused_averages, own_state,
+                            norm_error);
   }
 };
 

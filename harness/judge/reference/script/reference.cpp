@@ -278,7 +278,7 @@ class ScriptReference : public Reference {
       ledger.reject("samples", samples.finding);
       return nullptr;
     }
-    clips_ = clips_ || !step.plain.names(applied_kind).empty();
+    clips_ = clips_ || !step.plain.names(applied_kind).empty() || step.plain.pieces.manifests().back().clipping;
     stages_ = step.stages;
     for (trace::Manifest& manifest : timings_.emplace_back(step.parallel.pieces.manifests())) manifest.pieces = {};
     return std::make_unique<ScriptStep>(std::move(step), std::move(samples), own_state_);

@@ -54,6 +54,7 @@ Record joined(const std::vector<Record>& records) {
     const Record& own = records[rank];
     all.settings.insert(own.settings.begin(), own.settings.end());
     append(all.tied, own.tied);
+    all.norm_error = std::max(all.norm_error, own.norm_error);
     all.random = all.random || own.random;
     all.dropout = all.dropout || own.dropout;
     if (readers[rank] != rank) continue;

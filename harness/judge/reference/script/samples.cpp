@@ -54,8 +54,8 @@ Relation relate(const Tally& parallel, const Tally& alone) {
   };
   if (const int64_t times = multiple(parallel, alone); times > 0)
     return times > 1 && std::ranges::all_of(parallel.ranks, repeated) ? Relation::Repeated : Relation::Same;
-  const bool within =
-      in_common(parallel, alone) == std::ssize(parallel.counts) && parallel.counts.size() < alone.counts.size();
+  const bool within = in_common(parallel, alone) == std::ssize(parallel.counts) &&
+                      (parallel.counts.size() < alone.counts.size() || parallel.total > alone.total);
   // A sampler pads its last batch with a repeat or two, which is no such mistake.
   return within && 4 * std::ranges::count_if(parallel.ranks, repeated) >= std::ssize(parallel.counts)
              ? Relation::Partial
@@ -145,7 +145,17 @@ Samples::Samples(const Step& step) : finding{.code = Code::NotComparable, .messa
   same_passes = cuts_of(step.parallel, step.readers) == cuts_of(step.plain, {0});
   const std::vector<int> feeders(first.parallel.feeders.begin(), first.parallel.feeders.end());
   if (relation == Relation::Other) finding.message = why_other(first, step);
-  if (relation == Relation::Partial) {
+  if (relation == Relation::Partial && first.parallel.counts.size() == first.alone.counts.size()) {
+    std::set<int> ranks;
+    for (const auto& [digest, readers] : first.parallel.ranks) {
+      if (readers.size() > 1) ranks.insert(readers.begin(), readers.end());
+    }
+    const std::vector<int> repeating(ranks.begin(), ranks.end());
+    finding = finding_of({Code::RepeatedSamples, step.index, repeating},
+                         "{} repeat each other's samples at step {}, so those weigh more than the rest. Check how "
+                         "the data is divided among the ranks.",
+                         numbered("rank", repeating), step.index);
+  } else if (relation == Relation::Partial) {
     finding = finding_of({Code::PartialBatch, step.index, feeders},
                          "{} repeat each other's samples at step {}, and {} of the batch's {} reach no rank. The "
                          "sampler probably ignores the rank.",

@@ -239,7 +239,7 @@ class Auditor(Listener):
             self._noise = []
         return False
 
-    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any) -> Pass | None:
+    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any, is_later: bool = False) -> Pass | None:
         if not (self.is_watching and torch.is_grad_enabled()):
             return None
         with self.own_work():
@@ -247,7 +247,7 @@ class Auditor(Listener):
                 return None
             self.facts.note_settings()
             is_trained = called is None or any(parameter.requires_grad for parameter in called.parameters())
-            check.begin_pass((arguments, options), self._batch, is_trained)
+            check.begin_pass((arguments, options), self._batch, is_trained, is_later)
             current = Pass(None)
             current.arguments = arguments
             return current
@@ -308,7 +308,7 @@ class Auditor(Listener):
                 clipped = tensors if tensors is not None else self.models.optimized() or self.models.parameters()
                 self._check.before_clipping(clipped, limit, by_norm)
 
-    def after_clipping(self, norm: Tensor | None) -> None:
+    def after_clipping(self, norm: Tensor | float | None) -> None:
         if self._check is not None:
             with self.own_work():
                 self._check.after_clipping()

@@ -64,9 +64,9 @@ class Check:
         self._kept: dict[int, str] = {}  # By optimizer, a tensor that has the gradient of its last step.
         self.noise: list[Json] = []
 
-    def begin_pass(self, given: Any, batch: Json | None, is_trained: bool) -> None:
+    def begin_pass(self, given: Any, batch: Json | None, is_trained: bool, is_later: bool) -> None:
         if len(self._passes) < _MOST_PASSES and (found := fingerprint(given)) is not None:
-            is_derived = next(tensor.requires_grad for _, tensor in tensors_in(given))
+            is_derived = is_later or next(tensor.requires_grad for _, tensor in tensors_in(given))
             self._passes.append(
                 found | {"is_derived": is_derived, "is_trained": is_trained, "after": self.gradients.passes}
             )

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler, dataloader
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler, dataloader
 
 from isograd.record.adapter import Function, patch
+from isograd.record.loaders import patch_loaders
 from isograd.record.passes import digest
 from isograd.record.tape import call_site
 
@@ -40,7 +41,7 @@ class Epochs:
         self._starting: Epoch | None = None
         self._fed: list[Epoch] = []
         self.latest: Epoch | None = None  # That training has had batches of.
-        patch(DataLoader, "__iter__", self._iterate)
+        patch_loaders("__iter__", self._iterate)
         patch(dataloader._BaseDataLoaderIter, "__next__", self._next)
         patch(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
 

@@ -31,7 +31,7 @@ _LAUNCH = ("MASTER_PORT", "TORCHELASTIC_RUN_ID")
 class AuditedRank:
     def __init__(self, folder: Path) -> None:
         self._folder, self._pid = folder, 0
-        adapters: list[Adapter] = [adapter() for adapter in ADAPTERS if not adapter.communicates]
+        adapters: list[Adapter] = [adapter() for adapter in ADAPTERS]
         settings = read_json(folder / "settings")
         overhead, self._launchers = settings["overhead"], settings["launchers"]
         isograd._recorder = self._auditor = Auditor(Models(adapters, may_communicate=False), overhead, self._join)

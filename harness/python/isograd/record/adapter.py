@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isograd.record.holders import Holder, Part
+from isograd.runtime.attach import when_imported
 from isograd.runtime.journal import Journal
 
 Function = Callable[..., Any]
@@ -47,6 +48,16 @@ class Parallelism:
     data_axes: int = 0  # How many of a parameter's mesh axes are data-parallel. The next is tensor-parallel.
 
 
+class Split(NamedTuple):
+    """A plain parameter of which the group's ranks hold consecutive parts."""
+
+    parameter: Tensor
+    dim: int
+    group: Any
+    is_even: bool = False  # If so, the other ranks need not be asked for their sizes.
+    blocks: int = 1  # The dim joins so many equal blocks, such as a gate and an up projection, and each is cut.
+
+
 @dataclass
 class Process:
     """What a script is about to run in."""
@@ -59,6 +70,8 @@ class Process:
     on_gpu_use: Callable[[], None]
     give_up: Callable[[str], NoReturn] | None  # Only in a reference run: ends it with no verdict, for that reason.
     ranks: int = 1  # Of a reference run.
+    judged_ranks: int = 0  # In a reference run, those of the parallel run.
+    gpu_only: tuple[str, ...] = ()  # Every adapter's.
     shares_gpus: bool = False  # Whether it may have more ranks than the host has GPUs.
     on_gpu_sharing: Callable[[], None] = lambda: None
     without: tuple[str, ...] = ()  # What is switched off in all runs.
@@ -69,7 +82,11 @@ class Adapter:
     """Every adapter is asked about every script, so it must not import a framework that may be absent."""
 
     wrapped_attribute = ""  # Where the framework's wrapper keeps the module that it wraps.
-    communicates = False  # It reads a framework's tensors through collectives, so `audit` does without it.
+    gpu_only: tuple[str, ...] = ()  # The framework's modules that have no path for CPUs, by how their names begin.
+    own_backward: tuple[str, str] | None = None  # A module and its function, which calls autograd's engine directly.
+
+    def stand_in(self, process: Process) -> None:
+        """On a machine with no GPU, lets the CPU do what the framework would ask of one."""
 
     def prepare(self, process: Process) -> None:
         """Changes what the script finds around it, before any hook is in place."""
@@ -96,6 +113,18 @@ class Adapter:
         """Whether the module only wraps that child, whose name is then left out of parameters' names."""
         return child == self.wrapped_attribute
 
+    def children(self, module: nn.Module) -> list[tuple[str, nn.Module]] | None:
+        """With the names that they have in one process, where a stage counts its own from 0 or regroups them."""
+        return None
+
+    def parameter_name(self, parameter: Tensor, name: str) -> str | None:
+        """The name that it has in one process, where that is another."""
+        return None
+
+    def is_later_stage(self, module: nn.Module) -> bool:
+        """Whether the model computes on an earlier stage's output, though its arguments are data."""
+        return False
+
     def stand_ins(self, module: nn.Module) -> dict[int, Tensor]:
         """The trained parameters, by the id of each copy that the module may have in a parameter's place."""
         return {}
@@ -116,9 +145,13 @@ class Adapter:
         """Whether `flattened` stands in for it."""
         return False
 
-    def splits(self, module: nn.Module) -> Iterable[tuple[Tensor, int, Any]]:
-        """Its plain parameters that are parts of larger ones, each with the dim and the group, as isograd.split has."""
+    def splits(self, module: nn.Module) -> Iterable[Split]:
+        """Its plain parameters that are parts of larger ones, as with isograd.split."""
         return ()
+
+    def gathers_late(self, module: nn.Module) -> bool:
+        """Whether its parameters get the optimizer's last update only when forward needs them."""
+        return False
 
     def averages(self, objects: list[Any]) -> Iterable[tuple[str, list[Tensor]]]:
         """Moving averages that are no modules: each one's name, and its tensors in the optimizer's order."""
@@ -141,3 +174,9 @@ class Adapter:
 
     def before_overwrite(self, module: nn.Module) -> None:
         """Drops copies of parameters, which the one-process run is about to overwrite."""
+
+
+def patch_backward(adapters: Iterable[Adapter | type[Adapter]], replacement: Function) -> None:
+    patch(torch.autograd, "backward", replacement)
+    for module, name in filter(None, (adapter.own_backward for adapter in adapters)):
+        when_imported(module, functools.partial(patch, name=name, replacement=replacement))

@@ -35,11 +35,19 @@ def row_norms(rows: Tensor) -> list[float]:
     return [square_sum(row) ** 0.5 for row in rows]
 
 
-def nudge(values: Tensor, share: float, seed: int) -> None:
-    """Moves each element by that share of itself, with a random sign."""
+def nudge(values: Tensor, share: float, seed: int, rarely: float = 1) -> None:
+    """Moves each element by that share of itself, with a random sign. Or only that part of them."""
     random = torch.Generator("cpu").manual_seed(seed)
     wide = torch.promote_types(values.dtype, torch.float32)
     for block in _blocks(values):
         # The factors are exact in fp32, so the product is rounded once.
-        factors = torch.randint(2, block.shape, generator=random, dtype=wide, device="cpu")
-        block.copy_(factors.mul_(2 * share).add_(1 - share).mul_(block.cpu()).to(values.dtype))
+        factors = (
+            torch.randint(2, block.shape, generator=random, dtype=wide, device="cpu").mul_(2 * share).add_(1 - share)
+        )
+        if rarely < 1:
+            factors[torch.rand(block.shape, generator=random, device="cpu") >= rarely] = 1
+        block.copy_(factors.mul_(block.cpu()).to(values.dtype))
+
+
+def fits(values: Tensor, dtype: torch.dtype) -> bool:
+    return all(torch.equal(block, block.to(dtype).to(values.dtype)) for block in _blocks(values))

@@ -1,7 +1,10 @@
 """A script's tensors, with the parts of the model's parameters that they hold."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -29,6 +32,8 @@ class Part(NamedTuple):
 
 
 class Holder:
+    is_stale = False  # Between steps, only the optimizer's shards have its current values.
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.width = tensor, tensor.element_size()
         self.parts: list[Part] = []
@@ -90,3 +95,25 @@ class Holder:
             if (theirs := part.read(source, kind)) is not None:
                 part.cut(result).copy_(theirs)
         return result
+
+
+def flat_norm_error(holders: list[Holder]) -> float:
+    """What PyTorch's norm on a CPU is off by. It grows with the size, so the parts do not show it to the judge."""
+    lost = squares = 0.0
+    for holder in (holder for holder in holders if len(holder.parts) > 1):
+        if (gradient := holder.own_gradient()) is not None and gradient.is_cpu and (sums := sums_of(gradient)):
+            lost += sums[1] ** 0.5 * abs(float(torch.linalg.vector_norm(gradient)) - sums[1] ** 0.5)
+            squares += sums[1]
+    return lost / squares if 0 < squares < math.inf else 0
+
+
+class ShardHolder(Holder):
+    """A rank's shard, which lies apart. The tensor itself may be a gathered copy, as after an evaluation."""
+
+    def __init__(self, tensor: Tensor, shard: Callable[[], Tensor], span: slice = slice(None)) -> None:
+        super().__init__(tensor)
+        self._shard, self._span = shard, span
+        self.width = self.values().element_size()
+
+    def values(self) -> Tensor:
+        return self._shard().data[self._span]

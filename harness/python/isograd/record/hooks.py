@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from isograd.pytorch.collectives import not_compiled
-from isograd.record.adapter import Function, in_backward, parameters_of, patch
+from isograd.record.adapter import Function, in_backward, parameters_of, patch, patch_backward
 from isograd.record.listener import Listener
+from isograd.record.overflows import Overflows
 from isograd.record.passes import Pass, tensors_in
 from isograd.trace.files import Json
+
+
+@dataclass
+class Outcome:
+    """What only the end of a framework's clipping or update shows."""
+
+    norm: Any = None
+    is_skipped: bool = False
 
 
 class Hooks:
@@ -28,6 +38,7 @@ class Hooks:
         self.recorder, self._on_step_past_end = recorder, on_step_past_end
         self._models, self._adapters = recorder.models, recorder.models.adapters
         self.thread = threading.get_ident()
+        self.overflows = Overflows(recorder)
         self._pass: Pass | None = None
         self._in_framework_step = self._is_clipping = False
         self._attached: set[int] = set()
@@ -47,7 +58,7 @@ class Hooks:
         self.enter_modules()
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        patch(torch.autograd, "backward", self._backward)
+        patch_backward(self._adapters, self._backward)
         patch(Optimizer, "__init__", self._optimizer_init)
         patch(Optimizer, "zero_grad", partial(self._zero_grad, lambda owner: parameters_of(owner.param_groups)))
         patch(nn.Module, "zero_grad", partial(self._zero_grad, nn.Module.parameters))
@@ -97,7 +108,8 @@ class Hooks:
                 # A loss or a transform is a module too, but it has no parameters.
                 if module is not None and module not in self._models.roots and next(module.parameters(), None) is None:
                     return arguments
-                self._pass = self.recorder.begin_pass(module, arguments, options)
+                is_later = module is not None and any(adapter.is_later_stage(module) for adapter in self._adapters)
+                self._pass = self.recorder.begin_pass(module, arguments, options, is_later)
                 arguments = arguments if self._pass is None else self._pass.arguments
                 self._attach()
             self.recorder.modules.append(module)
@@ -154,34 +166,46 @@ class Hooks:
 
     @not_compiled
     def _clip(self, tensors: list[Tensor], by_norm: bool, real: Function, /, *arguments: Any, **options: Any) -> Any:
+        limit = arguments[0] if arguments else options.get("max_norm", options.get("clip_value", math.inf))
+        with self.clipping(tensors, limit, by_norm) as outcome:
+            outcome.norm = real(*arguments, **options)
+        return outcome.norm
+
+    @contextmanager
+    def clipping(self, tensors: list[Tensor], limit: Any, by_norm: bool = True) -> Iterator[Outcome]:
+        """Around the taking of these gradients' norm, and their scaling by it."""
+        outcome = Outcome()
         if self._in_framework_step or self._is_clipping or not self.recorder.is_watching:
-            return real(*arguments, **options)
-        limit = math.inf
+            yield outcome
+            return
+        is_limited = False
         with self.recorder.guarded():
-            limit = float(arguments[0] if arguments else options.get("max_norm", options.get("clip_value", limit)))
-            self.recorder.before_clipping(tensors, limit, by_norm)
+            is_limited = math.isfinite(float(limit))
+            self.recorder.before_clipping(tensors, float(limit), by_norm)
         self._is_clipping = True
         try:
-            norm = real(*arguments, **options)
+            yield outcome
         finally:
             self._is_clipping = False
         # With no limit, the call only measures, and may be meant to measure a part.
-        if math.isfinite(limit):
-            self.recorder.after_clipping(norm)
-        return norm
+        if is_limited:
+            self.recorder.after_clipping(outcome.norm)
 
     @contextmanager
-    def framework_step(self, groups: list[Json]) -> Iterator[None]:
+    def framework_step(self, groups: list[Json]) -> Iterator[Outcome]:
         """Around a framework's own update of these groups. Clipping and optimizers inside it are not recorded."""
         if self.recorder.finished:
             self._on_step_past_end()
         self.recorder.before_step(groups, None)
         self._in_framework_step = True
         try:
-            yield
+            yield (outcome := Outcome())
         finally:
             self._in_framework_step = False
-        self.recorder.after_step()
+        if outcome.norm is not None:
+            self.recorder.clipped_in_step(outcome.norm)
+        if not outcome.is_skipped:
+            self.recorder.after_step()
 
     @not_compiled
     def _before_step(self, optimizer: Optimizer, arguments: Any, options: Any) -> tuple[Any, Any] | None:

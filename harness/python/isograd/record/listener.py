@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from isograd.record.facts import Facts
 from isograd.record.models import Models
 from isograd.record.passes import Pass
+from isograd.record.skips import Skips
 from isograd.trace.files import Json
 
 
 class Listener(ABC):
     finished = False  # It takes no further events.
+    skips: Skips | None = None  # Only the runs of `verify` must agree on a loss scaler's.
     is_watching = True  # If not, it only counts steps, and nothing may wait for a GPU.
 
     def __init__(self, models: Models) -> None:
@@ -33,8 +35,8 @@ class Listener(ABC):
         """Around isograd's own use of PyTorch."""
 
     @abstractmethod
-    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any) -> Pass | None:
-        """An outermost module is called. It may change `options` itself."""
+    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any, is_later: bool = False) -> Pass | None:
+        """An outermost module is called, perhaps as a pipeline's later stage. It may change `options` itself."""
 
     def sees(self, module: nn.Module | None) -> bool:
         """Whether the hooks are to follow this call at all."""
@@ -69,7 +71,10 @@ class Listener(ABC):
         """With `by_norm`, the limit is on the L2 norm of all their gradients together."""
 
     @abstractmethod
-    def after_clipping(self, norm: Tensor | None) -> None: ...
+    def after_clipping(self, norm: Tensor | float | None) -> None: ...
+
+    def clipped_in_step(self, norm: Tensor | float) -> None:  # noqa: B027
+        """A framework's own update has clipped by this norm."""
 
     @abstractmethod
     def before_step(self, groups: list[Json], optimizer: Optimizer | None) -> None: ...
@@ -80,6 +85,9 @@ class Listener(ABC):
     @abstractmethod
     def require_unscaled(self, tensors: list[Tensor], scale: float) -> None:
         """Their gradients still carry this loss scale."""
+
+    def norm_after_backward(self) -> float | None:
+        return None
 
     @abstractmethod
     def skipped(self, tensors: list[Tensor]) -> None:

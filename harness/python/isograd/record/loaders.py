@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, _utils, dataloader
 from isograd.record.adapter import Function, patch
 from isograd.record.passes import pads_left, paste, tensors_in
 from isograd.record.tape import Share, Tape, TapeWriter, call_site, pack, share_of
+from isograd.runtime.attach import when_imported
 
 _END = "end"
 
@@ -46,6 +47,12 @@ def _are_equal(a: Any, b: Any) -> bool:
     )
 
 
+def patch_loaders(name: str, replacement: Function) -> None:
+    """Replaces a method of DataLoader, and of torchdata's, which does not call that one."""
+    patch(DataLoader, name, replacement)
+    when_imported("torchdata.stateful_dataloader", lambda module: patch(module.StatefulDataLoader, name, replacement))
+
+
 class Loaders:
     """Knows a loader's iterator by where the script made it, and by how many it has made there."""
 
@@ -54,7 +61,7 @@ class Loaders:
         self._made: Counter[str] = Counter()
 
     def install(self) -> None:
-        patch(DataLoader, "_get_iterator", self._get_iterator)
+        patch_loaders("_get_iterator", self._get_iterator)
         patch(dataloader._BaseDataLoaderIter, "__next__", self._next)
 
     @contextmanager

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from isograd.record.adapter import Adapter, parameters_of
+from isograd.record.adapter import Adapter, Split, parameters_of
 from isograd.record.holders import Holder, Part, join_path
 from isograd.record.passes import sums_of
 from isograd.trace.files import Json
@@ -19,7 +19,7 @@ from isograd.trace.steps import Region
 
 class Models:
     def __init__(self, adapters: list[Adapter], may_communicate: bool = True) -> None:
-        self.adapters, self._may_communicate = adapters, may_communicate
+        self.adapters, self.may_communicate = adapters, may_communicate
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.roots: list[nn.Module] = []  # The outermost modules.
         self.paths: dict[nn.Module, str] = {}
@@ -31,7 +31,7 @@ class Models:
         # Each declaration keeps its object alive, so that the id stays its own.
         self._names: dict[int, tuple[Any, str]] = {}
         self._splits: dict[int, tuple[Tensor, Region]] = {}
-        self._flats: dict[int, tuple[Tensor, list[Tensor], int]] = {}
+        self._flats: dict[int, tuple[Tensor, list[tuple[Tensor, int]]]] = {}
 
     def forget(self) -> None:
         """Until `discover` finds them again."""
@@ -40,23 +40,30 @@ class Models:
     def declare_name(self, part: nn.Module | Tensor, path: str) -> None:
         self._names[id(part)] = part, path
 
-    def declare_split(self, parameter: Tensor, dim: int, group: dist.ProcessGroup | None) -> None:
-        if not (self._may_communicate and dist.is_initialized()):
+    def declare_split(self, split: Split) -> None:
+        parameter, dim, group, is_even, blocks = split
+        if not (dist.is_initialized() and (is_even or self.may_communicate)):
             return
-        sizes = [0] * dist.get_world_size(group)
-        dist.all_gather_object(sizes, parameter.shape[dim], group)
-        shape, offset = list(parameter.shape), [0] * parameter.dim()
+        extent, dim = list(parameter.shape), dim % parameter.dim()
+        if blocks > 1:
+            # With a dim of their own for the blocks, a rank's part is one box.
+            extent[dim : dim + 1], dim = (blocks, extent[dim] // blocks), dim + 1
+        sizes = [extent[dim]] * dist.get_world_size(group)
+        if not is_even:
+            dist.all_gather_object(sizes, extent[dim], group)
+        shape, offset = list(extent), [0] * len(extent)
         shape[dim], offset[dim] = sum(sizes), sum(sizes[: dist.get_rank(group)])
-        self._splits[id(parameter)] = parameter, Region.block(shape, offset, parameter.shape)
+        self._splits[id(parameter)] = parameter, Region.block(shape, offset, extent)
         self.split_peers.update(dist.get_process_group_ranks(group or dist.group.WORLD))
 
     def _declare_splits(self, root: nn.Module) -> None:
-        for parameter, dim, group in (s for m in root.modules() for a in self.adapters for s in a.splits(m)):
-            if id(parameter) not in self._splits:
-                self.declare_split(parameter, dim, group)
+        for split in (s for m in root.modules() for a in self.adapters for s in a.splits(m)):
+            if id(split.parameter) not in self._splits:
+                self.declare_split(split)
 
-    def declare_flat(self, shard: Tensor, parameters: list[Tensor], start: int) -> None:
-        self._flats[id(shard)] = shard, parameters, start
+    def declare_flat(self, shard: Tensor, starts: Iterable[tuple[Tensor, int]]) -> None:
+        """With each parameter, the place in the shard where it starts, which may lie outside."""
+        self._flats[id(shard)] = shard, list(starts)
 
     def parameters(self) -> list[Tensor]:
         return [holder.tensor for holder in self.holders.values()]
@@ -90,7 +97,8 @@ class Models:
         inner = {id(child) for module in modules for child in module._modules.values()}
         owned = {module: {id(p) for p in module.parameters()} for module in modules if id(module) not in inner}
         known = {id(p) for root in self.roots for p in root.parameters()}
-        for tensor in [*(called.parameters() if called is not None else []), *self.optimized()]:
+        copied = [parameter for _, starts in self._flats.values() for parameter, _ in starts]
+        for tensor in [*(called.parameters() if called is not None else []), *self.optimized(), *copied]:
             if id(tensor) not in known and (around := [root for root, ids in owned.items() if id(tensor) in ids]):
                 # A wrapper that was made and then left unused is passed over for the one that is called.
                 self.roots.append(max(around, key=lambda m: (any(c is called for c in m.modules()), len(owned[m]))))
@@ -116,12 +124,17 @@ class Models:
         if any(map(self._holder_type, self.roots)):
             return
         self._free = set()
-        for tensor in (t for t in self.optimized() if id(t) not in self.holders and id(t) not in self.shards):
+        # An optimizer may list a shard only while it steps.
+        updated = [*self.optimized(), *(shard for shard, _ in self._flats.values())]
+        for tensor in (t for t in updated if id(t) not in self.holders and id(t) not in self.shards):
             if parts := list(self._parts_of_shard(tensor)):
                 self.shards.setdefault(id(tensor), Holder(tensor)).parts = parts
             elif id(tensor) not in self._flats:
                 self._add_parameter(f"optimizer.{len(self._free)}", tensor, Holder)
                 self._free.add(id(tensor))
+        if self.shards and any(adapter.gathers_late(root) for adapter in self.adapters for root in self.roots):
+            for holder in self.holders.values():
+                holder.is_stale = holder.tensor.requires_grad
 
     def adopt_prefix(self, theirs: set[str]) -> None:
         """The parallel run, whose names these are, may have a wrapper of its own around the model."""
@@ -138,15 +151,21 @@ class Models:
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         path = self._names.get(id(module), (None, path))[1]
         yield path, module
-        for name, child in module._modules.items():
+        renamed = next(filter(None, (adapter.children(module) for adapter in self.adapters)), None)
+        for name, child in renamed or module._modules.items():
             if child is not None:
                 wraps = any(adapter.wraps(module, name) for adapter in self.adapters)
                 yield from self._walk(child, path if wraps else join_path(path, name))
 
+    def _name_of(self, parameter: Tensor, name: str) -> str:
+        if id(parameter) in self._names:
+            return self._names[id(parameter)][1]
+        return next(filter(None, (adapter.parameter_name(parameter, name) for adapter in self.adapters)), name)
+
     def _named(self, walked: list[tuple[str, nn.Module]]) -> list[tuple[str, Tensor]]:
         trained = {key: p for _, m in walked for a in self.adapters for key, p in a.stand_ins(m).items()}
         return [
-            (self._names.get(id(parameter), (None, join_path(path, leaf)))[1], trained.get(id(parameter), parameter))
+            (self._name_of(parameter, join_path(path, leaf)), trained.get(id(parameter), parameter))
             for path, module in walked
             for leaf, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
@@ -181,20 +200,17 @@ class Models:
         """The shard and the parameters lie in one run of elements, as declared or in one storage."""
         starts: list[tuple[Holder, int]] = []
         if id(shard) in self._flats:
-            _, parameters, shard_start = self._flats[id(shard)]
-            sizes = [parameter.numel() for parameter in parameters]
-            starts = [(self.holders[id(parameter)], sum(sizes[:i])) for i, parameter in enumerate(parameters)]
+            starts = [(self.holders[id(p)], start) for p, start in self._flats[id(shard)][1] if id(p) in self.holders]
         elif not isinstance(shard, DTensor):
-            shard_start = int(shard.storage_offset())
             for holder in self.holders.values():
                 own = holder.values()
                 if own.untyped_storage().data_ptr() == shard.untyped_storage().data_ptr() and own.is_contiguous():
-                    starts.append((holder, int(own.storage_offset())))
+                    starts.append((holder, int(own.storage_offset()) - int(shard.storage_offset())))
         for holder, start in starts:
             for name, region, _ in holder.parts:
-                begin, end = max(start, shard_start), min(start + region.end, shard_start + shard.numel())
+                begin, end = max(start + region.begin, 0), min(start + region.end, shard.numel())
                 if begin < end:
-                    yield Part(name, region._replace(begin=begin - start, end=end - start), begin - shard_start)
+                    yield Part(name, region._replace(begin=begin - start, end=end - start), begin)
 
     def buffers(self) -> Iterator[tuple[str, Tensor]]:
         for module, path in self.paths.items():

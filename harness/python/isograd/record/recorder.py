@@ -21,7 +21,7 @@ from isograd.record.adapter import parameters_of
 from isograd.record.averages import Averages
 from isograd.record.by_hand import HandScaling
 from isograd.record.clock import Clock
-from isograd.record.holders import Holder
+from isograd.record.holders import Holder, flat_norm_error
 from isograd.record.listener import Listener, is_clipped_at_scale
 from isograd.record.models import Models
 from isograd.record.noise import Noise
@@ -37,6 +37,7 @@ class Recorder(Listener):
     def __init__(self, run: Run, models: Models, noise: Noise, on_end: Callable[[Json], None]) -> None:
         super().__init__(models)
         self.run, self._noise, self._on_end = run, noise, on_end
+        self.skips = run.skips
         self._clock, self._collectives = Clock(), CollectiveHook(self._note_call)
         self.step: Step | None = None
         self.working = False
@@ -151,7 +152,9 @@ class Recorder(Listener):
             self.step.traffic.add(call)
             self.facts.note_call(call)
 
-    def begin_pass(self, called: nn.Module | None, arguments: Any, options: Any, may_feed: bool = True) -> Pass | None:
+    def begin_pass(
+        self, called: nn.Module | None, arguments: Any, options: Any, is_later: bool = False, may_feed: bool = True
+    ) -> Pass | None:
         training, replay = torch.is_grad_enabled(), self.run.replay
         self._by_hand.rest()
         with self.own_work():
@@ -167,6 +170,7 @@ class Recorder(Listener):
             current.arguments = arguments
             current.take_inputs(arguments, "args")
             current.take_inputs(options, "kwargs")
+            current.derived |= is_later
             if replay is not None:
                 replay.begin_pass(current, (arguments, options))
             self._noise.watch_generators(self.facts.device)
@@ -246,6 +250,9 @@ class Recorder(Listener):
         if self.step is not None and is_clipped_at_scale(self.step.limits, tensors, scale):
             self.step.notes["clipped_at_scale"] = scale
 
+    def norm_after_backward(self) -> float | None:
+        return None if self.step is None else self.step.norm_after_backward
+
     def skipped(self, tensors: list[Tensor]) -> None:
         if (step := self.step) is not None:
             step.skipped = (step.skipped or []) + self.models.holders_of(tensors)
@@ -281,12 +288,18 @@ class Recorder(Listener):
             with self.own_work():
                 self.step.clipping.append(None)
                 clipped = tensors if tensors is not None else self.models.optimized() or self.models.parameters()
-                self._record_gradients(self.step, self.models.holders_of(clipped), last=False)
+                self._record_gradients(self.step, holders := self.models.holders_of(clipped), last=False)
+                if by_norm and self.run.is_judged:
+                    self.step.notes["norm_error"] = max(self.step.notes.get("norm_error", 0), flat_norm_error(holders))
 
-    def after_clipping(self, norm: Tensor | None) -> None:
+    def after_clipping(self, norm: Tensor | float | None) -> None:
         if norm is not None and self.step is not None and self.step.clipping and not self.finished:
             with self.own_work():
-                self.step.clipping[-1] = float(whole(norm))
+                self.step.clipping[-1] = float(whole(norm) if isinstance(norm, Tensor) else norm)
+
+    def clipped_in_step(self, norm: Tensor | float) -> None:
+        if self.step is not None and not self.finished:
+            self.step.clipping, self.step.clips = [float(norm)], True
 
     def before_step(self, groups: list[Json], optimizer: Optimizer | None) -> None:
         states = None if optimizer is None else optimizer.state

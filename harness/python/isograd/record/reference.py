@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from isograd.pytorch.tensors import to_array, to_tensor
+from isograd.pytorch.tensors import PRECISIONS, to_array, to_tensor
 from isograd.record import summaries
-from isograd.record.fp64 import nudge
+from isograd.record.fp64 import fits, nudge
 from isograd.record.holders import Holder, Part
 from isograd.record.models import Models
 from isograd.record.runs import Run, cuts
@@ -19,6 +19,7 @@ from isograd.record.skips import ForcedSkips, Stop
 from isograd.runtime.flight import FlightRecord
 from isograd.trace.files import Json, read_json
 from isograd.trace.findings import Code
+from isograd.trace.safetensors import Array
 from isograd.trace.steps import NUDGES, StepReader
 
 # With fewer parameters, more threads cost more than they save.
@@ -138,15 +139,36 @@ class ReferenceRun(Run):
         if self._direction != 0 and holder.parts:
             # Less than a unit of its own type would be rounded away.
             share = self._direction * max(size, torch.finfo(values.dtype).eps)
-            nudge(values, share, zlib.crc32(f"{self._step}/{holder.names[0]}".encode()))
+            nudge(values, share, self._seed(holder))
         return values
+
+    def _seed(self, holder: Holder) -> int:
+        return zlib.crc32(f"{self._step}/{holder.names[0]}".encode())
+
+    def _unit_of_rounded_masters(self) -> float | None:
+        """Set if all are 16-bit numbers, as after loading such a model. Casting them would round a nudge away."""
+        narrow = next(
+            (t for t, name in PRECISIONS.items() if name == self._header["precision"] and t.itemsize == 2), None
+        )
+        names = self._parallel.names("parameter")
+        pieces = (piece for name in names for piece in self._parallel.pieces("parameter", name).values())
+        if narrow is None or not all(
+            fits(to_tensor(p), narrow) for p in pieces if isinstance(p, Array) and all(p.shape)
+        ):
+            return None
+        return torch.finfo(narrow).eps
 
     def parameters(self, holders: list[Holder], shards: list[Holder]) -> None:
         if self._step == self.judged.stop:
             return
         size = NUDGES[self._header.get("nudge_as", self._header["precision"])]
+        unit = self._unit_of_rounded_masters() if self._direction else None
         for holder in [*shards, *holders]:
-            holder.set_values(self._nudged(holder, holder.filled(holder.values(), self._parallel, "parameter"), size))
+            values = self._nudged(holder, holder.filled(holder.values(), self._parallel, "parameter"), size)
+            if unit is not None and values.element_size() > 2 and holder.parts:
+                # As many 16-bit copies change by a unit as the nudge would change of any other masters.
+                nudge(values, self._direction * unit, self._seed(holder) + 1, rarely=1.5 * size / unit)
+            holder.set_values(values)
         if self._has_results and (self._direction or self._rerun.name == "plain"):
             widest = sorted([*holders, *shards], key=lambda holder: -holder.width)
             self._before += [(holder, holder.values().to("cpu", copy=True)) for holder in widest]

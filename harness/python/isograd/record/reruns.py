@@ -98,9 +98,8 @@ class Reruns:
         def give_up(why: str) -> NoReturn:
             self._abandon({"stop": Code.NOT_COMPARABLE.finding("error", why)})
 
-        hooks = record(
-            launch, run, self._end, partial(wait_to_be_ended, launch), give_up=give_up, ranks=launch.world_size
-        )
+        facts = {"give_up": give_up, "ranks": launch.world_size, "judged_ranks": self._header["world_size"]}
+        hooks = record(launch, run, self._end, partial(wait_to_be_ended, launch), **facts)
         run_script(launch, hooks.recorder.finish)
 
     def _await(self, child: int) -> int | None:

@@ -126,10 +126,11 @@ class ParallelRun(Run):
 
     def parameters(self, holders: list[Holder], shards: list[Holder]) -> None:
         # Where the optimizer has master weights in more bits than the model, they are the parameters.
-        widths = {name: holder.width for holder in holders for name in holder.names}
+        widths = {name: 0 if holder.is_stale else holder.width for holder in holders for name in holder.names}
         masters = [shard for shard in shards if shard.width > widths.get(shard.names[0], 8)]
         narrow = {widths[master.names[0]] for master in masters}
-        for holder in [*masters, *(h for h in holders if h.tensor.requires_grad and h.width not in narrow)]:
+        own = (h for h in holders if h.tensor.requires_grad and h.width not in narrow and not h.is_stale)
+        for holder in [*masters, *own]:
             self._write("parameter", holder, holder.values())
         for holder in (holder for holder in holders if not holder.tensor.requires_grad):
             for part, values in cuts(holder, holder.values()):

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import isograd
 from isograd.record.adapter import Adapter, Process
 from isograd.record.adapters import ADAPTERS
@@ -19,6 +21,12 @@ from isograd.runtime.launch import Launch
 from isograd.trace.files import Json
 
 
+def stand_in_for_gpus(adapters: list[Adapter], process: Process) -> None:
+    process.gpu_only = tuple(name for adapter in adapters for name in adapter.gpu_only)
+    for adapter in adapters if torch.accelerator.device_count() == 0 else ():
+        adapter.stand_in(process)
+
+
 def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     """Stands in for GPUs that are not there, and keeps the script from leaving anything behind."""
     job = launch.job
@@ -27,6 +35,7 @@ def surround(launch: Launch, **facts: Any) -> tuple[list[Adapter], Journal]:
     asked = partial(launch.done, "asks-for-gpus", {})
     process = Process(journal, launch.folder, job["gpus"], job["claims_gpus"], asked, lambda: None, None)
     process = replace(process, without=tuple(job["without"]), shares_gpus=job["shares_gpus"], **facts)
+    stand_in_for_gpus(adapters, process)
     for adapter in adapters:
         adapter.prepare(process)
     return adapters, journal

@@ -26,7 +26,7 @@ def _ranks(ranks: list[int]) -> str:
 def _disagreement(call: int, choices: dict[int, bool | None]) -> Json:
     skipped, stepped = ([rank for rank, choice in choices.items() if choice is side] for side in (True, False))
     message = (
-        f"at call {call + 1} of GradScaler.step, {_ranks(skipped)} skipped the optimizer's step and "
+        f"at call {call + 1} of the loss scaler, {_ranks(skipped)} skipped the optimizer's step and "
         f"{_ranks(stepped)} took it, so their weights and loss scales have come apart. Each rank probably looks "
         "for overflow in its own gradients alone. Reduce that flag over all ranks, as ShardedGradScaler does."
     )
@@ -69,15 +69,15 @@ class Skips:
     def check_forced(self, gradient_norm: float | None, precisions: set[str | None]) -> None:
         """Stops the run if no overflow can explain the forced skip. The norm includes the loss scale."""
 
-    def note(self, optimizer: int, skipped: bool) -> None:
+    def note(self, optimizer: int, skipped: bool, can_shrink: bool) -> None:
         history = self._of(optimizer)
         history.append(skipped)
         write_json(self._folder / f"rank-{self.rank}.json", self._own)
         self._agreed()
         if history[-MOST_SKIPS_IN_A_ROW:] == [True] * MOST_SKIPS_IN_A_ROW:
             message = (
-                f"GradScaler skipped {MOST_SKIPS_IN_A_ROW} optimizer steps in a row, so there is nothing to judge. "
-                "The gradients are NaN or infinite at every loss scale; look for that in the loss."
+                f"the loss scaler skipped {MOST_SKIPS_IN_A_ROW} optimizer steps in a row, so there is nothing to "
+                "judge. The gradients are NaN or infinite at every loss scale; look for that in the loss."
             )
             self._stop(Code.NO_STEP.finding("error", message))
 
@@ -85,8 +85,8 @@ class Skips:
         for history in (history for history in self._own if history and all(history)):
             which = "an optimizer's" if len(self._own) > 1 else "the optimizer's"
             message = (
-                f"GradScaler skipped every one of {which} steps, {len(history)} in all, so its gradients cannot be "
-                "judged. Start from a lower init_scale, or let the script and --steps go further."
+                f"the loss scaler skipped every one of {which} steps, {len(history)} in all, so its gradients "
+                "cannot be judged. Start from a lower loss scale, or let the script and --steps go further."
             )
             self._stop(Code.NO_STEP.finding("error", message))
 
@@ -108,17 +108,18 @@ class ForcedSkips(Skips):
         if "fp16" in {self._precision, *precisions} or gradient_norm is None or not gradient_norm < 1e30:
             return
         message = (
-            "the parallel run's gradients were NaN or infinite where one process's are finite, and GradScaler skipped "
-            "that step. The script uses no fp16, so it was not the loss scale that overflowed."
+            "the parallel run's gradients were NaN or infinite where one process's are finite, and the loss scaler "
+            "skipped that step. The script uses no fp16, so it was not the loss scale that overflowed."
         )
         self._stop(Code.NON_FINITE.finding("fail", message))
 
-    def note(self, optimizer: int, skipped: bool) -> None:
+    def note(self, optimizer: int, skipped: bool, can_shrink: bool) -> None:
         forced = self.is_forced(optimizer)
         self._of(optimizer).append(skipped)
         if skipped and not forced:
+            even = f", even at 1/{self.headroom} of its loss scale" * can_shrink
             message = (
-                "one process gets NaN or infinity in a step that the parallel run took, even at "
-                f"1/{self.headroom} of its loss scale, so there is nothing to compare with."
+                f"one process gets NaN or infinity in a step that the parallel run took{even}, so there is nothing "
+                "to compare with." + " Start from a lower loss scale." * (not can_shrink)
             )
-            self._stop(Code.NON_FINITE.finding("error", message) | {"overflowed": True})
+            self._stop(Code.NON_FINITE.finding("error", message) | {"overflowed": can_shrink})

@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from isograd.pytorch.collectives import not_compiled
 from isograd.pytorch.meter import Meter
 from isograd.pytorch.tensors import device_keys, local
-from isograd.record.adapter import Function, parameters_of, patch
+from isograd.record.adapter import Function, parameters_of, patch_backward
+from isograd.record.adapters import ADAPTERS
 from isograd.runtime.launch import Launch
 from isograd.trace.files import Json
 from isograd.trace.steps import write_timed_pass
@@ -47,7 +48,7 @@ class Stopwatch:
     def start(self) -> None:
         """The time until the next step's end is not counted."""
         self._is_running = True
-        patch(torch.autograd, "backward", self._backward)
+        patch_backward(ADAPTERS, self._backward)
         register_optimizer_step_post_hook(self._after_step)
 
     def _backward(self, real: Function, *arguments: Any, **options: Any) -> Any:

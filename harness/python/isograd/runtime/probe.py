@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def main() -> None:
+def main(*more: str) -> None:
     versions = {"python": platform.python_version()}
     # A PyTorch that was built from source may have no metadata.
     if (found := importlib.util.find_spec("torch")) is not None and found.origin is not None:
         versions["pytorch"] = runpy.run_path(str(Path(found.origin).with_name("version.py")))["__version__"]
-    for name in ("jax", "optax"):
+    for name in ("jax", "optax", *filter(None, more)):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     print(json.dumps(versions))

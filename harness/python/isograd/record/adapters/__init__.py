@@ -11,10 +11,12 @@ from isograd.record.adapters.grad_scaler import GradScaler
 from isograd.record.adapters.hugging_face import HuggingFace
 from isograd.record.adapters.leftovers import Leftovers
 from isograd.record.adapters.lightning import Lightning
+from isograd.record.adapters.megatron import Megatron
 from isograd.record.adapters.no_gpu import NoGpu
 from isograd.record.adapters.one_process import OneProcess
 from isograd.record.adapters.pipelining import Pipelining
 from isograd.record.adapters.shared_gpus import SharedGpus
+from isograd.record.adapters.torchtitan import Torchtitan
 
 ADAPTERS = (
     Checkpointing,
@@ -28,8 +30,10 @@ ADAPTERS = (
     HuggingFace,
     Leftovers,
     Lightning,
+    Megatron,
     NoGpu,
     OneProcess,
     Pipelining,
     SharedGpus,
+    Torchtitan,
 )

@@ -9,26 +9,13 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 
 from isograd.record.adapter import Adapter, Function, Parallelism, patch
-from isograd.record.holders import Holder, Part, join_path
+from isograd.record.holders import Holder, Part, ShardHolder, join_path
 from isograd.record.hooks import Hooks
 from isograd.trace.steps import Region
 
 
 def _handle(module: nn.Module) -> Any:
     return module._handle if isinstance(module, FullyShardedDataParallel) else None
-
-
-class ShardHolder(Holder):
-    """A span of the rank's shard. The tensor that the optimizer has may be a gathered copy, as after an evaluation."""
-
-    def __init__(self, tensor: Tensor, flat: Any, span: slice) -> None:
-        super().__init__(tensor)
-        self._flat, self._span = flat, span
-        self.width = self.values().element_size()
-
-    def values(self) -> Tensor:
-        shard: Tensor = getattr(self._flat, "_local_shard", self._flat)
-        return shard.data[self._span]
 
 
 class FlatFsdp(Adapter):
@@ -44,14 +31,15 @@ class FlatFsdp(Adapter):
         if (handle := _handle(module)) is None:
             return []
         flat, holders = handle.flat_param, []
-        whole = ShardHolder(flat, flat, slice(None))
+        shard = partial(getattr, flat, "_local_shard", flat)
+        whole = ShardHolder(flat, shard)
         for index, ((leaf, owner, _), shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
             is_here, start, size, begin, _ = flat._shard_param_infos[index]
             start, size, begin = (start, size, begin) if is_here else (0, 0, 0)
             region = Region.whole(shape)._replace(begin=begin, end=begin + size)
             ties = [tie[:2] for tie in flat._shared_param_infos if (tie[3], tie[4]) == (leaf, owner)]
             holder = (
-                whole if flat._params is None else ShardHolder(flat._params[index], flat, slice(start, start + size))
+                whole if flat._params is None else ShardHolder(flat._params[index], shard, slice(start, start + size))
             )
             for name, place in [(leaf, owner), *ties]:
                 holder.parts.append(Part(join_path(paths[place], name), region, start if holder is whole else 0))

@@ -1,11 +1,9 @@
 """torch.amp.GradScaler. Reports the steps that it skips, and has a one-process run skip those of the parallel run."""
 
-import itertools
 import math
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,21 +12,18 @@ from torch.optim import Optimizer
 from isograd.pytorch.collectives import not_compiled
 from isograd.record.adapter import Adapter, Function, in_backward, parameters_of, patch
 from isograd.record.hooks import Hooks
-from isograd.record.recorder import Recorder
 
 
 class GradScaler(Adapter):
     def install(self, hooks: Hooks) -> None:
         self._recorder: Any = hooks.recorder
         self._patched: set[type] = set()
-        self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._count = itertools.count()
+        self._overflows = hooks.overflows
         self._unscaled: set[int] = set()
         self._inside: set[str] = set()
         self._shrinking = False
         setattr(torch.amp.GradScaler, "__new__", staticmethod(self._new))  # noqa: B010
-        # Only the runs of `verify` must agree on their skips.
-        self._skips: Any = hooks.recorder.run.skips if isinstance(hooks.recorder, Recorder) else None
+        self._skips: Any = hooks.recorder.skips
         if self._skips is not None and self._skips.headroom > 1:
             patch(torch.autograd, "backward", self._backward)
 
@@ -50,7 +45,8 @@ class GradScaler(Adapter):
             return real(scaler, *given, **options)
         with self._recorder.guarded():
             optimizer = given[0] if given else options["optimizer"]
-            if self._recorder.is_watching and not self._inside and self._numbers.get(optimizer) not in self._unscaled:
+            is_scaled = self._overflows.number(optimizer) not in self._unscaled
+            if self._recorder.is_watching and not self._inside and is_scaled:
                 self._recorder.require_unscaled(parameters_of(optimizer.param_groups), scaler.get_scale())
         self._inside.add(name)
         try:
@@ -65,14 +61,9 @@ class GradScaler(Adapter):
                     parameter.grad.mul_(factor)
 
     def _overflow_if_forced(self, optimizer: Optimizer) -> int:
-        """Returns the optimizer's number. The overflow is real, so that the scale and the script react to it too."""
-        if optimizer not in self._numbers:
-            self._numbers[optimizer] = next(self._count)
-        number = self._numbers[optimizer]
-        if self._skips is not None and number not in self._unscaled and self._skips.is_forced(number):
-            step = self._recorder.step
-            self._skips.check_forced(step.norm_after_backward if step else None, self._recorder.facts.precisions)
-            self._scale(parameters_of(optimizer.param_groups), math.inf)
+        """Returns the optimizer's number."""
+        if (number := self._overflows.number(optimizer)) not in self._unscaled:
+            self._overflows.force(optimizer, partial(self._scale, parameters_of(optimizer.param_groups), math.inf))
         return number
 
     def _unscale(self, real: Function, optimizer: Optimizer) -> Any:
@@ -85,13 +76,8 @@ class GradScaler(Adapter):
         number, before = self._overflow_if_forced(optimizer), self._recorder.optimizer_steps
         self._unscaled.discard(number)
         result = real(optimizer, *arguments, **options)
-        with self._recorder.guarded():
-            skipped = self._recorder.optimizer_steps == before
-            if self._skips is not None:
-                with self._recorder.own_work():
-                    self._skips.note(number, skipped)
-            if skipped:
-                self._recorder.skipped(parameters_of(optimizer.param_groups))
+        is_skipped = self._recorder.optimizer_steps == before
+        self._overflows.note(optimizer, parameters_of(optimizer.param_groups), is_skipped, can_shrink=True)
         return result
 
     @not_compiled

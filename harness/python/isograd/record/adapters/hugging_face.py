@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from isograd.record.adapter import Adapter
+from isograd.record.adapter import Adapter, Split
 
 
 class HuggingFace(Adapter):
-    def splits(self, module: nn.Module) -> Iterator[tuple[Tensor, int, Any]]:
+    def splits(self, module: nn.Module) -> Iterator[Split]:
         plan, mesh = vars(module).get("_hf_tp_plan"), vars(module).get("_hf_device_mesh")
         styles = getattr(sys.modules.get("transformers.integrations.tensor_parallel"), "ALL_PARALLEL_STYLES", None)
         # A packed weight's shard is not one block of it.
@@ -20,7 +20,7 @@ class HuggingFace(Adapter):
         for leaf, parameter in module.named_parameters(recurse=False):
             dim = getattr(styles, "plan_to_bias_dim" if leaf == "bias" else "plan_to_weight_dim").get(plan)
             if dim is not None and not isinstance(parameter, DTensor):
-                yield parameter, dim, mesh.get_group()
+                yield Split(parameter, dim, mesh.get_group())
 
     def averages(self, objects: list[Any]) -> Iterator[tuple[str, list[Tensor]]]:
         return (("EMAModel", found.shadow_params) for found in objects if type(found).__name__ == "EMAModel")

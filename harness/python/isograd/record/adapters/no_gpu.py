@@ -7,7 +7,8 @@ import contextlib
 import os
 import sys
 import time
-from typing import Any
+import traceback
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -56,18 +57,39 @@ class _Event:
     def record(self, *_: Any) -> None:
         self._at = time.perf_counter()
 
-    def synchronize(self) -> None:
+    def synchronize(self, *_: Any) -> None:
         """The CPU's work is done when it returns."""
+
+    wait = synchronize
 
     def elapsed_time(self, end: "_Event") -> float:
         return 1000 * (end._at - self._at)
 
 
-def _is_called_by_user() -> bool:
+class _Stream:
+    current: ClassVar[list["_Stream"]] = []
+
+    def synchronize(self, *_: Any) -> None:
+        """The CPU does all work at once, and in order."""
+
+    wait_stream = wait_event = synchronize
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        (event := event or _Event()).record()
+        return event
+
+    def __enter__(self) -> None:
+        self.current.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.current.pop()
+
+
+def _caller() -> Any:
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename == __file__ or frame.f_globals.get("__name__", "").startswith("torch._dynamo"):
         frame = frame.f_back
-    return is_users(frame.f_code.co_filename)
+    return frame
 
 
 class NoGpu(Adapter):
@@ -99,23 +121,39 @@ class NoGpu(Adapter):
 
         return call
 
+    def _is_needed(self) -> bool:
+        """By a framework's module that has no path for CPUs."""
+        if is_needed := _caller().f_globals.get("__name__", "").startswith(self._process.gpu_only):
+            self._use()
+        return bool(is_needed)
+
     def _answer(self, owner: Any, name: str, answer: Any, uses: bool = False) -> None:
+        self._work_out(owner, name, lambda *_, **__: answer, uses)
+
+    def _work_out(self, owner: Any, name: str, answer: Function, uses: bool = False) -> None:
         """PyTorch's own code and other libraries still learn that there is no GPU."""
 
         def call(real: Function, *arguments: Any, **options: Any) -> Any:
-            if not _is_called_by_user():
+            if not (self._is_needed() or is_users(_caller().f_code.co_filename)):
                 return real(*arguments, **options)
             if uses:
                 self._use()
-            return answer
+            return answer(*arguments, **options)
 
         patch(owner, name, call)
 
     def _is_available(self, real: Function) -> bool:
-        if not _is_called_by_user():
-            return bool(real())
+        if not is_users(_caller().f_code.co_filename):
+            # While it is imported, a framework only asks in order to load kernels.
+            stack = traceback.walk_stack(_caller())
+            is_importing = any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in stack)
+            return (not is_importing and self._is_needed()) or bool(real())
         self._use() if self._process.claims_gpus else self._process.on_gpu_question()
         return self._process.claims_gpus
+
+    def _seed(self, real: Function, seed: int) -> None:
+        """A script's own call is left idle, since it would also change what the script draws on the CPU."""
+        (torch.default_generator.manual_seed if self._is_needed() else real)(seed)
 
     def _start_group(self, real: Function, backend: Any = None, *arguments: Any, **options: Any) -> Any:
         if "nccl" in str(backend) and "gloo" not in str(backend):
@@ -169,9 +207,7 @@ class NoGpu(Adapter):
         self._use()
         return tensor
 
-    def prepare(self, process: Process) -> None:
-        if torch.accelerator.device_count() > 0:
-            return
+    def stand_in(self, process: Process) -> None:
         self._process = process
         patch_group_start(self._start_group)
         patch(dist, "new_group", self._new_group)
@@ -196,8 +232,16 @@ class NoGpu(Adapter):
         self._answer(torch.accelerator, "current_accelerator", torch.device("cuda"), uses=True)
         self._answer(torch.accelerator, "synchronize", None)
         self._answer(torch.cuda, "is_bf16_supported", True)
+        self._answer(torch.cuda, "is_current_stream_capturing", False)
         self._answer(torch.cuda, "get_device_name", "CPU")
-        self._answer(torch.cuda, "stream", contextlib.nullcontext())
+        self._answer(torch.cuda, "default_stream", default := _Stream())
+        self._work_out(torch.cuda, "current_stream", lambda *_, **__: [default, *_Stream.current][-1])
+        self._work_out(torch.cuda, "stream", lambda stream: stream or contextlib.nullcontext())
+        self._work_out(torch.cuda.Stream, "__new__", lambda *_, **__: _Stream(), uses=True)
+        self._work_out(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+        self._work_out(torch.cuda, "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+        patch(torch.cuda, "manual_seed", self._seed)
+        setattr(Tensor, "record_stream", lambda tensor, stream: None)  # noqa: B010
         setattr(torch.cuda, "Event", _Event)  # noqa: B010
         # Accelerate would otherwise let each rank train alone.
         os.environ["ACCELERATE_USE_CPU"] = "true"

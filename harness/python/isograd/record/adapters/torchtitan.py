@@ -1,0 +1,113 @@
+"""torchtitan's trainer, which takes its layout from a configuration, and has its own function for clipping."""
+
+import math
+import os
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import flex_attention as flex
+from torch.optim import Optimizer
+
+from isograd.record.adapter import Adapter, Function, Parallelism, Process, patch
+from isograd.record.hooks import Hooks
+from isograd.runtime.attach import when_imported
+
+_MODEL_AXES = ("tensor_parallel_degree", "pipeline_parallel_degree", "context_parallel_degree")
+
+
+def _dense_attention(query: Tensor, key: Tensor, value: Tensor, *, block_mask: Any, **options: Any) -> Any:
+    """FlexAttention has no backward pass on a CPU."""
+    if options["score_mod"] is not None:
+        raise NotImplementedError("FlexAttention with a score_mod needs a GPU")
+    kept = flex.create_mask(block_mask.mask_mod, *query.shape[:3], key.shape[2], device="cpu")
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1).float() for part in (key, value))
+    scores = (query.float() @ key.mT * (options["scale"] or query.shape[-1] ** -0.5)).masked_fill(~kept, -math.inf)
+    sums = scores.logsumexp(-1) if options["return_aux"].lse else None
+    return (scores.softmax(-1) @ value).to(query.dtype), flex.AuxOutput(lse=sums)
+
+
+def _use_cpu(process: Process, utils: Any) -> None:
+    def answer(value: Any = None) -> Function:
+        return lambda *_, **__: value
+
+    def sum_then_divide(real: Function, module: FSDPModule, factor: float) -> None:
+        real(module, factor)
+        module.set_force_sum_reduction_for_comms(True)
+
+    def barrier(real: Function, *arguments: Any, device_ids: Any = None, **options: Any) -> Any:
+        return real(*arguments, **options)
+
+    process.on_gpu_use()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    answers = dict.fromkeys(("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"))
+    answers |= {"device_count": 1, "current_device": 0, "get_device_name": "CPU", "memory_stats": {}}
+    answers["get_device_properties"] = SimpleNamespace(total_memory=memory)
+    utils.device_type, utils.get_local_device = "cpu", answer(torch.device("cpu"))
+    utils.device_module = SimpleNamespace(**{name: answer(value) for name, value in answers.items()})
+    # Gloo has no pre-multiplied sum.
+    patch(FSDPModule, "set_gradient_divide_factor", sum_then_divide)
+    patch(dist, "barrier", barrier)
+
+
+def _use_dense_attention(attention: Any) -> None:
+    attention.FlexAttention.compiled_flex_attn = staticmethod(_dense_attention)
+    attention._compiled_create_block_mask = flex.create_block_mask
+
+
+def _fit_reference(process: Process, config: Any) -> None:
+    """A layout that is too large for the reference run becomes FSDP, with the batches that each rank had."""
+    layout, training = config.parallelism, config.training
+    model_ranks = math.prod(getattr(layout, axis) for axis in _MODEL_AXES)
+    named = model_ranks * layout.data_parallel_replicate_degree * abs(layout.data_parallel_shard_degree)
+    if process.ranks % named == 0 and process.ranks >= layout.expert_parallel_degree:
+        return
+    rows = training.local_batch_size
+    if training.global_batch_size > 0:
+        rows = training.global_batch_size // (process.judged_ranks // model_ranks)
+    if layout.pipeline_parallel_degree > 1:
+        training.local_batch_size = layout.pipeline_parallel_microbatch_size
+    training.global_batch_size = rows * process.ranks
+    for axis in (*_MODEL_AXES, "data_parallel_replicate_degree", "expert_parallel_degree"):
+        setattr(layout, axis, 1)
+    layout.data_parallel_shard_degree = -1
+
+
+class Torchtitan(Adapter):
+    _dims: Any = None
+
+    def stand_in(self, process: Process) -> None:
+        when_imported("torchtitan.tools.utils", partial(_use_cpu, process))
+        when_imported("torchtitan.models.common.attention", _use_dense_attention)
+
+    def prepare(self, process: Process) -> None:
+        def start(real: Function, trainer: Any, config: Any) -> None:
+            _fit_reference(process, config)
+            real(trainer, config)
+
+        if process.give_up is not None:
+            when_imported("torchtitan.trainer", lambda module: patch(module.Trainer, "__init__", start))
+
+    def install(self, hooks: Hooks) -> None:
+        def clip(real: Function, parameters: Any, *arguments: Any, **options: Any) -> Any:
+            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            return hooks.clip(listed, partial(real, listed), *arguments, **options)
+
+        def note_dims(real: Function, trainer: Any) -> Any:
+            self._dims = real(trainer)
+            return self._dims
+
+        when_imported("torchtitan.distributed.utils", lambda module: patch(module, "clip_grad_norm_", clip))
+        when_imported("torchtitan.trainer", lambda module: patch(module.Trainer, "init_distributed", note_dims))
+
+    def delegates(self, optimizer: Optimizer) -> bool:
+        return any(kind.__name__ == "OptimizersContainer" for kind in type(optimizer).__mro__)
+
+    def describe(self, module: nn.Module, parallelism: Parallelism) -> None:
+        if (dims := self._dims) is not None:
+            parallelism.degrees |= {"ddp": dims.dp_replicate, "fsdp": dims.dp_shard, "cp": dims.cp}
+            parallelism.degrees |= {"tp": dims.tp, "pp": dims.pp, "ep": dims.ep}
