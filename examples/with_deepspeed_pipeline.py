@@ -50,7 +50,7 @@ def main() -> None:
         "gradient_clipping": 0.05,
         "zero_optimization": {"stage": options.zero},
         "bf16": {"enabled": options.precision == "bf16"},
-        "fp16": {"enabled": options.precision == "fp16", "initial_scale_power": 21, "hysteresis": 1},
+        "fp16": {"enabled": options.precision == "fp16", "initial_scale_power": 26, "hysteresis": 1},
     }
     tokens = torch.cat([inputs for inputs, _ in batches()])
     engine, *_ = deepspeed.initialize(

@@ -32,6 +32,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--pp", type=int, default=1)
+    parser.add_argument("--ep", type=int, help="for a model with four experts")
     parser.add_argument("--chunks", type=int, help="of each stage, for the interleaved schedule")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--distributed-optimizer", action="store_true")
@@ -49,7 +50,7 @@ def make_chunks(config: TransformerConfig, options: argparse.Namespace) -> list[
     for stage in range(count) if (count := config.virtual_pipeline_model_parallel_size) else [None]:
         model = GPTModel(
             config,
-            get_gpt_layer_local_spec(),
+            get_gpt_layer_local_spec(config.num_moe_experts),
             vocab_size=VOCAB + 14,
             max_sequence_length=16,
             share_embeddings_and_output_weights=True,
@@ -77,7 +78,7 @@ def main() -> None:
     options = parse()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
-    state.initialize_model_parallel(options.tp, options.pp, options.chunks)
+    state.initialize_model_parallel(options.tp, options.pp, options.chunks, expert_model_parallel_size=options.ep or 1)
     torch.manual_seed(0)
     model_parallel_cuda_manual_seed(0)
     dtype = DTYPES[options.precision]
@@ -93,6 +94,10 @@ def main() -> None:
         tensor_model_parallel_size=options.tp,
         pipeline_model_parallel_size=options.pp,
         virtual_pipeline_model_parallel_size=options.chunks,
+        expert_model_parallel_size=options.ep or 1,
+        num_moe_experts=options.ep and 4,
+        moe_token_dispatcher_type="alltoall",
+        add_bias_linear=not options.ep,
         pipeline_dtype=dtype,
         deallocate_pipeline_outputs=True,
         calculate_per_token_loss=True,

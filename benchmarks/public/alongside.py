@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from isograd.runtime.attach import when_imported
+from isograd.runtime.attach import when_imported, when_torch_is_imported
 
 _steps = itertools.count(1)
 
@@ -33,4 +33,4 @@ def _stand_in(_: Any) -> None:
 
 when_imported("torch.optim.optimizer", lambda module: module.register_optimizer_step_post_hook(_count))
 if not any(word.endswith(("torchrun", "accelerate")) for word in sys.orig_argv[:2]):
-    when_imported("torch", _stand_in)
+    when_torch_is_imported(_stand_in)

@@ -12,5 +12,5 @@ endmacro()
 copy_beside_programs(${CMAKE_CURRENT_SOURCE_DIR} python *.py)
 # Built-in suites run some of them.
 set(examples ${PROJECT_SOURCE_DIR}/examples)
-copy_beside_programs(${examples} examples ${examples}/*.py ${examples}/words/*)
+copy_beside_programs(${examples} examples ${examples}/*.py ${examples}/words/*.json ${examples}/words/*.txt)
 add_custom_target(python-package ALL DEPENDS ${copies})

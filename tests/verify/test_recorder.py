@@ -105,6 +105,16 @@ def test_fp64_copies_are_made_on_the_host_a_block_at_a_time(monkeypatch, shape):
     assert torch.equal(((down / values - 1) * 2**10).round(), -signs)
 
 
+def test_the_hooks_wait_for_a_package_that_imports_pytorch_and_is_needed_by_it(tmp_path):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "spmd_types.py").write_text("import torch\nis_whole = True")
+    hook = "when_torch_is_imported(lambda _: print(__import__('spmd_types').is_whole))"
+    for first in ("torch", "spmd_types"):
+        program = f"from isograd.runtime.attach import when_torch_is_imported; {hook}; import {first}"
+        variables = {"PYTHONPATH": str(PACKAGE)}
+        assert subprocess.check_output([sys.executable, "-B", "-c", program], cwd=tmp_path, env=variables) == b"True\n"
+
+
 def test_the_error_of_pytorchs_norm_is_measured_on_a_flat_tensor_as_a_whole():
     flat = torch.nn.Parameter(torch.zeros(1 << 22))
     flat.grad = torch.full_like(flat, 0.1)

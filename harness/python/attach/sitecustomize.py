@@ -34,14 +34,14 @@ def _audit(_: object) -> None:
 _run_the_hidden_one()
 if {"ISOGRAD_ATTACH", "ISOGRAD_AUDIT"} & os.environ.keys() and sys.version_info >= (3, 10) and not _is_launcher():
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-    from isograd.runtime.attach import note_failures, note_start, when_imported
+    from isograd.runtime.attach import note_failures, note_start, when_imported, when_torch_is_imported
 
     sys.path.append(sys.path.pop(0))
     if "ISOGRAD_ATTACH" in os.environ:
         note_start()
         note_failures()
-        when_imported("torch", lambda _: importlib.import_module("isograd.record.attached").prepare())
+        when_torch_is_imported(lambda _: importlib.import_module("isograd.record.attached").prepare())
         when_imported("jax", lambda _: importlib.import_module("isograd.record_jax").attach())
         when_imported("optax", lambda optax: importlib.import_module("isograd.record_jax").follow_optax(optax))
     else:
-        when_imported("torch", _audit)
+        when_torch_is_imported(_audit)

@@ -37,7 +37,8 @@ for step in range(options.steps):
         (parts.summed_loss(model(inputs[rows]), targets[rows]) / tokens).backward()
         whole = torch.zeros(size * world)
         whole[:total] = torch.cat([parameter.grad.flatten() for parameter in ordered])
-        dist.all_reduce(whole)
+        if mistake != "never-reduced":
+            dist.all_reduce(whole)
         start = rank * (size - 5) if mistake == "shard-padding" else begin
         own = whole[start : start + size] + (0 if mistake == "last-microbatch-only" and world > 1 else own)
     for shard, (start, stop, _) in zip(shards, spans, strict=True):

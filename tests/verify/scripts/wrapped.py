@@ -150,6 +150,8 @@ for step in range(options.steps):
         squares = sum(parameter.grad.to_local().square().sum() for parameter in trained)
         dist.all_reduce(squares)
         torch.nn.utils.clip_grads_with_norm_(trained, 0.1, squares.sqrt())
+    elif mistake == "norm-first":
+        torch.nn.utils.clip_grads_with_norm_(trained, 0.1, torch.nn.utils.get_total_norm([p.grad for p in trained]))
     elif options.wrap.startswith("flat") and mistake != "clips-shards":
         model.clip_grad_norm_(0.1)
     elif options.tp == 1:

@@ -147,7 +147,9 @@ class Auditor(Listener):
         if self._checks == 0:
             facts.compression = next(filter(None, hooks), None)
         described = facts.json() | device_keys(facts.device) | {"degrees": facts.degrees}
-        described["gpus"] = torch.cuda.device_count() if facts.device.type == "cuda" else 0
+        # How many ranks like this one the GPUs have room for.
+        used = {parameter.device for parameter in self.models.parameters() if parameter.is_cuda}
+        described["gpus"] = torch.cuda.device_count() // len(used) if used else 0
         record: Json = check.close() | described
         self._send("check", record)
         # The judge takes these for mistakes only once they repeat.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from isograd.audit.sums import SIGNS, sums_of_part
@@ -84,15 +84,15 @@ class Gradients:
 
     def note_parameters(self) -> None:
         models = self._models
-        embeddings = {path for module, path in models.paths.items() if isinstance(module, nn.Embedding)}
+        # Megatron's own is no nn.Embedding.
+        embeddings = {path for module, path in models.paths.items() if hasattr(module, "num_embeddings")}
         for holder in [*models.holders.values(), *models.shards.values()]:
-            if holder.tensor.requires_grad or self._with_frozen:
+            is_shard = id(holder.tensor) in models.shards
+            is_frozen = not (is_shard or holder.tensor.requires_grad)
+            if self._with_frozen or not is_frozen:
                 for values, entry in self._note(holder, "parameter", holder.values()):
                     entry["is_constant"] = values[0] == values[len(values) // 2 :: len(values) // 8 + 1].max()
-                    flags = {
-                        "is_shard": id(holder.tensor) in models.shards,
-                        "is_frozen": not holder.tensor.requires_grad,
-                    }
+                    flags = {"is_shard": is_shard, "is_frozen": is_frozen}
                     flags["is_embedding"] = entry["name"].rpartition(".")[0] in embeddings
                     entry |= {key: True for key, flag in flags.items() if flag}
 

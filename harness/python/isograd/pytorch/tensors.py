@@ -31,19 +31,24 @@ def spec_of(tensor: Tensor) -> Any:
     return tensor._spec if isinstance(tensor, DTensor) else getattr(tensor, "_st_info", None)
 
 
-def region_of(tensor: Tensor) -> Region:
+def region_of(tensor: Tensor, gathered: Tensor | None = None) -> Region:
+    """Of its own part, or of a plain tensor that FSDP has gathered from that."""
     if (spec := spec_of(tensor)) is None:
         return Region.whole(tensor.shape)
     mesh = spec.mesh
     offset, extent = [0] * tensor.dim(), list(spec.shape)
     cuts = [(axis, placement) for axis, placement in enumerate(spec.placements) if hasattr(placement, "dim")]
+    if gathered is not None:
+        last = {placement.dim: (axis, placement) for axis, placement in cuts}
+        cuts = [cut for dim, cut in last.items() if gathered.shape[dim] != spec.shape[dim]]
+    own = local(tensor if gathered is None else gathered)
     # FSDP cuts what tensor parallelism has left, though its axis comes first. It marks such a cut as strided.
     for axis, placement in sorted(cuts, key=lambda cut: hasattr(cut[1], "split_factor")):
         dim = placement.dim
         size = -(-extent[dim] // mesh.size(axis))
         start = min(size * mesh.get_local_rank(axis), extent[dim])
         offset[dim], extent[dim] = offset[dim] + start, min(size, extent[dim] - start)
-    if tuple(extent) != local(tensor).shape and local(tensor).numel() + math.prod(extent) > 0:
+    if tuple(extent) != own.shape and own.numel() + math.prod(extent) > 0:
         raise ValueError(f"a DTensor with the placements {spec.placements} is not one block on each rank")
     return Region.block(spec.shape, offset, extent)
 

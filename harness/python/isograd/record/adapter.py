@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -46,6 +46,8 @@ def parameters_of(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
 class Parallelism:
     degrees: dict[str, int]  # By layout key.
     data_axes: int = 0  # How many of a parameter's mesh axes are data-parallel. The next is tensor-parallel.
+    is_complete: bool = False  # The framework has told them all, so its meshes need not be read.
+    peers: set[int] = field(default_factory=set)  # Further ranks that work on the same samples.
 
 
 class Split(NamedTuple):

@@ -60,10 +60,12 @@ class Facts:
         for module in models.paths:
             for adapter in models.adapters:
                 adapter.describe(module, found)
+        self.peers |= found.peers
         for parameter in models.parameters():
             self.device = parameter.device
             self.precisions.add(PRECISIONS.get(parameter.dtype))
-            if (spec := spec_of(parameter)) is not None and (mesh := spec.mesh).ndim > found.data_axes:
+            spec = None if found.is_complete else spec_of(parameter)
+            if spec is not None and (mesh := spec.mesh).ndim > found.data_axes:
                 found.degrees["tp"] = mesh.size(mesh.ndim - 1)
                 self.peers.update(dist.get_process_group_ranks(mesh.get_group(mesh.ndim - 1)))
         self.degrees = {name: degree for name, degree in found.degrees.items() if degree > 1}

@@ -129,6 +129,7 @@ class ReplayedFeeds(Feeds):
                     self._origins[step, sample].append(Origin(rank, number, row, len(samples)))
         self.fed = self.grown = False
         self.has_labels = False  # They were overwritten too, in a way that leaves nothing of the script's own.
+        self.is_cut_across = False  # The ranks had pieces of this run's rows, as under context parallelism.
         self._counts_differ = False
         self._rows = 0
         self._padded: list[str] = []  # The inputs of this pass that are the ranks', but for their padding.
@@ -169,6 +170,8 @@ class ReplayedFeeds(Feeds):
         name, first = next(iter(own.items()))
         self._rows = len(first)
         theirs = [part[name] for part in parts if name in part]
+        is_whole = first.dim() > 1 and sum(part.numel() for part in theirs) == first.numel()
+        self.is_cut_across |= is_whole and all(part.shape[1:2] < first.shape[1:2] for part in theirs)
         self._sums += _moments(first) * first.is_floating_point()
         self._gaps += _moments(first) - sum(map(_moments, theirs)) if first.is_floating_point() else torch.inf
         self._padded = [at for at, values in own.items() if _is_padded(values, [part.get(at) for part in parts])]

@@ -140,7 +140,10 @@ class Hooks:
     def _backward(self, real: Function, *arguments: Any, **options: Any) -> Any:
         if in_backward():
             return real(*arguments, **options)
-        self.recorder.before_backward(self._pass, arguments[0] if arguments else options.get("tensors"))
+        # What comes with a gradient of its own is no loss, and a pipeline may have freed it.
+        is_loss = (arguments[1] if len(arguments) > 1 else options.get("grad_tensors")) is None
+        roots = arguments[0] if arguments else options.get("tensors")
+        self.recorder.before_backward(self._pass, roots if is_loss else None)
         real(*arguments, **options)
         self.recorder.after_backward()
 
@@ -157,7 +160,24 @@ class Hooks:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         order = options.get("norm_type", arguments[1] if name == "clip_grad_norm_" and len(arguments) > 1 else 2)
         by_norm = name != "clip_grad_value_" and order == 2
+        if name == "clip_grads_with_norm_" and not self._is_clipping:
+            real = partial(self._with_given_norm, real, self.recorder.norm_to_replace(listed))
         return self._clip(listed, by_norm, partial(real, listed), *arguments, **options)
+
+    def _with_given_norm(
+        self,
+        real: Function,
+        own: float,
+        tensors: list[Tensor],
+        max_norm: Any,
+        total_norm: Any,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        """A reference run took that norm of its own gradients, and now has the parallel run's."""
+        if 0 < own < math.inf:
+            total_norm = total_norm * (self.recorder.norm_to_replace(tensors) / own)
+        return real(tensors, max_norm, total_norm, *more, **options)
 
     def clip(self, tensors: list[Tensor], real: Function, /, *arguments: Any, **options: Any) -> Any:
         """Calls `real`, which takes the limit and the norm's order, and clips these tensors' gradients."""

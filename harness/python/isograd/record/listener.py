@@ -86,6 +86,10 @@ class Listener(ABC):
     def require_unscaled(self, tensors: list[Tensor], scale: float) -> None:
         """Their gradients still carry this loss scale."""
 
+    def norm_to_replace(self, tensors: list[Tensor]) -> float:
+        """Of their gradients, in a run on one process that takes the parallel run's for them. Else 0."""
+        return 0
+
     def norm_after_backward(self) -> float | None:
         return None
 

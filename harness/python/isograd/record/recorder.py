@@ -233,9 +233,13 @@ class Recorder(Listener):
         self._by_hand.factor = None
         self._by_hand.watch(self.models.parameters, self.run.world_size)
 
-    def _gradient_norm(self) -> float:
+    def _gradient_norm(self, holders: Iterable[Holder] | None = None) -> float:
         with self.own_work():
-            return math.sqrt(sum(holder.gradient_squares() for holder in self.models.holders.values()))
+            return math.sqrt(sum(holder.gradient_squares() for holder in holders or self.models.holders.values()))
+
+    def norm_to_replace(self, tensors: list[Tensor]) -> float:
+        is_alone = self.run.looks_for_rescaling and self.run.world_size == 1
+        return self._gradient_norm(self.models.holders_of(tensors)) if is_alone else 0
 
     @contextmanager
     def unscaling(self) -> Iterator[None]:

@@ -162,6 +162,7 @@ class Playing(Replay):
         if (
             not own
             or not wanted
+            or self._fed.is_cut_across
             or (wanted <= ours and not ((self._replayed.replayed or self._is_part) and wanted < ours))
         ):
             return None

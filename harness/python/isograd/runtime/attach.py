@@ -55,6 +55,18 @@ def when_imported(name: str, then: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, then))
 
 
+def when_torch_is_imported(then: Callable[[Any], None]) -> None:
+    """The hooks load parts of PyTorch that need all of spmd_types, which may be what is importing PyTorch."""
+    waiting: list[Any] = []
+
+    def start(torch: Any) -> None:
+        is_importing = getattr(getattr(sys.modules.get("spmd_types"), "__spec__", None), "_initializing", False)
+        waiting.append(torch) if is_importing else then(torch)
+
+    when_imported("spmd_types", lambda _: then(waiting.pop()) if waiting else None)
+    when_imported("torch", start)
+
+
 def note_start() -> None:
     """A child of multiprocessing has its parent's start, which is the script's."""
     if not any(word.startswith("from multiprocessing.") for word in sys.orig_argv):

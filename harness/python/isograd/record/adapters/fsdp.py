@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from isograd.pytorch.tensors import region_of
+from isograd.pytorch.tensors import region_of, spec_of
 from isograd.record.adapter import Adapter, Parallelism
 from isograd.record.holders import Part
 
@@ -26,7 +26,9 @@ class Fsdp(Adapter):
         for entry in (entry for group in _groups(module) for entry in group.fsdp_params):
             gathered = getattr(entry, "_unsharded_param", None)
             if gathered is not None and (holder := models.holders.get(id(entry.sharded_param))) is not None:
-                yield gathered, [Part(name, region_of(gathered)) for name in holder.names]
+                # With spmd_types, what tensor parallelism has left of it is no DTensor.
+                region = region_of(gathered) if spec_of(gathered) else region_of(entry.sharded_param, gathered)
+                yield gathered, [Part(name, region) for name in holder.names]
 
     def describe(self, module: nn.Module, parallelism: Parallelism) -> None:
         for mesh in (group.mesh_info.mesh for group in _groups(module)):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -48,6 +48,11 @@ def _use_cpu_generator(random: Any) -> None:
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     # Its optimizers tell a parameter's dtype by that name.
     setattr(Tensor, "type", tensor_type)  # noqa: B010
+
+
+def _on_host(_: Function, counts: Any, as_numpy: bool = False, **__: Any) -> Any:
+    """Megatron converts only what comes from a GPU."""
+    return counts.numpy() if as_numpy and isinstance(counts, Tensor) else counts
 
 
 def _parts_of(optimizer: Any) -> list[Any]:
@@ -132,6 +137,9 @@ class Megatron(Adapter):
 
     def stand_in(self, process: Process) -> None:
         when_imported(f"{_CORE}.tensor_parallel.random", _use_cpu_generator)
+        when_imported(
+            f"{_CORE}.transformer.moe.token_dispatcher", lambda m: patch(m, "maybe_move_tensor_to_cpu", _on_host)
+        )
 
     def prepare(self, process: Process) -> None:
         if process.give_up is None:
@@ -173,6 +181,9 @@ class Megatron(Adapter):
         when_imported(f"{_CORE}.optimizer.optimizer", _Steps(hooks).follow)
 
     def children(self, module: nn.Module) -> list[tuple[str, nn.Module]] | None:
+        if "local_experts" in module._modules and _is_megatrons(owner := cast(Any, module)):
+            experts = enumerate(owner.local_experts, owner.ep_group.rank() * len(owner.local_experts))
+            return [(f"local_experts.{number}", expert) for number, expert in experts]
         layers: list[Any] = list(module) if isinstance(module, nn.ModuleList) else []
         if not all(hasattr(layer, "layer_number") and _is_megatrons(layer) for layer in layers):
             return None

@@ -42,6 +42,13 @@ def _use_cpu(process: Process, utils: Any) -> None:
     def barrier(real: Function, *arguments: Any, device_ids: Any = None, **options: Any) -> Any:
         return real(*arguments, **options)
 
+    def all_to_all(_: Function, outputs: list[Tensor], inputs: list[Tensor], group: Any = None, **__: Any) -> None:
+        sizes = [[part.numel() for part in parts] for parts in (outputs, inputs)]
+        received = inputs[0].new_empty(sum(sizes[0]))
+        dist.all_to_all_single(received, torch.cat([part.flatten() for part in inputs]), *sizes, group=group)
+        for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+            output.copy_(part.view_as(output))
+
     process.on_gpu_use()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     answers = dict.fromkeys(("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"))
@@ -49,7 +56,8 @@ def _use_cpu(process: Process, utils: Any) -> None:
     answers["get_device_properties"] = SimpleNamespace(total_memory=memory)
     utils.device_type, utils.get_local_device = "cpu", answer(torch.device("cpu"))
     utils.device_module = SimpleNamespace(**{name: answer(value) for name, value in answers.items()})
-    # Gloo has no pre-multiplied sum.
+    # Gloo has no pre-multiplied sum, and no all-to-all of lists with uneven sizes.
+    patch(dist, "all_to_all", all_to_all)
     patch(FSDPModule, "set_gradient_divide_factor", sum_then_divide)
     patch(dist, "barrier", barrier)
 
@@ -101,8 +109,22 @@ class Torchtitan(Adapter):
             self._dims = real(trainer)
             return self._dims
 
+        def cut(real: Function, trainer: Any, batch: dict[str, Tensor], labels: Tensor) -> Any:
+            # The model gets only pieces of them. An audit does not pair samples.
+            if (
+                self._dims.cp_enabled
+                and getattr(trainer, "pp_has_first_stage", True)
+                and hooks.recorder.models.may_communicate
+            ):
+                hooks.recorder.declare_samples([batch["input"]])
+            return real(trainer, batch, labels)
+
+        def follow(module: Any) -> None:
+            patch(module.Trainer, "init_distributed", note_dims)
+            patch(module.Trainer, "post_dataloading_process", cut)
+
         when_imported("torchtitan.distributed.utils", lambda module: patch(module, "clip_grad_norm_", clip))
-        when_imported("torchtitan.trainer", lambda module: patch(module.Trainer, "init_distributed", note_dims))
+        when_imported("torchtitan.trainer", follow)
 
     def delegates(self, optimizer: Optimizer) -> bool:
         return any(kind.__name__ == "OptimizersContainer" for kind in type(optimizer).__mro__)
@@ -111,3 +133,6 @@ class Torchtitan(Adapter):
         if (dims := self._dims) is not None:
             parallelism.degrees |= {"ddp": dims.dp_replicate, "fsdp": dims.dp_shard, "cp": dims.cp}
             parallelism.degrees |= {"tp": dims.tp, "pp": dims.pp, "ep": dims.ep}
+            parallelism.is_complete = True
+            for axis in (axis for axis in ("cp", "tp") if getattr(dims, axis) > 1):
+                parallelism.peers.update(dist.get_process_group_ranks(dims.get_mesh(axis).get_group()))
