@@ -4,6 +4,7 @@ Try: isograd verify -n 2 examples/fsdp_wrapping.py --library fairscale --wrap au
 """
 
 import argparse
+import ctypes
 import os
 from functools import partial
 
@@ -14,6 +15,7 @@ from torch import nn
 from toy import IGNORED, VOCAB, batches
 
 WIDTH, UNIT = 512, 2_000_000
+MMAP_THRESHOLD = -3
 
 
 def make_model() -> nn.Module:
@@ -46,6 +48,8 @@ def main() -> None:
     parser.add_argument("--mistake", action="store_true", help="clip as if each rank had all gradients")
     options = parser.parse_args()
 
+    # Freed tensors go back to the system, so that on a CPU the resident memory shows what is held.
+    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 1 << 17)
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     rank, world = dist.get_rank(), dist.get_world_size()

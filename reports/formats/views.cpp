@@ -2,6 +2,7 @@
 #include <cmath>
 #include <set>
 
+#include "harness/spec/engines.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/table.hpp"
 #include "reports/formats/terminal.hpp"
@@ -168,10 +169,15 @@ std::string curves_view(const Rows& rows) {
 }  // namespace
 
 std::string view_text(const std::string& view, const Results& results) {
-  const Strings ids = short_ids(results);
   Rows rows;
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i]->verdict.ranks.empty()) rows.push_back({ids[i], *results[i]});
+  // An engine's cases and scripts have no part of their ids in common.
+  for (const bool of_scripts : {false, true}) {
+    Results measured = results;
+    std::erase_if(measured, [&](const CaseResult* result) {
+      return result->verdict.ranks.empty() || (result->engine == script_engine) != of_scripts;
+    });
+    const Strings ids = short_ids(measured);
+    for (size_t i = 0; i < measured.size(); ++i) rows.push_back({ids[i], *measured[i]});
   }
   if (rows.empty()) return fmt::format("No case has measurements for the view \"{}\".\n", view);
   if (view == "ranks") return ranks_view(rows);

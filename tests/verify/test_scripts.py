@@ -167,6 +167,7 @@ def test_models_that_take_turns_pass_though_one_feeds_the_other(result):
         ("adversarial.py --mistake critic-unwrapped", "replicas-differ", "never reduced"),
         ("wrapped.py --mistake lr-times-world", "lr-scaled", "2 times one process's"),
         ("wrapped.py --mistake wrapper-bypassed", "replicas-differ", "never reduced"),
+        ("wrapped.py --mistake zeroed-before-step", "partial-batch", "no weight moves"),
         ("flat_zero.py --mistake never-reduced", "partial-batch", "reduce no gradient"),
         ("-n 3 loaders.py --mistake two-alike", "repeated-samples", "ranks 1 and 2 repeat"),
         ("wrapped.py --mistake tie-lost --wrap none --tp 2 --tied", "replicas-differ", "The tie was probably lost"),

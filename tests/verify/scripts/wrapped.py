@@ -146,6 +146,8 @@ for step in range(options.steps):
         trained[1].grad.view(-1).view(torch.int32)[3] ^= 1 << 27
     if mistake == "skipped-collective" and (rank, step) != (1, 1):
         dist.barrier()
+    if mistake == "zeroed-before-step":
+        optimizer.zero_grad()
     if mistake == "clip-counts-replicas":
         squares = sum(parameter.grad.to_local().square().sum() for parameter in trained)
         dist.all_reduce(squares)

@@ -151,7 +151,18 @@ class ScriptStep : public StepReference {
     return *next_;
   }
 
-  bool check_yardstick(const GradientTolerances& tolerances, Ledger& ledger) const {
+  /// An optimizer that has gradients of its own to go by would still move the weights, if its rate lets it.
+  bool is_never_trained() {
+    const Record& first = step_.parallel.records.front();
+    const auto rests = [](const auto& entry) { return entry.second.value("lr", Json()) == 0; };
+    const auto moves = [&](const std::string& name) {
+      return !step_.parallel.tensor(trace::parameter_kind, name).equal(next().tensor(trace::parameter_kind, name));
+    };
+    return first.backward_calls > 0 && step_.parallel.names(trace::gradient_kind).empty() &&
+           std::ranges::none_of(first.settings, rests) && std::ranges::none_of(evidence_.parameters, moves);
+  }
+
+  bool check_yardstick(const GradientTolerances& tolerances, Ledger& ledger) {
     // Inputs that a model made move with the nudges, but only by rounding.
     if (samples_.relation == Relation::Unseeded && !is_sharp(tolerances)) return ledger.abstain(samples_.finding);
     const auto abstain = [&](Code code, const std::string& message) {
@@ -163,6 +174,13 @@ class ScriptStep : public StepReference {
       return abstain(Code::NonFinite,
                      fmt::format("one process gets NaN or infinity at step {}, so there is nothing to compare with.",
                                  step_.index));
+    if (tolerances.norm == 0 && is_never_trained())
+      return ledger.reject(
+          "gradients", finding_of({Code::PartialBatch, step_.index},
+                                  "at step {}, backward runs, but the optimizer gets no gradient and no weight moves. "
+                                  "zero_grad() is probably called between the two, or a wrapper keeps the gradients "
+                                  "where only its own optimizer looks, as Megatron's does.",
+                                  step_.index));
     if (tolerances.norm == 0)
       return abstain(
           Code::NotComparable,
