@@ -48,7 +48,7 @@ ALLOWED = {
     ADAPTERS: {"torch", "isograd.trace", "isograd.runtime", "isograd.pytorch", "isograd.record"},
 }
 FRAMEWORKS = re.compile(
-    r"deepspeed|fairscale|fsdp|ddp|DataParallel|ZeroRedundancy|pipelining|checkpoint|GradScaler|\bamp\b|\bcompile\b"
+    r"deepspeed|fairscale|megatron|torchtitan|fsdp|ddp|DataParallel|ZeroRedundancy|pipelining|checkpoint|GradScaler|\bamp\b|\bcompile\b"
     r"|_orig_mod|_st_info|ds_shape|found_inf|_take_model_step",
     re.IGNORECASE,
 )

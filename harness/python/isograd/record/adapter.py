@@ -34,6 +34,16 @@ def patch_group_start(replacement: Function) -> None:
         setattr(module, "init_process_group", dist.distributed_c10d.init_process_group)  # noqa: B010
 
 
+@functools.cache
+def _modules_of(kind: type) -> tuple[str, ...]:
+    return tuple(base.__module__ for base in kind.__mro__)
+
+
+def is_from(owner: object, source: str) -> bool:
+    """Whether its class, or a base, is defined in that package or module, which need not be imported for this."""
+    return any(name.startswith(source) for name in _modules_of(type(owner)))  # type: ignore[arg-type]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -22,6 +22,7 @@ from isograd.record.adapter import Function, in_backward, parameters_of, patch, 
 from isograd.record.listener import Listener
 from isograd.record.overflows import Overflows
 from isograd.record.passes import Pass, tensors_in
+from isograd.runtime.attach import when_imported
 from isograd.trace.files import Json
 
 
@@ -66,6 +67,15 @@ class Hooks:
             patch(nn.utils, name, partial(self._clip_parameters, name))
             if hasattr(nn.utils.clip_grad, name):
                 setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+
+    def when_imported(self, name: str, follow: Callable[[Any], None]) -> None:
+        """A release that lacks what `follow` patches must not end an audited job."""
+
+        def guarded(module: Any) -> None:
+            with self.recorder.guarded():
+                follow(module)
+
+        when_imported(name, guarded)
 
     def enter_modules(self) -> None:
         def before_forward(module: nn.Module, arguments: Any) -> Any:

@@ -28,10 +28,12 @@ class Runtime:
         jax.config.update("jax_num_cpu_devices", own)
         jax.config.update("jax_enable_x64", True)
         jax.config.update("jax_default_matmul_precision", "highest")
-        # A benchmark starts new processes for each round.
-        jax.config.update("jax_compilation_cache_dir", str(Path(launch.job["quiet_lock"]).with_name("jax-cache")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        if not self._is_alone:
+        if self._is_alone:
+            # A benchmark starts new processes for each round. Only a job's first process would get its programs back,
+            # and a program that was loaded can deadlock with one that was compiled.
+            jax.config.update("jax_compilation_cache_dir", str(Path(launch.job["quiet_lock"]).with_name("jax-cache")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        else:
             join(launch)
         try:
             found = devices_by_rank()

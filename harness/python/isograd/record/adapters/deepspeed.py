@@ -4,6 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, cast
@@ -133,8 +134,8 @@ class DeepSpeed(Adapter):
     def install(self, hooks: Hooks) -> None:
         self._hooks, self._gathers = hooks, hooks.recorder.models.may_communicate
 
-        def clip(real: Function, parameters: Any, max_norm: float, **options: Any) -> Any:
-            return hooks.clip(listed := list(parameters), partial(real, listed), max_norm, **options)
+        def clip(real: Function, parameters: Any, *arguments: Any, **options: Any) -> Any:
+            return hooks.clip(listed := list(parameters), partial(real, listed), *arguments, **options)
 
         def start(real: Function, engine: Any, *arguments: Any, **options: Any) -> None:
             real(engine, *arguments, **options)
@@ -146,7 +147,7 @@ class DeepSpeed(Adapter):
             patch(module, "clip_grad_norm_", clip)
             patch(module.DeepSpeedEngine, "__init__", start)
 
-        when_imported("deepspeed.runtime.engine", follow)
+        hooks.when_imported("deepspeed.runtime.engine", follow)
 
     def _follow(self, engine: Any) -> None:
         patch(engine, "_take_model_step", partial(self._step, engine))
@@ -160,16 +161,18 @@ class DeepSpeed(Adapter):
         if hasattr(optimizer, "partition_count") and hasattr(optimizer, "unscale_and_clip_grads"):
             patch(optimizer, "unscale_and_clip_grads", partial(self._clip_shard, optimizer))
 
-    def _clip_shard(self, optimizer: Any, real: Function, which: int | list[Tensor], norm: Any) -> Any:
-        if optimizer.clip_grad <= 0:
-            return real(which, norm)
-        if isinstance(which, int):
-            shards = [optimizer.fp32_partitioned_groups_flat[which]]
-        else:
-            shards = [shard for shard in optimizer.single_partition_of_fp32_groups if shard.grad is which[0]]
-        # One product both unscales and clips.
-        with self._hooks.clipping(shards, optimizer.clip_grad, by_norm=optimizer.loss_scale == 1):
-            return real(which, norm)
+    def _clip_shard(self, optimizer: Any, real: Function, *arguments: Any, **options: Any) -> Any:
+        clipping: AbstractContextManager[Any] = nullcontext()
+        with self._hooks.recorder.guarded():
+            if isinstance(which := arguments[0], int):
+                shards = [optimizer.fp32_partitioned_groups_flat[which]]
+            else:
+                shards = [shard for shard in optimizer.single_partition_of_fp32_groups if shard.grad is which[0]]
+            if optimizer.clip_grad > 0:
+                # One product both unscales and clips.
+                clipping = self._hooks.clipping(shards, optimizer.clip_grad, by_norm=optimizer.loss_scale == 1)
+        with clipping:
+            return real(*arguments, **options)
 
     def _step(self, engine: Any, real: Function, *arguments: Any, **options: Any) -> None:
         hooks, parameters, is_scaled = self._hooks, list(engine.parameters()), engine.fp16_enabled()
@@ -188,8 +191,9 @@ class DeepSpeed(Adapter):
                 outcome.is_skipped = is_scaled and engine.optimizer.overflow
                 if engine.gradient_clipping() > 0 and not outcome.is_skipped:
                     outcome.norm = engine.get_global_grad_norm()
-        if is_scaled:
-            hooks.overflows.note(engine, parameters, bool(engine.optimizer.overflow))
+        with hooks.recorder.guarded():
+            if is_scaled:
+                hooks.overflows.note(engine, parameters, bool(engine.optimizer.overflow))
 
     def wraps(self, module: nn.Module, child: str) -> bool:
         return child == "module" and _is_engine(module)

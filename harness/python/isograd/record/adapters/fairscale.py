@@ -11,17 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isograd.record.adapter import Adapter, Function, Parallelism, Process, parameters_of, patch
+from isograd.record.adapter import Adapter, Function, Parallelism, Process, is_from, parameters_of, patch
 from isograd.record.holders import Holder, Part, ShardHolder, join_path
 from isograd.record.hooks import Hooks
 from isograd.runtime.attach import when_imported
 from isograd.trace.steps import Region
 
 _PIPE, _FSDP = "fairscale.nn.pipe.pipe", "fairscale.nn.data_parallel.fully_sharded_data_parallel"
-
-
-def _is(module: nn.Module, source: str) -> bool:
-    return any(kind.__module__ == source for kind in type(module).__mro__)
 
 
 def _contents(wrapper: Any, tensor: Any, paths: dict[nn.Module, str]) -> Iterator[Part]:
@@ -70,20 +66,20 @@ class FairScale(Adapter):
         def clip(real: Function, wrapper: nn.Module, /, *arguments: Any, **options: Any) -> Any:
             return hooks.clip(list(wrapper.parameters()), partial(real, wrapper), *arguments, **options)
 
-        when_imported(_FSDP, lambda module: patch(module.FullyShardedDataParallel, "clip_grad_norm_", clip))
+        hooks.when_imported(_FSDP, lambda module: patch(module.FullyShardedDataParallel, "clip_grad_norm_", clip))
 
     def attach(self, hooks: Hooks, owner: Any) -> None:
         if hasattr(owner, "clip_grad_norm") and isinstance(inner := getattr(owner, "optim", None), Optimizer):
             patch(owner, "clip_grad_norm", partial(hooks.clip, parameters_of(inner.param_groups)))
 
     def children(self, module: nn.Module) -> list[tuple[str, nn.Module]] | None:
-        if not _is(module, _PIPE):
+        if not is_from(module, _PIPE):
             return None
         return [child for partition in module._modules["partitions"].children() for child in partition.named_children()]  # type: ignore[union-attr]
 
     def flattened(self, module: Any, paths: dict[nn.Module, str]) -> list[Holder]:
         holders: list[Holder] = []
-        for tensor in module.params if _is(module, _FSDP) else ():
+        for tensor in module.params if is_from(module, _FSDP) else ():
             holders.append(holder := ShardHolder(tensor, partial(_shard_of, tensor)))
             size = math.ceil(tensor._orig_size.numel() / module.world_size)
             for name, region, start in _contents(module, tensor, paths):
@@ -93,20 +89,20 @@ class FairScale(Adapter):
         return holders
 
     def sources(self, module: Any, models: Any) -> Iterator[tuple[Tensor, list[Part]]]:
-        for tensor in module.params if _is(module, _FSDP) else ():
+        for tensor in module.params if is_from(module, _FSDP) else ():
             yield tensor, list(_contents(module, tensor, models.paths))
 
     def replaces(self, parameter: Tensor) -> bool:
         return hasattr(parameter, "_is_sharded") and hasattr(parameter, "_orig_size")
 
     def describe(self, module: Any, parallelism: Parallelism) -> None:
-        if _is(module, _PIPE):
+        if is_from(module, _PIPE):
             parallelism.degrees["pp"] = len(module.partitions)
-        elif _is(module, _FSDP):
+        elif is_from(module, _FSDP):
             parallelism.degrees["fsdp"] = module.world_size
-        elif _is(module, "fairscale.nn.data_parallel.sharded_ddp"):
+        elif is_from(module, "fairscale.nn.data_parallel.sharded_ddp"):
             parallelism.degrees["ddp"] = torch.distributed.get_world_size(module._process_group)
 
     def before_overwrite(self, module: Any) -> None:
-        if _is(module, _FSDP) and module.has_full_params:
+        if is_from(module, _FSDP) and module.has_full_params:
             module._free_full_params()

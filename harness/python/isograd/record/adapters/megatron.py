@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isograd.record.adapter import Adapter, Function, Parallelism, Process, Split, patch
+from isograd.record.adapter import Adapter, Function, Parallelism, Process, Split, is_from, patch
 from isograd.record.hooks import Hooks, Outcome
 from isograd.runtime.attach import when_imported
 
@@ -32,10 +32,6 @@ _SETTINGS = {
     "num_layers_in_last_pipeline_stage": None,
     "pipeline_model_parallel_layout": None,
 }
-
-
-def _is_megatrons(owner: Any) -> bool:
-    return any(kind.__module__.startswith(_CORE) for kind in type(owner).__mro__)
 
 
 def _use_cpu_generator(random: Any) -> None:
@@ -93,13 +89,13 @@ class _Steps:
             for method in methods.keys() & vars(kind := getattr(optimizers, name)):
                 patch(kind, method, methods[method])
 
-    def _step(self, real: Function, optimizer: Any) -> Any:
+    def _step(self, real: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
         if self._outermost is not None:
-            return real(optimizer)
+            return real(optimizer, *arguments, **options)
         self._outermost = optimizer
         try:
             with self._clipping:
-                return real(optimizer)
+                return real(optimizer, *arguments, **options)
         finally:
             self._outermost = None
 
@@ -108,27 +104,28 @@ class _Steps:
             if (gradient := getattr(parameter, "main_grad", parameter.grad)) is not None:
                 gradient.fill_(math.inf)
 
-    def _prepare(self, real: Function, optimizer: Any) -> Any:
-        parts, hooks = _parts_of(optimizer), self._hooks
-        if optimizer is not self._outermost or not parts:
-            return real(optimizer)
-        tensors = [tensor for part in parts for tensor in part.get_parameters()]
-        if is_scaled := getattr(parts[0], "grad_scaler", None) is not None:
+    def _prepare(self, real: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        hooks, tensors, is_scaled, limit = self._hooks, [], False, 0.0
+        with hooks.recorder.guarded():
+            for part in _parts_of(optimizer) if optimizer is self._outermost else ():
+                tensors += part.get_parameters()
+                is_scaled, limit = getattr(part, "grad_scaler", None) is not None, part.config.clip_grad
+        if is_scaled:
             hooks.overflows.force(optimizer, self._overflow)
-        has_overflowed = real(optimizer)
+        has_overflowed = real(optimizer, *arguments, **options)
         if is_scaled:
             hooks.overflows.note(optimizer, tensors, has_overflowed)
-        if not has_overflowed and (limit := parts[0].config.clip_grad) > 0:
+        if limit > 0 and not has_overflowed:
             self._outcome = self._clipping.enter_context(hooks.clipping(tensors, limit))
         return has_overflowed
 
-    def _norm(self, real: Function, optimizer: Any) -> Any:
-        self._outcome.norm = real(optimizer)
+    def _norm(self, real: Function, *arguments: Any, **options: Any) -> Any:
+        self._outcome.norm = real(*arguments, **options)
         return self._outcome.norm
 
-    def _update(self, real: Function, optimizer: Any) -> Any:
+    def _update(self, real: Function, *arguments: Any, **options: Any) -> Any:
         self._clipping.close()
-        return real(optimizer)
+        return real(*arguments, **options)
 
 
 class Megatron(Adapter):
@@ -174,18 +171,20 @@ class Megatron(Adapter):
                     models.declare_flat(shard, [(parameter, -start)])
 
         def follow(module: str, kind: str) -> None:
-            when_imported(f"{_CORE}.{module}", lambda found: patch(getattr(found, kind), "__init__", make_masters))
+            hooks.when_imported(
+                f"{_CORE}.{module}", lambda found: patch(getattr(found, kind), "__init__", make_masters)
+            )
 
         follow("optimizer.optimizer", "Float16OptimizerWithFloat16Params")
         follow("optimizer.distrib_optimizer", "DistributedOptimizer")
-        when_imported(f"{_CORE}.optimizer.optimizer", _Steps(hooks).follow)
+        hooks.when_imported(f"{_CORE}.optimizer.optimizer", _Steps(hooks).follow)
 
     def children(self, module: nn.Module) -> list[tuple[str, nn.Module]] | None:
-        if "local_experts" in module._modules and _is_megatrons(owner := cast(Any, module)):
+        if "local_experts" in module._modules and is_from(owner := cast(Any, module), _CORE):
             experts = enumerate(owner.local_experts, owner.ep_group.rank() * len(owner.local_experts))
             return [(f"local_experts.{number}", expert) for number, expert in experts]
         layers: list[Any] = list(module) if isinstance(module, nn.ModuleList) else []
-        if not all(hasattr(layer, "layer_number") and _is_megatrons(layer) for layer in layers):
+        if not all(hasattr(layer, "layer_number") and is_from(layer, _CORE) for layer in layers):
             return None
         return [(str(layer.layer_number - 1), layer) for layer in layers]
 
@@ -197,20 +196,20 @@ class Megatron(Adapter):
     def is_later_stage(self, module: nn.Module) -> bool:
         while "pre_process" not in vars(module) and (inner := module._modules.get("module")) is not None:
             module = inner
-        return vars(module).get("pre_process") is False and _is_megatrons(module)
+        return vars(module).get("pre_process") is False and is_from(module, _CORE)
 
     def splits(self, module: nn.Module) -> Iterator[Split]:
-        for parameter in module._parameters.values():
-            if parameter is not None and getattr(parameter, "tensor_model_parallel", False):
-                state, facts = sys.modules[f"{_CORE}.parallel_state"], vars(parameter)
+        state: Any = sys.modules.get(f"{_CORE}.parallel_state")
+        for parameter in module._parameters.values() if state is not None else ():
+            if parameter is not None and (facts := vars(parameter)).get("tensor_model_parallel"):
                 group = getattr(module, "tp_group", None) or state.get_tensor_model_parallel_group()
                 yield Split(parameter, facts["partition_dim"], group, is_even=True, blocks=facts["partition_stride"])
 
     def gathers_late(self, module: nn.Module) -> bool:
-        return _is_megatrons(module) and getattr(vars(module).get("ddp_config"), "overlap_param_gather", False)
+        return is_from(module, _CORE) and getattr(vars(module).get("ddp_config"), "overlap_param_gather", False)
 
     def describe(self, module: nn.Module, parallelism: Parallelism) -> None:
-        if "ddp_config" in vars(module) and _is_megatrons(module):
+        if "ddp_config" in vars(module) and is_from(module, _CORE):
             config: Any = module.config
             pp, cp = config.pipeline_model_parallel_size, config.context_parallel_size
             copies = dist.get_world_size() // (pp * cp * config.tensor_model_parallel_size)

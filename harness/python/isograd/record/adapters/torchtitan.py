@@ -105,26 +105,24 @@ class Torchtitan(Adapter):
             listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             return hooks.clip(listed, partial(real, listed), *arguments, **options)
 
-        def note_dims(real: Function, trainer: Any) -> Any:
-            self._dims = real(trainer)
+        def note_dims(real: Function, *arguments: Any, **options: Any) -> Any:
+            self._dims = real(*arguments, **options)
             return self._dims
 
-        def cut(real: Function, trainer: Any, batch: dict[str, Tensor], labels: Tensor) -> Any:
-            # The model gets only pieces of them. An audit does not pair samples.
-            if (
-                self._dims.cp_enabled
-                and getattr(trainer, "pp_has_first_stage", True)
-                and hooks.recorder.models.may_communicate
-            ):
+        def cut(real: Function, trainer: Any, batch: dict[str, Tensor], *arguments: Any) -> Any:
+            # Under context parallelism the model gets only pieces of them.
+            if trainer.parallel_dims.cp_enabled and getattr(trainer, "pp_has_first_stage", True):
                 hooks.recorder.declare_samples([batch["input"]])
-            return real(trainer, batch, labels)
+            return real(trainer, batch, *arguments)
 
         def follow(module: Any) -> None:
             patch(module.Trainer, "init_distributed", note_dims)
-            patch(module.Trainer, "post_dataloading_process", cut)
+            # An audit pairs no samples.
+            if hooks.recorder.models.may_communicate:
+                patch(module.Trainer, "post_dataloading_process", cut)
 
-        when_imported("torchtitan.distributed.utils", lambda module: patch(module, "clip_grad_norm_", clip))
-        when_imported("torchtitan.trainer", follow)
+        hooks.when_imported("torchtitan.distributed.utils", lambda module: patch(module, "clip_grad_norm_", clip))
+        hooks.when_imported("torchtitan.trainer", follow)
 
     def delegates(self, optimizer: Optimizer) -> bool:
         return any(kind.__name__ == "OptimizersContainer" for kind in type(optimizer).__mro__)
