@@ -3,7 +3,7 @@ add_library(cpu_loops STATIC cpu/attention.cpp cpu/loops.cpp)
 isograd_common(cpu_loops)
 target_compile_options(cpu_loops PRIVATE -O3 -fopenmp-simd -fno-trapping-math -fno-math-errno -ffp-contract=fast)
 
-isograd_target(kernels TORCH SOURCES check.cpp cpu/kernels.cpp fused.cpp plain.cpp USES cpu_loops reference)
+isograd_target(kernels TORCH SOURCES check.cpp cpu/kernels.cpp cpu/onednn.cpp fused.cpp plain.cpp USES cpu_loops reference)
 
 if(isograd_has_nvcc)
   add_library(cuda_loops STATIC cuda/launch.cu)

@@ -2,6 +2,7 @@
 #include <ATen/record_function.h>
 #include <gmock/gmock.h>
 
+#include "harness/kernels/cpu/onednn.hpp"
 #include "harness/kernels/fused.hpp"
 #include "reference/layers.hpp"
 #include "tests/kernels/cuda_standin.hpp"
@@ -46,6 +47,21 @@ class Seeded : public testing::Test {
 using Arithmetic = Seeded;
 using Fused = Seeded;
 using Attention = Seeded;
+
+TEST(OneDnn, ItsTilesGiveTheWholeProductOfAnyStridesSetOrAdded) {
+  if (!cpu::has_onednn()) GTEST_SKIP() << "this LibTorch has no oneDNN";
+  at::manual_seed(0);
+  for (const bool transposes : {false, true}) {
+    const at::Tensor a = transposes ? at::randn({1026, 1100}).t() : at::randn({1100, 1026});
+    const at::Tensor b = transposes ? at::randn({1030, 1026}).t() : at::randn({1026, 1030});
+    const at::Tensor right = a.to(at::kDouble).mm(b.to(at::kDouble));
+    const at::Tensor result = at::full({1100, 1040}, NAN).slice(1, 5, 1035);
+    cpu::multiply_by_onednn(result, Into::Set, a, b);
+    EXPECT_LT(distance(result, right), 6 * eps);
+    cpu::multiply_by_onednn(result, Into::Add, a, b);
+    EXPECT_LT(distance(result, 2 * right), 6 * eps);
+  }
+}
 
 TEST_F(Arithmetic, TheExponentialIsWithinOneUnit) {
   double worst = 0;

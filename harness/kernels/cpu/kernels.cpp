@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 
+#include "harness/kernels/cpu/onednn.hpp"
 #include "harness/kernels/fused.hpp"
 #include "reference/layers.hpp"
 
@@ -36,6 +37,10 @@ class CpuKernels : public LoopKernels {
 
   /// Without bf16 instructions, the sum stays in fp32 until it is stored, and a large `b` is widened in slices.
   void multiply(const at::Tensor& result, Into into, const at::Tensor& a, const at::Tensor& b) const override {
+    if (result.scalar_type() == at::kFloat && cpu::prefers_onednn(a, b)) {
+      cpu::multiply_by_onednn(result, into, a, b.to(at::kFloat));
+      return;
+    }
     if (!reference::multiplies_through_fp32(a)) {
       Kernels::multiply(result, into, a, b);
       return;
