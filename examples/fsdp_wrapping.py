@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import os
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ def make_model() -> nn.Module:
     return nn.Sequential(nn.Embedding(VOCAB, WIDTH), *layers, nn.Linear(WIDTH, VOCAB)).cuda()
 
 
-def with_pytorch(model: nn.Module, is_automatic: bool) -> nn.Module:
+def with_pytorch(model: nn.Module, is_automatic: bool) -> Any:
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
@@ -33,7 +34,7 @@ def with_pytorch(model: nn.Module, is_automatic: bool) -> nn.Module:
     return FullyShardedDataParallel(model, auto_wrap_policy=policy if is_automatic else None)
 
 
-def with_fairscale(model: nn.Module, is_automatic: bool) -> nn.Module:
+def with_fairscale(model: nn.Module, is_automatic: bool) -> Any:
     from fairscale.nn import FullyShardedDataParallel, auto_wrap, default_auto_wrap_policy, enable_wrap
 
     with enable_wrap(wrapper_cls=FullyShardedDataParallel):

@@ -22,7 +22,8 @@ def _count(optimizer: Any, *_: Any) -> None:
 
 
 def _stand_in(_: Any) -> None:
-    from isograd.record.adapters import ADAPTERS, Lightning
+    from isograd.record.adapters import ADAPTERS
+    from isograd.record.adapters.lightning import Lightning
     from isograd.record.script import stand_in_for_gpus
 
     claims_gpus = "CLAIMS_GPUS" in os.environ

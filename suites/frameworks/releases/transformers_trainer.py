@@ -15,4 +15,4 @@ with tempfile.TemporaryDirectory() as folder:
     settings = transformers.TrainingArguments(
         folder, per_device_train_batch_size=4, report_to=[], save_strategy="no", use_cpu=not torch.cuda.is_available()
     )
-    transformers.Trainer(model, settings, train_dataset=rows).train()  # type: ignore[arg-type]
+    transformers.Trainer(model, settings, train_dataset=rows).train()

@@ -78,7 +78,7 @@ def _declare_shards(engine: Any, models: Models) -> None:
     for shard in parameters_of(engine.optimizer.param_groups):
         starts = []
         for parameter in engine.parameters():
-            mapping = getattr(parameter, "_hp_mapping", None)
+            mapping: Any = getattr(parameter, "_hp_mapping", None)
             fragment = None if mapping is None else mapping.hp_fragment
             if fragment is not None and fragment.untyped_storage().data_ptr() == shard.untyped_storage().data_ptr():
                 start = fragment.storage_offset() - shard.storage_offset() - mapping.lp_fragment_address.start

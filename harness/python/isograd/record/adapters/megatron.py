@@ -143,8 +143,10 @@ class Megatron(Adapter):
             return
 
         def fits(sizes: dict[str, Any]) -> bool:
-            ranks = math.prod(sizes.get(name) or 1 for name in list(_SIZES)[:2]) * sizes.get("context_parallel_size", 1)
-            return process.ranks % ranks == 0 and process.ranks % sizes.get("expert_model_parallel_size", 1) == 0
+            ranks = math.prod(
+                sizes.get(f"{axis}_parallel_size", 1) for axis in ("tensor_model", "pipeline_model", "context")
+            )
+            return not (process.ranks % ranks or process.ranks % sizes.get("expert_model_parallel_size", 1))
 
         def initialize(real: Function, *arguments: Any, **options: Any) -> None:
             given = dict(inspect.signature(real).bind(*arguments, **options).arguments)

@@ -24,7 +24,7 @@ def _dense_attention(query: Tensor, key: Tensor, value: Tensor, *, block_mask: A
     """FlexAttention has no backward pass on a CPU."""
     if options["score_mod"] is not None:
         raise NotImplementedError("FlexAttention with a score_mod needs a GPU")
-    kept = flex.create_mask(block_mask.mask_mod, *query.shape[:3], key.shape[2], device="cpu")
+    kept = flex.create_mask(block_mask.mask_mod, len(query), query.shape[1], query.shape[2], key.shape[2], device="cpu")
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1).float() for part in (key, value))
     scores = (query.float() @ key.mT * (options["scale"] or query.shape[-1] ** -0.5)).masked_fill(~kept, -math.inf)
     sums = scores.logsumexp(-1) if options["return_aux"].lse else None
@@ -45,7 +45,7 @@ def _use_cpu(process: Process, utils: Any) -> None:
     def all_to_all(_: Function, outputs: list[Tensor], inputs: list[Tensor], group: Any = None, **__: Any) -> None:
         sizes = [[part.numel() for part in parts] for parts in (outputs, inputs)]
         received = inputs[0].new_empty(sum(sizes[0]))
-        dist.all_to_all_single(received, torch.cat([part.flatten() for part in inputs]), *sizes, group=group)
+        dist.all_to_all_single(received, torch.cat([part.flatten() for part in inputs]), sizes[0], sizes[1], group)
         for output, part in zip(outputs, received.split(sizes[0]), strict=True):
             output.copy_(part.view_as(output))
 
