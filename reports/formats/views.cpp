@@ -124,7 +124,9 @@ std::string speed_verdict(const Row& first, const Row& row) {
 }
 
 std::string speed_view(const Rows& rows) {
-  Table table({"case", ">step", ">spread", ">tokens/s", ">exposed communication", ">sent by a rank"});
+  Results results;
+  for (const Row& row : rows) results.push_back(&row.result);
+  Table table({"case", ">step", ">spread", speed_heading(results), ">exposed communication", ">sent by a rank"});
   Rows own_devices;
   for (const Row& row : rows) {
     const std::optional<StepSeconds>& step = row.metrics().step_seconds;
