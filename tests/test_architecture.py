@@ -32,7 +32,7 @@ ALLOWED = {
     "harness/bench": {"reports/model", *harness("plan", "spec", "protocol", "telemetry", "trace")},
     "harness/measure": TORCH,
     "harness/judge": {"reference", "reports/model", *harness("bench", "plan", "protocol", "spec", "trace"), *TORCH},
-    "harness/worker": {"reference", "reports/model", *TORCH}
+    "harness/worker": {"reference", "reports/model", "harness/kernels", *TORCH}
     | harness("plan", "spec", "protocol", "comm", "parallel", "faults", "trace", "measure"),
     "harness/cluster": {"reports/model", *harness("plan", "spec", "protocol", "telemetry")},
     "harness/launch": {"reports/model", *harness("cluster", "protocol", "telemetry")},

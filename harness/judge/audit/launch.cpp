@@ -260,7 +260,8 @@ void Launch::describe(CaseResult& result, AuditResult& audit) const {
   result.verdict.metrics.samples_per_step = samples_;
   if (!facts_) return;
   Strings axes = facts_->degrees.empty() ? Strings{} : Strings{facts_->layout};
-  if (layout_.stages() > 1 && !facts_->degrees.contains("pp")) axes.push_back(fmt::format("pp={}", layout_.stages()));
+  if (layout_.stages() > 1 && facts_->layout.find("pp=") == std::string::npos)
+    axes.push_back(fmt::format("pp={}", layout_.stages()));
   result.layout = axes.empty() ? (first_.world_size == 1 ? "single" : facts_->layout) : join(axes, ",");
   result.precision = facts_->precision;
   result.device = split(facts_->device, ':').front();
