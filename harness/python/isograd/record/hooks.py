@@ -189,6 +189,15 @@ class Hooks:
             total_norm = total_norm * (self.recorder.norm_to_replace(tensors) / own)
         return real(tensors, max_norm, total_norm, *more, **options)
 
+    def follow_clipping(self, owner: Any) -> None:
+        """Its clip_grad_norm_ takes what PyTorch's does. A module's clips that module's parameters."""
+
+        def of_module(real: Function, module: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+            return self.clip(list(module.parameters()), partial(real, module), *arguments, **options)
+
+        name = "clip_grad_norm_"
+        patch(owner, name, of_module if isinstance(owner, type) else partial(self._clip_parameters, name))
+
     def clip(self, tensors: list[Tensor], real: Function, /, *arguments: Any, **options: Any) -> Any:
         """Calls `real`, which takes the limit and the norm's order, and clips these tensors' gradients."""
         order = options.get("norm_type", arguments[1] if len(arguments) > 1 else 2)

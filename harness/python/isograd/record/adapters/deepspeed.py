@@ -134,9 +134,6 @@ class DeepSpeed(Adapter):
     def install(self, hooks: Hooks) -> None:
         self._hooks, self._gathers = hooks, hooks.recorder.models.may_communicate
 
-        def clip(real: Function, parameters: Any, *arguments: Any, **options: Any) -> Any:
-            return hooks.clip(listed := list(parameters), partial(real, listed), *arguments, **options)
-
         def start(real: Function, engine: Any, *arguments: Any, **options: Any) -> None:
             real(engine, *arguments, **options)
             with hooks.recorder.guarded():
@@ -144,7 +141,7 @@ class DeepSpeed(Adapter):
                     self._follow(engine)
 
         def follow(module: Any) -> None:
-            patch(module, "clip_grad_norm_", clip)
+            hooks.follow_clipping(module)
             patch(module.DeepSpeedEngine, "__init__", start)
 
         hooks.when_imported("deepspeed.runtime.engine", follow)

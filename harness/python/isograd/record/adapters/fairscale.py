@@ -63,10 +63,7 @@ class FairScale(Adapter):
             when_imported(_PIPE, lambda module: patch(module.Pipe, "__init__", on_one_device))
 
     def install(self, hooks: Hooks) -> None:
-        def clip(real: Function, wrapper: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-            return hooks.clip(list(wrapper.parameters()), partial(real, wrapper), *arguments, **options)
-
-        hooks.when_imported(_FSDP, lambda module: patch(module.FullyShardedDataParallel, "clip_grad_norm_", clip))
+        hooks.when_imported(_FSDP, lambda module: hooks.follow_clipping(module.FullyShardedDataParallel))
 
     def attach(self, hooks: Hooks, owner: Any) -> None:
         if hasattr(owner, "clip_grad_norm") and isinstance(inner := getattr(owner, "optim", None), Optimizer):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FlatParameter, FullyShardedDataParallel
 
-from isograd.record.adapter import Adapter, Function, Parallelism, patch
+from isograd.record.adapter import Adapter, Parallelism
 from isograd.record.holders import Holder, Part, ShardHolder, join_path
 from isograd.record.hooks import Hooks
 from isograd.trace.steps import Region
@@ -22,10 +22,7 @@ class FlatFsdp(Adapter):
     wrapped_attribute = "_fsdp_wrapped_module"
 
     def install(self, hooks: Hooks) -> None:
-        def clip(real: Function, wrapper: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-            return hooks.clip(list(wrapper.parameters()), partial(real, wrapper), *arguments, **options)
-
-        patch(FullyShardedDataParallel, "clip_grad_norm_", clip)
+        hooks.follow_clipping(FullyShardedDataParallel)
 
     def flattened(self, module: nn.Module, paths: dict[nn.Module, str]) -> list[Holder]:
         if (handle := _handle(module)) is None:

@@ -121,11 +121,16 @@ class NoGpu(Adapter):
 
         return call
 
-    def _is_needed(self) -> bool:
+    def _is_needed(self, on_import: bool = True) -> bool:
         """By a framework's module that has no path for CPUs."""
-        if is_needed := _caller().f_globals.get("__name__", "").startswith(self._process.gpu_only):
-            self._use()
-        return bool(is_needed)
+        frame = _caller()
+        if not frame.f_globals.get("__name__", "").startswith(self._process.gpu_only):
+            return False
+        files = (outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
+        if not on_import and any("importlib._bootstrap" in file for file in files):
+            return False
+        self._use()
+        return True
 
     def _answer(self, owner: Any, name: str, answer: Any, uses: bool = False) -> None:
         self._work_out(owner, name, lambda *_, **__: answer, uses)
@@ -145,9 +150,7 @@ class NoGpu(Adapter):
     def _is_available(self, real: Function) -> bool:
         if not is_users(_caller().f_code.co_filename):
             # While it is imported, a framework only asks in order to load kernels.
-            stack = traceback.walk_stack(_caller())
-            is_importing = any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in stack)
-            return (not is_importing and self._is_needed()) or bool(real())
+            return self._is_needed(on_import=False) or bool(real())
         self._use() if self._process.claims_gpus else self._process.on_gpu_question()
         return self._process.claims_gpus
 

@@ -101,10 +101,6 @@ class Torchtitan(Adapter):
             when_imported("torchtitan.trainer", lambda module: patch(module.Trainer, "__init__", start))
 
     def install(self, hooks: Hooks) -> None:
-        def clip(real: Function, parameters: Any, *arguments: Any, **options: Any) -> Any:
-            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            return hooks.clip(listed, partial(real, listed), *arguments, **options)
-
         def note_dims(real: Function, *arguments: Any, **options: Any) -> Any:
             self._dims = real(*arguments, **options)
             return self._dims
@@ -121,7 +117,7 @@ class Torchtitan(Adapter):
             if hooks.recorder.models.may_communicate:
                 patch(module.Trainer, "post_dataloading_process", cut)
 
-        hooks.when_imported("torchtitan.distributed.utils", lambda module: patch(module, "clip_grad_norm_", clip))
+        hooks.when_imported("torchtitan.distributed.utils", hooks.follow_clipping)
         hooks.when_imported("torchtitan.trainer", follow)
 
     def delegates(self, optimizer: Optimizer) -> bool:
