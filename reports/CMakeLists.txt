@@ -1,5 +1,5 @@
 # The page's parts are compiled in, so that a page is one file wherever isograd is.
-set(scripts dom.js format.js charts.js case.js run.js history.js comparison.js main.js)
+set(scripts dom.js format.js charts.js case.js answers.js run.js history.js comparison.js main.js)
 list(TRANSFORM scripts PREPEND formats/page/)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/page/page.css ${scripts})
 file(READ formats/page/page.css style)

@@ -14,8 +14,16 @@ struct Selection {
   Strings accept;
   Strings command;  ///< What follows --.
 
+  /// The keys that were given. Throws UsageError.
+  Json overrides() const;
   /// Throws UsageError for bad input, and std::runtime_error if no case is left.
   Suite load() const;
+};
+
+struct PlanArguments {
+  bool json = false;
+  std::string calibration;  ///< A report.
+  int ranks_per_host = 0;   ///< 0 for that report's.
 };
 
 struct FormatArguments {
@@ -42,7 +50,7 @@ struct SelftestArguments {
   Strings skipped;
 };
 
-ExitStatus plan_command(const Suite& suite, bool json);
+ExitStatus plan_command(const Suite& suite, const PlanArguments& arguments);
 ExitStatus list_command(const Suite& suite);
 ExitStatus report_command(const FormatArguments& arguments);
 ExitStatus compare_command(const CompareArguments& arguments);

@@ -58,7 +58,6 @@ int dispatch(const Strings& arguments) {
   run.output.invoked_as = arguments.at(0);
   Strings traces;
   bool list = false;
-  bool json = false;
   CLI::App* run_app = app.add_subcommand("run", "Train on real ranks, judge against one device, and write a report");
   add_selection(*run_app, selection, list);
   add_run_options(*run_app, run);
@@ -79,7 +78,17 @@ int dispatch(const Strings& arguments) {
   add_watch_options(*watch_app, watch);
   CLI::App* plan_app = app.add_subcommand("plan", "Show ranks, groups, schedule, memory and traffic; starts nothing");
   add_selection(*plan_app, selection, list);
-  plan_app->add_flag("--json", json, "Print JSON");
+  PlanArguments plan;
+  add_plan_options(*plan_app, plan);
+  ShrinkArguments shrink;
+  CLI::App* shrink_app = app.add_subcommand("shrink", "Find the smallest case that fails as one in a report does");
+  add_shrink_options(*shrink_app, shrink, run);
+  TriageArguments triage;
+  CLI::App* triage_app = app.add_subcommand("triage", "Name the host, device or link that is wrong, slow or dead");
+  add_triage_options(*triage_app, triage, selection, run);
+  TuneArguments tune;
+  CLI::App* tune_app = app.add_subcommand("tune", "Find the fastest layout that fits and passes");
+  add_tune_options(*tune_app, tune, selection, run);
   CLI::App* verify_app = app.add_subcommand("verify", "Judge your own PyTorch script against its one-process run");
   add_verify_options(*verify_app, verify, run);
   CLI::App* export_app = app.add_subcommand("export", "Write a case's weights and batches, for another trainer");
@@ -125,13 +134,18 @@ int dispatch(const Strings& arguments) {
   if (watch_app->parsed()) return watch_command(watch);
   if (verify_app->parsed()) return static_cast<int>(verify_command(verify, run));
   if (check_app->parsed()) return static_cast<int>(check_command(traces, run));
+  if (shrink_app->parsed()) return static_cast<int>(shrink_command(shrink, run));
+  triage.keys = tune.keys = selection.overrides();
+  triage.words = words_given(*triage_app);
+  if (triage_app->parsed()) return static_cast<int>(triage_command(triage, run));
+  if (tune_app->parsed()) return static_cast<int>(tune_command(tune, run));
   Suite suite = selection.load();
   if (list) return static_cast<int>(list_command(suite));
   bench.given = bench_options_given(*bench_app);
   if (bench_app->parsed()) return static_cast<int>(bench_command(suite, run, bench));
   if (run_app->parsed()) return static_cast<int>(run_command(suite, run));
   require_no_commands(suite);
-  return static_cast<int>(export_app->parsed() ? export_command(suite, run.output.out) : plan_command(suite, json));
+  return static_cast<int>(export_app->parsed() ? export_command(suite, run.output.out) : plan_command(suite, plan));
 }
 
 }  // namespace

@@ -18,17 +18,12 @@ void add_history_options(CLI::App& command, CompareArguments& compare) {
          "The last run must have this id, so that an old one cannot pass for it");
 }
 
-}  // namespace
-
-void add_selection(CLI::App& command, Selection& selection, bool& list) {
-  Strings suites;
-  for (const BuiltinSuite& suite : builtin_suites()) suites.emplace_back(suite.name);
-  command.add_option("suite", selection.suite, fmt::format("A suite file, or one of {}. Default: smoke", join(suites)));
+/// Those suite keys as options of their own, and --set for the rest.
+void add_keys(CLI::App& command, Selection& selection, const char* group, const Strings& wanted) {
   const auto key = [&](const std::string& name, const char* type, const std::string& help) {
     const auto store = [&selection, name](const std::string& value) { selection.flags[name] = value; };
-    command.add_option_function<std::string>("--" + name, store, help)
-        ->type_name(type)
-        ->group("One case, or overrides for a suite");
+    if (contains(wanted, name))
+      command.add_option_function<std::string>("--" + name, store, help)->type_name(type)->group(group);
   };
   Strings models;
   for (const ModelPreset& preset : model_presets()) models.push_back(preset.dims.name);
@@ -43,7 +38,17 @@ void add_selection(CLI::App& command, Selection& selection, bool& list) {
   key("timeout", "SECONDS", "Without progress for this long, a case has hung");
   option(command, "--set", "KEY=VALUE", selection.settings, "Any other suite key")
       ->allow_extra_args(false)
-      ->group("One case, or overrides for a suite");
+      ->group(group);
+}
+
+}  // namespace
+
+void add_selection(CLI::App& command, Selection& selection, bool& list) {
+  Strings suites;
+  for (const BuiltinSuite& suite : builtin_suites()) suites.emplace_back(suite.name);
+  command.add_option("suite", selection.suite, fmt::format("A suite file, or one of {}. Default: smoke", join(suites)));
+  add_keys(command, selection, "One case, or overrides for a suite",
+           {"model", "layout", "world", "engine", "precision", "steps", "seed", "inject", "timeout"});
   option(command, "--filter", "GLOB", selection.filters,
          "Only cases whose id matches, or with !(GLOB) does not; may be repeated")
       ->allow_extra_args(false);
@@ -198,6 +203,68 @@ void add_audit_options(CLI::App& command, AuditArguments& audit) {
   option(command, "--prometheus", "FILE", audit.prometheus, "Keep the figures in this text file too");
   add_output(command, audit.output);
   command.positionals_at_end();
+}
+
+void add_plan_options(CLI::App& command, PlanArguments& plan) {
+  command.add_flag("--json", plan.json, "Print JSON");
+  CLI::Option* calibration = option(command, "--calibration", "REPORT", plan.calibration,
+                                    "Predict a step's time, from a report of tune or of bench --collectives");
+  option(command, "--ranks-per-host", "N", plan.ranks_per_host,
+         "Of the cluster that is predicted. Default: as measured", CLI::Range(1, 4096))
+      ->needs(calibration);
+}
+
+void add_shrink_options(CLI::App& command, ShrinkArguments& shrink, Request& request) {
+  command.add_option("report", shrink.report, "A report with a failed case, or its folder")->required();
+  option(command, "--filter", "GLOB", shrink.only, "The id of the case. Default: the first that is not as expected");
+  option(command, "--repeats", "N", shrink.repeats, "The most runs that a failure may take to show. Default: 10",
+         CLI::Range(1, 1000));
+  option(command, "--timeout", "SECONDS", shrink.timeout, "In place of the case's", CLI::Range(0.1, 1e6));
+  add_run_options(command, request);
+  command.remove_option(command.get_option("--keep-traces"));
+}
+
+void add_triage_options(CLI::App& command, TriageArguments& triage, Selection& selection, Request& request) {
+  option(command, "--world", "N", triage.world,
+         "Default: a rank for each GPU, or else for each host, or each core here",
+         CLI::Range(1, static_cast<int>(largest_world)));
+  option(command, "--inject", "FAULTS", triage.faults, "Plant some, such as bit-flip@3,slow-link@2-5")->delimiter(',');
+  option(command, "--timeout", "SECONDS", triage.timeout,
+         "Without progress for this long, a rank has hung. Default: 30", CLI::Range(1.0, 1e6));
+  option(command, "--slowdown", "RATIO", triage.slowdown,
+         "Against its like, from which a device is slow. Default: 1.2 for a GPU, and 2 for a CPU",
+         CLI::Range(1.01, 1e3));
+  command.add_flag("--all-pairs", triage.all_pairs, "Try every link, in as many rounds as there are ranks");
+  add_keys(command, selection, "The training", {"model", "precision", "steps", "seed"});
+  add_run_options(command, request);
+  for (const char* unused : {"--keep-traces", "--python"}) command.remove_option(command.get_option(unused));
+}
+
+void add_tune_options(CLI::App& command, TuneArguments& tune, Selection& selection, Request& request) {
+  option(command, "--world", "N", tune.world, "The number of ranks", CLI::Range(1, 1 << 14))->required();
+  option(command, "--budget", "SECONDS", tune.budget, "It times fewer layouts, to end within this. Default: 600",
+         CLI::Range(1.0, 1e6));
+  option(command, "--memory", "SIZE", tune.memory_bytes, "The most for a rank's tensors, such as 60GB")
+      ->check(CLI::PositiveNumber.description(""))
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""));
+  command.add_option("--goal", tune.goal, "Default: speed")->check(CLI::IsMember({"speed", "energy"}));
+  command.add_flag("--list", tune.only_lists, "Print the layouts that fit, and stop");
+  add_keys(command, selection, "The workload", {"model", "layout", "engine", "precision", "steps", "seed", "timeout"});
+  command.get_option("--model")->required();
+  command.get_option("--layout")->description("Keys that every layout must have, such as tp=8");
+  command.get_option("--engine")->type_name("NAME")->description(join(engine_names(), " or "));
+  add_run_options(command, request);
+}
+
+Strings words_given(const CLI::App& command) {
+  Strings words = {command.get_name()};
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string name = option->get_name();
+    if (option->count() == 0 || name == "--out" || name == "--overwrite") continue;
+    for (const std::string& value : option->results())
+      append(words, option->get_expected_min() == 0 ? Strings{name} : Strings{name, value});
+  }
+  return words;
 }
 
 void add_watch_options(CLI::App& command, WatchArguments& watch) {

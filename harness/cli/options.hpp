@@ -22,6 +22,12 @@ void add_bench_options(CLI::App& command, BenchOptions& options);
 /// As the user wrote them, for `reproduce` lines.
 std::string bench_options_given(const CLI::App& command);
 void add_audit_options(CLI::App& command, AuditArguments& audit);
+void add_plan_options(CLI::App& command, PlanArguments& plan);
+void add_shrink_options(CLI::App& command, ShrinkArguments& shrink, Request& request);
+void add_triage_options(CLI::App& command, TriageArguments& triage, Selection& selection, Request& request);
+void add_tune_options(CLI::App& command, TuneArguments& tune, Selection& selection, Request& request);
+/// The command's name and the options that it was given, but for where it writes.
+Strings words_given(const CLI::App& command);
 void add_watch_options(CLI::App& command, WatchArguments& watch);
 
 }  // namespace isograd

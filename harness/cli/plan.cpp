@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include "harness/cli/commands.hpp"
+#include "harness/cli/forecast.hpp"
 #include "harness/judge/budget.hpp"
 #include "harness/plan/cost.hpp"
 #include "harness/plan/drawings.hpp"
@@ -183,11 +183,20 @@ Json plan_json(const CasePlan& plan) {
 
 }  // namespace
 
-ExitStatus plan_command(const Suite& suite, bool json) {
+ExitStatus plan_command(const Suite& suite, const PlanArguments& arguments) {
+  const bool json = arguments.json;
+  const std::vector<Forecast> forecasts = forecasts_of(suite, arguments);
   const char* separator = json ? "{\"cases\": [\n" : "";
-  for (const Case& c : suite.cases) {
-    const CasePlan plan(c);
-    std::cout << std::exchange(separator, json ? ",\n" : "\n\n") << (json ? dump(plan_json(plan)) : plan_text(plan));
+  for (size_t index = 0; index < suite.cases.size(); ++index) {
+    const CasePlan plan(suite.cases[index]);
+    std::cout << std::exchange(separator, json ? ",\n" : "\n\n");
+    if (json) {
+      Json described = plan_json(plan);
+      if (!forecasts.empty()) described["predicted_step"] = forecasts[index].json();
+      std::cout << dump(described);
+    } else {
+      std::cout << plan_text(plan) << (forecasts.empty() ? "" : forecasts[index].text());
+    }
   }
   if (json) std::cout << "\n]}\n";
   return ExitStatus::AsExpected;

@@ -15,28 +15,6 @@ bool is_list(const std::string& value) {
   return inside.starts_with('"') || inside == "]";
 }
 
-Json overrides_of(const Selection& selection) {
-  Json overrides = Json::object();
-  for (const auto& [key, value] : selection.flags) overrides[key] = value;
-  for (const std::string& setting : selection.settings) {
-    const size_t equals = setting.find('=');
-    if (equals == std::string::npos) refuse("--set is {}, but takes KEY=VALUE; write --set batch=32", quote(setting));
-    const std::string key = lower(trim(setting.substr(0, equals)));
-    const std::string value = setting.substr(equals + 1);
-    if (overrides.contains(key)) refuse("{} is given twice on the command line; keep one", quote(key));
-    const bool structured = key == "expect" || ((key == "freeze" || key == "whole") && is_list(value));
-    try {
-      overrides[key] = structured ? parse_document(value).root : Json(value);
-    } catch (const UsageError& error) {
-      refuse("--set {}: {}", key, error.what());
-    }
-  }
-  if (!selection.command.empty()) overrides["command"] = selection.command;
-  if (!selection.accept.empty()) overrides["accept"] = selection.accept;
-  require_keys(overrides, case_keys(), "a case");
-  return overrides;
-}
-
 Suite suite_of(const Json& overrides) {
   Suite suite{"command line", {}, {}, {}};
   for (const Json& keys : with_overrides(Json::object(), overrides)) {
@@ -48,8 +26,30 @@ Suite suite_of(const Json& overrides) {
 
 }  // namespace
 
+Json Selection::overrides() const {
+  Json keys = Json::object();
+  for (const auto& [key, value] : flags) keys[key] = value;
+  for (const std::string& setting : settings) {
+    const size_t equals = setting.find('=');
+    if (equals == std::string::npos) refuse("--set is {}, but takes KEY=VALUE; write --set batch=32", quote(setting));
+    const std::string key = lower(trim(setting.substr(0, equals)));
+    const std::string value = setting.substr(equals + 1);
+    if (keys.contains(key)) refuse("{} is given twice on the command line; keep one", quote(key));
+    const bool structured = key == "expect" || ((key == "freeze" || key == "whole") && is_list(value));
+    try {
+      keys[key] = structured ? parse_document(value).root : Json(value);
+    } catch (const UsageError& error) {
+      refuse("--set {}: {}", key, error.what());
+    }
+  }
+  if (!command.empty()) keys["command"] = command;
+  if (!accept.empty()) keys["accept"] = accept;
+  require_keys(keys, case_keys(), "a case");
+  return keys;
+}
+
 Suite Selection::load() const {
-  const Json overrides = overrides_of(*this);
+  const Json overrides = this->overrides();
   if (!command.empty() && !suite.empty()) refuse("a suite and a command are both given; keep one");
   const bool one_case = suite.empty() && (overrides.contains("command") || overrides.contains("model") ||
                                           overrides.contains("layout") || overrides.contains("inject"));

@@ -27,6 +27,8 @@ class Launcher {
   bool is_local() const { return hosts_.empty() && own_.empty(); }
   /// Empty if it is local, or if the user's command chooses them.
   const std::vector<HostEntry>& hosts() const { return hosts_; }
+  /// Some of those, from now on.
+  void keep_to(std::vector<HostEntry> hosts) { hosts_ = std::move(hosts); }
   /// The words before a rank's program. `counts` has the ranks of each of hosts().
   std::vector<std::string> command(int world_size, const std::vector<int>& counts) const;
   /// Keeps MPI to the interfaces that can join these hosts.

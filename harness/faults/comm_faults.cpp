@@ -1,6 +1,7 @@
 #include <map>
 
 #include "harness/faults/faults.hpp"
+#include "harness/support/system.hpp"
 
 namespace isograd {
 namespace {
@@ -141,6 +142,17 @@ CommunicatorPtr with_flipped_bit(const CommunicatorPtr& world) {
     return work;
   };
   return std::make_shared<Tampered>(world, "world", std::make_shared<Tamper>(flip));
+}
+
+CommunicatorPtr with_slow_link(const CommunicatorPtr& world) {
+  const Tamper delay = [](const std::string&, Communicator& real, const Call& call) {
+    const at::Tensor& carried = call.is_pairwise() ? call.transfers.front().tensor : call.input;
+    // It spins, as a rank does that waits for a real link.
+    for (const double end = seconds_now() + static_cast<double>(carried.nbytes()) / 20e6; seconds_now() < end;)
+      continue;
+    return real.issue(call);
+  };
+  return std::make_shared<Tampered>(world, "world", std::make_shared<Tamper>(delay));
 }
 
 bool plant_in_communicator(const std::string& fault, EngineSetup& setup) {

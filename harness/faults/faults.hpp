@@ -10,6 +10,8 @@ std::unique_ptr<Engine> make_faulty_engine(const std::string& fault, EngineSetup
 
 /// `bit-flip` for the collective benchmarks: the last rank's first all-reduce result loses one bit.
 CommunicatorPtr with_flipped_bit(const CommunicatorPtr& world);
+/// Each call takes as long as at 20 MB/s.
+CommunicatorPtr with_slow_link(const CommunicatorPtr& world);
 
 // Each of these plants the fault if it is of its kind, and says whether it was.
 bool plant_in_plan(const std::string& fault, EngineSetup& setup);

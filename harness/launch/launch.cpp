@@ -119,7 +119,8 @@ Launch::~Launch() {
 }
 
 std::optional<Finding> Launch::follow(const Supervision& supervision) {
-  for (;; sleep_for(supervision.poll_seconds)) {
+  // The ranks may have had nothing to do until now.
+  for (progressed_at_ = seconds_now();; sleep_for(supervision.poll_seconds)) {
     // Looked at first: work that was done before the job was lost is not what lost it.
     std::optional<Finding> trouble = check(supervision.timeout());
     if (supervision.is_done()) return std::nullopt;

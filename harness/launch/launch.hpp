@@ -43,6 +43,7 @@ class Launch {
   /// What the ranks say of a part of the job, once it is done.
   std::optional<Json> done(const std::string& part) const;
   std::optional<Json> done(size_t index) const { return done(std::to_string(index)); }
+  const LaunchFolder& folder() const { return folder_; }
   /// 0 while it is not known.
   int world_size() const { return world_size_; }
   /// The launcher's wait status, once it has ended.

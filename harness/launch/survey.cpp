@@ -1,13 +1,13 @@
 #include "harness/launch/survey.hpp"
 
+#include <deque>
+
 #include "harness/launch/launch.hpp"
 #include "harness/support/error.hpp"
 #include "harness/support/system.hpp"
 
 namespace isograd {
 namespace {
-
-constexpr double patience = 120;
 
 fs::path nearest_existing(const fs::path& out) {
   std::error_code ignored;
@@ -33,21 +33,58 @@ fs::path nearest_existing(const fs::path& out) {
                          programs.self.string()));
 }
 
-/// One answer for each rank.
+/// A launch whose ranks each describe their host.
+class Questioning {
+ public:
+  Questioning(const Machine& machine, int ranks, const Needs& needs)
+      : ranks_(ranks),
+        patience_(needs.patience),
+        launch_(
+            machine,
+            {{machine.programs.self, describe_host_command, needs.python ? machine.programs.python.interpreter : "-"},
+             Json::object(),
+             ranks,
+             true},
+            nearest_existing(needs.out)) {}
+
+  /// Returns why not all have answered.
+  std::optional<Finding> await() {
+    const auto is_done = [&] {
+      while (const std::optional<Json> answer = launch_.done(answers.size())) answers.push_back(decode<Host>(*answer));
+      // At the usual patience, the launch itself says more.
+      return std::ssize(answers) == ranks_ || (patience_ < Needs{}.patience && seconds_now() - started_ > patience_);
+    };
+    if (std::optional<Finding> trouble = launch_.follow({is_done, [&] { return patience_; }, 0.02})) return trouble;
+    if (std::ssize(answers) < ranks_)
+      return finding_of({Code::LaunchFailed}, "no answer came within the --timeout of {}.", format_seconds(patience_));
+    launch_.finish();
+    return std::nullopt;
+  }
+
+  std::vector<Host> answers;  ///< One for each rank.
+
+ private:
+  int ranks_;
+  double patience_;
+  double started_ = seconds_now();
+  Launch launch_;
+};
+
 std::vector<Host> ask_ranks(const Machine& machine, int ranks, const Needs& needs) {
-  const Programs& programs = machine.programs;
-  const fs::path folder = nearest_existing(needs.out);
   supervise_signals();
-  const std::string python = needs.python ? programs.python.interpreter : "-";
-  Launch launch(machine, {{programs.self, describe_host_command, python}, Json::object(), ranks, true}, folder);
-  std::vector<Host> hosts;
-  const auto is_done = [&] {
-    while (const std::optional<Json> answer = launch.done(hosts.size())) hosts.push_back(decode<Host>(*answer));
-    return std::ssize(hosts) == ranks;
-  };
-  if (const auto trouble = launch.follow({is_done, [] { return patience; }, 0.02})) give_up(*trouble, programs, folder);
-  launch.finish();
-  return hosts;
+  Questioning questioning(machine, ranks, needs);
+  if (const auto trouble = questioning.await()) give_up(*trouble, machine.programs, nearest_existing(needs.out));
+  return questioning.answers;
+}
+
+/// This host, with the launcher that is asked for.
+Machine with_launcher(const Programs& programs, const Needs& needs) {
+  Machine machine = Machine::probe(programs, needs.python);
+  machine.launcher.follow(needs.launch);
+  std::vector<HostEntry> listed = machine.launcher.hosts();
+  std::erase_if(listed, [&](const HostEntry& host) { return contains(needs.left_out, host.address); });
+  machine.launcher.keep_to(listed);
+  return machine;
 }
 
 void require_same_software(const Host& local, const Host& host) {
@@ -84,9 +121,38 @@ int describe_host(const std::string& python, const LaunchFolder& launch) {
   return 0;
 }
 
+std::map<std::string, Finding> find_unreachable(const Programs& programs, const Needs& needs) {
+  constexpr int64_t most_parts = 32;
+  Machine machine = with_launcher(programs, needs);
+  std::map<std::string, Finding> unreachable;
+  supervise_signals();
+  for (std::vector<HostEntry> suspects = machine.launcher.hosts(); !suspects.empty();) {
+    const std::vector<HostEntry> tried = std::exchange(suspects, {});
+    const int64_t count = std::ssize(tried) <= most_parts * 2 ? std::ssize(tried) : most_parts;
+    std::deque<Questioning> launches;
+    const auto hosts_of = [&](int64_t index) {
+      const Range part = Range{0, std::ssize(tried)}.part(index, count);
+      return std::vector(tried.begin() + part.begin, tried.begin() + part.end);
+    };
+    for (int64_t index = 0; index < count; ++index) {
+      machine.launcher.keep_to(hosts_of(index));
+      machine.hosts.assign(machine.launcher.hosts().size(), {});
+      launches.emplace_back(machine, machine.hosts.size(), needs);
+    }
+    for (int64_t index = 0; index < count; ++index) {
+      const std::optional<Finding> trouble = launches[index].await();
+      if (!trouble) continue;
+      const std::vector<HostEntry> hosts = hosts_of(index);
+      if (hosts.size() == 1) unreachable.emplace(hosts.front().address, *trouble);
+      if (hosts.size() > 1) append(suspects, hosts);
+    }
+    if (suspects.size() == tried.size()) break;
+  }
+  return unreachable;
+}
+
 Machine survey(const Programs& programs, const Needs& needs) {
-  Machine machine = Machine::probe(programs, needs.python);
-  machine.launcher.follow(needs.launch);
+  Machine machine = with_launcher(programs, needs);
   if (machine.launcher.is_local()) return machine;
   const std::vector<HostEntry> listed = machine.launcher.hosts();
   // With no slots, as many ranks as hosts are spread one to each.

@@ -12,8 +12,14 @@ using Payloads = std::map<std::string, int64_t>;
 
 struct PredictedTraffic {
   Payloads payloads;
+  Payloads calls;         ///< How many make up each payload.
   double bytes_sent = 0;  ///< What leaves the rank under ring algorithms.
 };
+
+/// As in nccl-tests: the share of a payload that each link carries.
+inline double bus_factor(const std::string& operation, int ranks) {
+  return operation == "send" ? 1 : (operation == "all_reduce" ? 2.0 : 1.0) * (ranks - 1) / ranks;
+}
 
 /// An all-to-all's payload is what a rank puts in. The experts' is that of even routing: for other routing, only its
 /// sum over the ranks holds. `is_skipped` is for a step that the loss scaler skips.

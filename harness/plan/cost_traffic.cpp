@@ -31,12 +31,14 @@ class TrafficModel : CostModel {
   void add(const Group& group, const std::string& operation, int64_t bytes) {
     if (group.size() == 1) return;
     traffic_.payloads[group.name + "/" + operation] += bytes;
+    ++traffic_.calls[group.name + "/" + operation];
     const double laps = operation == "all_reduce" ? 2 : 1;
     traffic_.bytes_sent += laps * static_cast<double>(bytes) * (group.size() - 1) / group.size();
   }
 
   void transfer(const Group& group, bool send, int64_t bytes) {
     traffic_.payloads[group.name + (send ? "/send" : "/receive")] += bytes;
+    ++traffic_.calls[group.name + (send ? "/send" : "/receive")];
     if (send) traffic_.bytes_sent += static_cast<double>(bytes);
   }
 

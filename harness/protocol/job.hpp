@@ -24,14 +24,18 @@ enum class Mode {
   TimeWithoutCommunication,
   Timeline,  ///< The timed pass, with each rank's slices.
   Collectives,
+  Links,      ///< The collectives in a second or two, for a calibration.
   PeakFlops,  ///< Measures the device's rate in the case's precision.
+  Digest,     ///< Trains with deterministic kernels, and gives a Training.
 };
 NLOHMANN_JSON_SERIALIZE_ENUM(Mode, {{Mode::TraceAndTime, "trace-and-time"},
                                     {Mode::Time, "time"},
                                     {Mode::TimeWithoutCommunication, "time-without-communication"},
                                     {Mode::Timeline, "timeline"},
                                     {Mode::Collectives, "collectives"},
-                                    {Mode::PeakFlops, "peak-flops"}})
+                                    {Mode::Links, "links"},
+                                    {Mode::PeakFlops, "peak-flops"},
+                                    {Mode::Digest, "digest"}})
 
 /// A stretch of a rank's time, in seconds on the host's monotonic clock.
 struct Slice {

@@ -23,6 +23,7 @@ const std::vector<EngineSpec>& engines() {
        .wide_muon = true},
       {.name = "pytorch",
        .python_module = "isograd.engines.pytorch",
+       .reproducer_module = "isograd.reproducer",
        .packages = {pytorch_package()},
        .cpu_backend = "gloo",
        .process_bytes = 300e6,

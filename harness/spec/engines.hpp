@@ -23,7 +23,8 @@ PythonPackage pytorch_package();
 /// What isograd knows of a trainer. All other code reads these properties, and names no engine.
 struct EngineSpec {
   std::string name;
-  std::string python_module = {};  ///< What its ranks run. Empty for isograd-worker.
+  std::string python_module = {};      ///< What its ranks run. Empty for isograd-worker.
+  std::string reproducer_module = {};  ///< Writes a script that shows a case's fault with no isograd, and runs it.
   std::vector<PythonPackage> packages = {};
   std::string cpu_backend = {};
   double process_bytes = 0;  ///< A process's private memory on a tiny model, with CPU libraries.

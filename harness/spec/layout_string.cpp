@@ -271,6 +271,49 @@ Strings layout_items(const std::string& text) {
   return items;
 }
 
+void require_layout_item(const std::string& item) {
+  // These two keys need another beside them.
+  const std::string key = split(item, '=').front();
+  if (key == "chunks") parse_layout(item + ",schedule=interleaved");
+  if (key == expert_key) parse_layout("ddp" + item.substr(key.size()));
+  if (key != "chunks" && key != expert_key) parse_layout(item);
+}
+
+std::string spell_layout(const Layout& layout) {
+  Strings items;
+  const auto add = [&](bool is_needed, const std::string& key, const auto& value) {
+    if (is_needed) items.push_back(fmt::format("{}={}", key, value));
+  };
+  const int zero = layout.shard > 1 || layout.cp > 1 ? layout.zero : 0;
+  const bool is_hybrid = layout.replicate > 1 && zero > 0;
+  const bool is_fsdp = zero == 3 && layout.shard > 1;
+  add(layout.pp > 1, "pp", layout.pp);
+  add(is_hybrid, "hsdp", fmt::format("{}x{}", layout.replicate, layout.shard));
+  add(!is_hybrid && layout.dp() > 1, is_fsdp ? "fsdp" : "ddp", layout.dp());
+  add(zero != (is_hybrid || is_fsdp ? 3 : 0), "zero", zero);
+  add(layout.wrap != Wrap::Block, "wrap",
+      layout.wrap == Wrap::Whole ? "whole" : fmt::format("size:{}", layout.wrap_size));
+  add(layout.cp > 1, "cp", layout.cp);
+  add(layout.cp > 1 && !layout.ring, "attention", "all-to-all");
+  add(layout.tp > 1, "tp", layout.tp);
+  add(layout.tp > 1 && layout.sp, "sp", "on");
+  add(layout.ep > 1, expert_key, layout.ep);
+  add(layout.schedule != ScheduleKind::OneFOneB, "schedule", schedule_name(layout.schedule));
+  add(layout.pp > 1 && layout.schedule == ScheduleKind::Interleaved && layout.chunks != 2, "chunks", layout.chunks);
+  add(layout.pp > 1 && layout.balanced, "stages", "balanced");
+  add(layout.microbatches > (layout.pp > 1 ? 0 : 1), "microbatches", layout.microbatches);
+  add(layout.accumulate > 1, "accumulate", layout.accumulate);
+  add(layout.recompute, "recompute", "on");
+  Axes used = layout.order;
+  std::erase_if(used, [&](Axis axis) { return layout.degree(axis) == 1; });
+  Strings order;
+  for (const Axis axis : used) {
+    if (!contains(order, spec_of(axis).order_key)) order.push_back(spec_of(axis).order_key);
+  }
+  add(!std::ranges::is_sorted(used), "order", join(order, "-"));
+  return items.empty() ? "single" : join(items, ",");
+}
+
 Layout parse_layout(const std::string& text, std::optional<int> world) { return LayoutParser(text, world).parse(); }
 
 }  // namespace isograd

@@ -1,4 +1,5 @@
 // isograd-worker FOLDER    one rank of the job in that launch folder; isograd starts it through MPI's launcher.
+// isograd-worker --triage FOLDER   the same for `isograd triage`.
 // isograd-worker --probe   prints the libraries' versions and the GPUs as JSON.
 // isograd-worker --export  gives another engine a case's inputs and first weights; see export.hpp.
 
@@ -13,6 +14,7 @@
 #include "harness/support/system.hpp"
 #include "harness/worker/export.hpp"
 #include "harness/worker/rank.hpp"
+#include "harness/worker/triage.hpp"
 #include "reference/precision.hpp"
 
 namespace isograd {
@@ -31,14 +33,15 @@ Probe probe() {
   return result;
 }
 
-void work(const LaunchFolder& launch) {
+void work(const LaunchFolder& launch, bool is_triage) {
   keep_freed_memory();
   count_cpu_tensors();
   reference::configure_kernels(/*deterministic=*/true);
-  const auto job = decode<Job>(read_json(launch.job()));
   const auto rank = static_cast<int>(parse_integer(environment_variable(rank_variable).value_or("")).value_or(-1));
   if (rank < 0) fail("isograd-worker is started by isograd; use `isograd run`");
   const MappedRecord record(environment_variable(record_variable).value_or(""), MappedRecord::Mode::Open);
+  if (is_triage) return serve_triage(launch, rank, record.get());
+  const auto job = decode<Job>(read_json(launch.job()));
   const MpiSession session;
   if (session.world()->size() != job.world_size || session.world()->rank() != rank) {
     fail(
@@ -59,13 +62,14 @@ void work(const LaunchFolder& launch) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 2) isograd::fail("isograd-worker is started by isograd; use `isograd run`");
+    const bool is_triage = argc == 3 && std::string_view(argv[1]) == isograd::triage_option;
+    if (argc != 2 && !is_triage) isograd::fail("isograd-worker is started by isograd; use `isograd run`");
     if (std::string_view(argv[1]) == "--probe") {
       std::cout << isograd::dump(isograd::encode(isograd::probe())) << '\n';
     } else if (std::string_view(argv[1]) == "--export") {
       isograd::serve_exports(std::cin, std::cout);
     } else {
-      isograd::work({argv[1]});
+      isograd::work({argv[argc - 1]}, is_triage);
     }
     return 0;
   } catch (const c10::Error& error) {

@@ -9,10 +9,12 @@
 
 #include "harness/measure/memory.hpp"
 #include "harness/support/error.hpp"
+#include "harness/support/hash.hpp"
 #include "harness/support/system.hpp"
 #include "harness/worker/collectives.hpp"
 #include "harness/worker/peak.hpp"
 #include "harness/worker/state_files.hpp"
+#include "harness/worker/trial.hpp"
 #include "reference/precision.hpp"
 
 namespace isograd {
@@ -55,14 +57,22 @@ CallTracker tracker_of(FlightRecord& record) {
 
 Rank::Rank(const Job& job, const MpiSession& session, FlightRecord& record)
     : job_(job),
-      session_(session),
+      session_(&session),
       record_(record),
       rank_(session.world()->rank()),
       device_(claim_device(job.placement, session.local_rank())),
-      meter_(device_, record),
       nccl_(job.placement.backend == "nccl" ? connect_nccl(session.world(), device_, tracker_of(record)) : nullptr),
-      world_(logged(nccl_ ? nccl_ : session.world(), meter_)) {
-  if (!device_.is_cpu()) uuid_ = probe_gpus().gpus.at(static_cast<unsigned char>(device_.index())).uuid;
+      world_(logged(nccl_ ? nccl_ : session.world(), meter_)) {}
+
+Rank::Rank(const Job& job, int local_rank, FlightRecord& record)
+    : job_(job),
+      record_(record),
+      device_(claim_device(job.placement, local_rank)),
+      world_(logged(std::make_shared<NullCommunicator>(0, 1), meter_)) {}
+
+std::optional<std::string> Rank::uuid_of(at::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return probe_gpus().gpus.at(static_cast<unsigned char>(device.index())).uuid;
 }
 
 void Rank::run(const LaunchFolder& launch) {
@@ -82,7 +92,9 @@ void Rank::run(const LaunchFolder& launch) {
 CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   reference::configure_kernels(/*deterministic=*/false);
   if (item.mode == Mode::PeakFlops) return {.result = measure_peak_flops(device_, c.workload.precision)};
-  if (item.mode == Mode::Collectives) return benchmark_collectives(c, world_, *session_.world(), device_);
+  if (item.mode == Mode::Collectives) return benchmark_collectives(c, world_, *session_->world(), device_);
+  if (item.mode == Mode::Links) return {.result = encode(time_links(c.layout, *world_, *session_->world(), device_))};
+  if (item.mode == Mode::Digest) return {.result = encode(digest_pass(c))};
   double seconds = -seconds_now();
   if (item.mode == Mode::TraceAndTime) traced_pass(c, item.trace);
   // What the timed pass reserves is then its own.
@@ -91,7 +103,7 @@ CaseEnding Rank::perform(const Case& c, const JobCase& item) {
   seconds += seconds_now();
   // Also without a timed pass, since waiting for the judge keeps traces from piling up on the disk.
   std::optional<FileLock> quiet;
-  if (rank_ == 0) {
+  if (rank_ == 0 && session_ != nullptr) {
     record_.activity = FlightRecord::Activity::WaitingForJudge;
     quiet.emplace(job_.quiet_lock);
   }
@@ -107,7 +119,7 @@ CaseEnding Rank::perform(const Case& c, const JobCase& item) {
 void Rank::barrier() {
   record_.activity = FlightRecord::Activity::AtBarrier;
   ++record_.progress;
-  session_.barrier();
+  if (session_ != nullptr) session_->barrier();
   record_.activity = FlightRecord::Activity::Computing;
 }
 
@@ -190,6 +202,41 @@ void Rank::timed_pass(const Case& c, const fs::path& trace, Mode mode) {
   fs::create_directories(trace::timed_path(trace, rank_).parent_path());
   if (mode == Mode::Timeline) write_json(slices_path(trace, rank_), encode(meter_.take_slices()));
   write_json(trace::timed_path(trace, rank_), encode(pass));
+}
+
+Training Rank::digest_pass(const Case& c) {
+  reference::configure_kernels(/*deterministic=*/true);
+  const std::unique_ptr<Engine> engine = make_engine(c, c.layout, c.inject, Mode::Digest);
+  Training training{{}, INFINITY, INFINITY};
+  uint64_t hash = 0;
+  const auto add = [&](StateKind kind) {
+    for (const Shard& shard : engine->shards(kind)) hash = scramble(hash + trace::digest(shard.values));
+  };
+  for (int step = 0; step < c.steps + c.timed_steps; ++step) {
+    meter_.begin_step(step, /*timed=*/false);
+    engine->compute_gradients(step);
+    meter_.pause();
+    add(StateKind::Gradient);
+    meter_.resume();
+    engine->update(step);
+    const trace::Timing timing = end_step(*engine, step).timing.value_or(trace::Timing{});
+    add(StateKind::Parameter);
+    training.seconds = std::min(training.seconds, timing.step_seconds);
+    training.cpu_seconds = std::min(training.cpu_seconds, timing.cpu_seconds);
+  }
+  training.digest = hash_name(hash);
+  return training;
+}
+
+PairExchange Rank::exchange_with(const CommunicatorPtr& pair,
+                                 const std::function<CommunicatorPtr(CommunicatorPtr)>& wrap) {
+  const CommunicatorPtr link =
+      logged(wrap(job_.placement.backend == "nccl" ? connect_nccl(pair, device_, tracker_of(record_)) : pair), meter_);
+  const std::vector<TimedCall> calls = time_sizes(*link, Operation::Exchange, *pair, device_);
+  const TimedCall sum = time_call(Trial(*link, Operation::AllReduce, calls.back().bytes, device_), *pair);
+  const auto is_right = [](const TimedCall& call) { return call.wrong_ranks.empty(); };
+  return {is_right(sum) && std::ranges::all_of(calls, is_right), calls.back().bytes, calls.back().seconds,
+          calls.back().cpu_seconds};
 }
 
 trace::Manifest Rank::blank_manifest(int step) const {

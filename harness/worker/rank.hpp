@@ -3,7 +3,7 @@
 #include "harness/comm/gpu.hpp"
 #include "harness/comm/mpi/session.hpp"
 #include "harness/parallel/engine.hpp"
-#include "harness/protocol/job.hpp"
+#include "harness/protocol/triage.hpp"
 #include "harness/spec/case.hpp"
 #include "harness/worker/meter.hpp"
 
@@ -13,13 +13,18 @@ namespace isograd {
 class Rank {
  public:
   Rank(const Job& job, const MpiSession& session, FlightRecord& record);
+  /// One that trains alone, with no MPI.
+  Rank(const Job& job, int local_rank, FlightRecord& record);
 
   void run(const LaunchFolder& launch);
+  CaseEnding perform(const Case& c, const JobCase& item);
+  /// Exchanges whole numbers with the other rank of `pair`, over the job's backend.
+  PairExchange exchange_with(const CommunicatorPtr& pair, const std::function<CommunicatorPtr(CommunicatorPtr)>& wrap);
 
  private:
   void traced_pass(const Case& c, const fs::path& trace);
   void trace_steps(Engine& engine, const Case& c, Range steps, const fs::path& trace);
-  CaseEnding perform(const Case& c, const JobCase& item);
+  Training digest_pass(const Case& c);
   void timed_pass(const Case& c, const fs::path& trace, Mode mode);
 
   /// Null on a rank that the layout leaves out, as the smaller layout of a resume case does. Only the timed pass has a
@@ -29,14 +34,15 @@ class Rank {
   trace::Manifest blank_manifest(int step) const;
   trace::Manifest end_step(Engine& engine, int step);
   void barrier();
+  static std::optional<std::string> uuid_of(at::Device device);
 
   const Job& job_;
-  const MpiSession& session_;
+  const MpiSession* session_ = nullptr;
   FlightRecord& record_;
-  int rank_;
+  int rank_ = 0;
   at::Device device_;
-  std::optional<std::string> uuid_;
-  Meter meter_;
+  std::optional<std::string> uuid_ = uuid_of(device_);
+  Meter meter_{device_, record_};
   std::shared_ptr<GpuWorld> nccl_;  ///< Null under MPI.
   CommunicatorPtr world_;
 };

@@ -1,1 +1,1 @@
-isograd_target(workflow SOURCES *.cpp USES bench judge_policy launch report_formats)
+isograd_target(workflow SOURCES *.cpp USES bench judge_policy launch report_formats search)

@@ -99,7 +99,7 @@ class Conformance {
     CaseResult result = placed_.describe(index, "run");
     verify_script(driver_, script, result, [&](const std::string& stage) { listener_.on_progress(entry.c, stage); });
     entry.stage = Stage::Traced;
-    listener_.on_result(index, driver_.publish(index, std::move(result)));
+    hand_over(index, std::move(result));
   }
 
   void launch(const Batch& batch) {
@@ -148,6 +148,11 @@ class Conformance {
     result.seconds = entry.seconds;
     result.conclude(std::move(verdict));
     review_launch(placed_.machine, widest_, entry.transports, result);
+    hand_over(index, std::move(result));
+  }
+
+  void hand_over(size_t index, CaseResult result) {
+    if (!listener_.publishes) return listener_.on_result(index, result);
     listener_.on_result(index, driver_.publish(index, std::move(result)));
   }
 

@@ -1,37 +1,20 @@
 #include "harness/workflow/timing.hpp"
 
-#include <cmath>
 #include <iostream>
 #include <numeric>
-#include <ranges>
 #include <set>
 
 #include "harness/bench/comparisons.hpp"
 #include "harness/bench/perfetto.hpp"
 #include "harness/bench/summary.hpp"
 #include "harness/support/error.hpp"
-#include "harness/support/statistics.hpp"
-#include "harness/support/system.hpp"
-#include "harness/telemetry/sampler.hpp"
-#include "harness/workflow/engine_job.hpp"
-#include "harness/workflow/script_job.hpp"
 
 namespace isograd {
 namespace {
 
-using Entry = Timing::Entry;
-
-/// Fewer rounds give an interval too wide to mean much.
-constexpr size_t fewest_rounds = 3;
-constexpr size_t most_rounds = 10;
+using Entry = TimedCase;
 
 void say(const std::string& stage) { std::cerr << stage << '\n'; }
-
-Case with_keys(const Case& c, const Json& keys) {
-  Json config = c.config;
-  config.update(keys);
-  return resolve_case(config);
-}
 
 /// The same workload on as many plain replicas, which is the limit once they do not communicate.
 Case replicas_of(const Case& c) {
@@ -46,30 +29,8 @@ bool is_limit_of(const Entry& limit, const Entry& entry) {
          limit.c.world_size() == entry.c.layout.world_size();
 }
 
-Verdict figures_of(const Entry& entry, const std::vector<Round>& rounds, Verdict verdict) {
-  if (entry.c.script) {
-    summarise_script(rounds, entry.result.oversubscribed && entry.result.device == "cpu", verdict);
-    return verdict;
-  }
-  const bool on_cpu = entry.placement.device == "cpu";
-  summarise({entry.c, on_cpu, on_cpu && entry.placement.shares_cores, rounds, entry.traced}, verdict);
-  return verdict;
-}
-
-void lose(Entry& entry, Finding finding) {
-  Verdict verdict = entry.result.verdict;
-  verdict.overrule(std::move(finding));
-  entry.result.conclude(std::move(verdict));
-}
-
 /// One round gives no interval, and may be a sweep's trial.
 bool has_result(const Entry& entry) { return !entry.is_limit && (!entry.is_sound() || entry.rounds.size() > 1); }
-
-/// A loss of NaN would be timed as fast as any other.
-bool has_finite_losses(const Round& round) {
-  return std::ranges::all_of(round.steps.back(),
-                             [](const trace::Manifest& manifest) { return std::isfinite(manifest.loss_sum); });
-}
 
 }  // namespace
 
@@ -79,7 +40,7 @@ Timing::Timing(Driver& driver, const PlacedSuite& placed, const BenchOptions& op
       options_(options),
       limits_(limits),
       entries_(placed.suite.cases.size()),
-      has_counters_(Sampler().has_source()) {}
+      rounds_(driver, options.seconds) {}
 
 void Timing::add(size_t index, const CaseResult& judged) {
   Entry& entry = entries_[index] = {placed_.suite.cases[index], placed_.placements[index], judged};
@@ -96,71 +57,6 @@ void Timing::add(size_t index, const CaseResult& judged) {
   metrics = {.samples_per_step = metrics.samples_per_step, .gradient_error = metrics.gradient_error};
   metrics.explain_gaps("the case did not come through its gate and its timed rounds");
   if (!entry.is_sound()) driver_.publish(index, result);
-}
-
-int Timing::steps_of_a_round(const Entry& entry) const {
-  // Short rounds alternate finely, but a device's counters need seconds of steady work.
-  const double counted = has_counters_ ? std::min(3.0, options_.seconds / fewest_rounds) : 0;
-  const double seconds = std::max(options_.seconds / most_rounds, counted);
-  const double wanted = entry.step_estimate > 0 ? std::ceil(seconds / entry.step_estimate) : 0;
-  return static_cast<int>(std::clamp(wanted, 3.0, 2000.0));
-}
-
-Case Timing::procedure(const Entry& entry, Mode mode) const {
-  const int steps = mode == Mode::Timeline ? 2 : steps_of_a_round(entry);
-  // DDP rebuilds its buckets in the second step.
-  return with_keys(entry.c, {{"warmup_steps", std::max(entry.c.warmup_steps, 2)}, {"timed_steps", steps}});
-}
-
-void Timing::perform(const Entries& entries, Mode mode, const Take& take) {
-  std::map<LaunchKind, Entries> batches;
-  for (Entry* entry : entries) batches[launch_kind(entry->c)].push_back(entry);
-  for (const Entries& batch : std::views::values(batches)) {
-    std::vector<EngineCase> cases;
-    for (const Entry* entry : batch) {
-      cases.push_back({procedure(*entry, mode), driver_.scratch() / fmt::format("pass-{}", passes_++),
-                       entry->is_limit ? Mode::TimeWithoutCommunication : mode});
-    }
-    const auto on_end = [&](size_t index, const EngineOutcome& outcome) {
-      outcome.trouble ? lose(*batch[index], *outcome.trouble)
-                      : take(*batch[index], cases[index].c, cases[index].trace, outcome.ending);
-      fs::remove_all(cases[index].trace);
-    };
-    run_on_engine(driver_, batch.front()->placement, cases, {on_end});
-  }
-}
-
-void Timing::time_command(Entry& entry, const Script& script) {
-  // The first timed step is still warm-up.
-  const int steps = steps_of_a_round(entry) + 1;
-  const fs::path folder = driver_.scratch() / fmt::format("pass-{}", passes_++);
-  const double started = seconds_now();
-  try {
-    Round round = ScriptJob(driver_, script, entry.result, folder, say).time(steps);
-    if (round.steps.size() < 2)
-      throw FindingError(
-          {Code::NoStep, "the job ends before its third step, so there is none to time. Let it train for longer."});
-    round.steps.erase(round.steps.begin());
-    entry.step_estimate = median(entry.rounds.emplace_back(std::move(round)).seconds());
-  } catch (const FindingError& error) {
-    lose(entry, error.finding());
-  }
-  entry.result.seconds += seconds_now() - started;
-  fs::remove_all(folder);
-}
-
-void Timing::time_round(const Entries& entries) {
-  Entries on_engines;
-  for (Entry* entry : entries) entry->c.script ? time_command(*entry, *entry->c.script) : on_engines.push_back(entry);
-  perform(on_engines, Mode::Time, [](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding& ending) {
-    const Round& round = entry.rounds.emplace_back(trace, c);
-    entry.step_estimate = median(round.seconds());
-    entry.result.seconds += ending.seconds;
-    if (!entry.is_limit && !has_finite_losses(round))
-      lose(entry, finding_of({Code::NonFinite},
-                             "the loss is not finite after {} timed steps, so their times mean nothing. Lower lr.",
-                             c.warmup_steps + c.timed_steps));
-  });
 }
 
 bool Timing::is_settled(const Entry& entry) const {
@@ -187,7 +83,7 @@ void Timing::time_until_settled(Entries entries) {
     std::erase_if(entries, [&](const Entry* entry) { return !open.contains(entry->result.workload); });
     if (entries.empty()) return;
     say(fmt::format("round {}: {}", round, count_of(std::ssize(entries), "case")));
-    time_round(entries);
+    rounds_.time(entries);
   }
 }
 
@@ -196,7 +92,7 @@ void Timing::sweep(Entry& entry) {
   for (const double watts : limits_->to_try()) {
     say(fmt::format("{} at {:g} W", printable(entry.c.id), watts));
     limits_->set(watts);
-    time_round({&entry});
+    rounds_.time({&entry});
     if (!entry.is_sound()) break;
     const Metrics metrics = figures_of(entry, std::exchange(entry.rounds, {}), {}).metrics;
     sweep.points.push_back({watts, entry.step_estimate, metrics.energy_joules});
@@ -234,10 +130,10 @@ std::optional<double> Timing::peak_flops(const Entry& entry) {
   if (!is_new || driver_.report().stopped()) return known->second;
   const Case single = resolve_case({{"precision", entry.c.config.at("precision")}});
   Entry probe{single, placed_.machine.place({entry.placement.device, "mpi"}, single), describe_case(single)};
-  perform({&probe}, Mode::PeakFlops,
-          [&, &peak = known->second](Entry&, const Case&, const fs::path&, const CaseEnding& ending) {
-            peak = ending.result.get<double>();
-          });
+  rounds_.perform({&probe}, Mode::PeakFlops,
+                  [&, &peak = known->second](Entry&, const Case&, const fs::path&, const CaseEnding& ending) {
+                    peak = ending.result.get<double>();
+                  });
   return known->second;
 }
 
@@ -271,7 +167,7 @@ void Timing::add_figures(Entry& entry) {
 
 void Timing::add_timelines(const Entries& entries) {
   say("recording timelines");
-  perform(entries, Mode::Timeline, [&](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding&) {
+  rounds_.perform(entries, Mode::Timeline, [&](Entry& entry, const Case& c, const fs::path& trace, const CaseEnding&) {
     std::vector<std::vector<Slice>> ranks;
     const std::vector<double> offsets = Round(trace, c).telemetry.clock_offsets;
     for (int rank = 0; rank < c.layout.world_size(); ++rank) {
@@ -290,7 +186,7 @@ void Timing::add_timelines(const Entries& entries) {
 
 void Timing::add_collectives(const Entries& entries) {
   say("timing the collectives");
-  perform(entries, Mode::Collectives, [](Entry& entry, const Case&, const fs::path&, const CaseEnding& ending) {
+  rounds_.perform(entries, Mode::Collectives, [](Entry& entry, const Case&, const fs::path&, const CaseEnding& ending) {
     const auto& rows = bench_of(entry.result).collectives = decode<std::vector<CollectiveResult>>(ending.result);
     const auto wrong = std::ranges::find_if(rows, [](const CollectiveResult& row) { return !row.wrong_ranks.empty(); });
     const bool right = wrong == rows.end();

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "harness/bench/power_choice.hpp"
-#include "harness/bench/round.hpp"
 #include "harness/launch/power_limits.hpp"
 #include "harness/workflow/placed_suite.hpp"
+#include "harness/workflow/rounds.hpp"
 
 namespace isograd {
 
@@ -19,21 +19,9 @@ struct BenchOptions {
   std::string given;  ///< These options as the user wrote them, for `reproduce` lines.
 };
 
-/// Times cases in rounds. Each round visits every case once, so that a machine's drift falls on all of them alike.
+/// Times a suite's cases in rounds until they are settled, and gives them `bench`'s figures.
 class Timing {
  public:
-  struct Entry {
-    Case c;
-    Placement placement;
-    CaseResult result;  ///< The gate's verdict, to which the figures are added.
-    Manifests traced = {};
-    double step_estimate = 0;  ///< 0 if there is none.
-    std::vector<Round> rounds = {};
-    bool is_limit = false;  ///< No case of the suite, but replicas that do not communicate, to set cases against.
-
-    bool is_sound() const { return result.verdict.status == Status::Pass; }
-  };
-
   /// `limits` is null without a sweep.
   Timing(Driver& driver, const PlacedSuite& placed, const BenchOptions& options, PowerLimits* limits);
 
@@ -44,15 +32,9 @@ class Timing {
   void run();
 
  private:
-  using Entries = std::vector<Entry*>;
-  using Take = std::function<void(Entry&, const Case&, const fs::path&, const CaseEnding&)>;
+  using Entry = TimedCase;
+  using Entries = TimedCases;
 
-  /// One launch for each engine and world size. An entry that loses its job gets the error.
-  void perform(const Entries& entries, Mode mode, const Take& take);
-  Case procedure(const Entry& entry, Mode mode) const;
-  int steps_of_a_round(const Entry& entry) const;
-  void time_command(Entry& entry, const Script& script);
-  void time_round(const Entries& entries);
   void time_until_settled(Entries entries);
   bool is_settled(const Entry& entry) const;
   void sweep(Entry& entry);
@@ -69,8 +51,7 @@ class Timing {
   const BenchOptions& options_;
   PowerLimits* limits_;
   std::vector<Entry> entries_;
-  bool has_counters_;
-  int passes_ = 0;
+  Rounds rounds_;
   std::map<Precision, std::optional<double>> peaks_;
 };
 

@@ -24,9 +24,38 @@ struct AuditArguments {
   std::string prometheus;
 };
 
+struct ShrinkArguments {
+  std::string report;
+  std::string only = "*";  ///< A glob over the ids.
+  int repeats = 10;
+  double timeout = 0;  ///< 0 for the case's own.
+};
+
+struct TriageArguments {
+  int world = 0;  ///< 0 for every device.
+  Json keys;      ///< Of the training.
+  Strings faults;
+  double timeout = 30;
+  double slowdown = 0;  ///< 0 for the default of the kind of device.
+  bool all_pairs = false;
+  Strings words;  ///< That run it again.
+};
+
+struct TuneArguments {
+  int world = 0;
+  Json keys;  ///< Of the workload. A layout's items stay fixed.
+  double budget = 600;
+  int64_t memory_bytes = 0;  ///< 0 for what the devices have.
+  std::string goal = "speed";
+  bool only_lists = false;
+};
+
 ExitStatus run_command(const Suite& suite, const Request& request);
 ExitStatus bench_command(const Suite& suite, const Request& request, const BenchOptions& options);
 ExitStatus verify_command(const Script& script, const Request& request);
+ExitStatus shrink_command(const ShrinkArguments& arguments, Request request);
+ExitStatus triage_command(const TriageArguments& arguments, const Request& request);
+ExitStatus tune_command(const TuneArguments& arguments, const Request& request);
 ExitStatus check_command(const Strings& traces, const Request& request);
 /// One report, if the paths have the audits of several hosts of one job. Throws UsageError.
 std::optional<Report> merge_audits(const Strings& paths);

@@ -61,6 +61,10 @@ std::string html_text(const Report& report) {
     Json c = encode(result);
     c["outcome"] = outcome_text(result);
     c["headline"] = headline(result.verdict);
+    if (result.shrink) c["shrink"]["summary"] = shrink_summary(result);
+    if (result.triage) c["triage"]["exclude_line"] = exclude_line(*result.triage);
+    if (result.tune)
+      c["tune"].update({{"summary", tune_summary(result)}, {"table", layouts_table(*result.tune).rows()}});
     details += data_element(fmt::format("details-{}", cases.size()), take_details(c));
     cases.push_back(std::move(c));
   }

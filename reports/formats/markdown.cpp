@@ -23,10 +23,10 @@ std::string escaped(std::string_view text) {
   return out;
 }
 
-std::string code_block(const std::string& text) {
+std::string code_block(const std::string& text, const char* language = "") {
   std::string fence = "```";
   while (text.find(fence) != std::string::npos) fence += '`';
-  std::string out = fence + '\n';
+  std::string out = fence + language + '\n';
   for (const std::string& line : split(text, '\n')) out += printable(line) + '\n';
   return out + fence + "\n\n";
 }
@@ -79,7 +79,51 @@ std::string findings_and_table(std::vector<const Item*> cases, Section section, 
               : folded(fmt::format("{}{} cases", all > most_rows ? fmt::format("{} of ", most_rows) : "", all), table));
 }
 
+std::string lines_block(const std::string& lines, const char* language = "") {
+  return code_block(lines.substr(0, lines.find_last_not_of('\n') + 1), language);
+}
+
+Table facts_table(const Report& report) {
+  Table environment({"", ""});
+  for (const auto& [key, value] : environment_facts(report)) environment.add({key, value});
+  return environment;
+}
+
+/// What `shrink`, `triage` or `tune` has found.
+std::string answer_section(const CaseResult& result) {
+  if (result.shrink && !result.shrink->needed.empty())
+    return escaped(shrink_summary(result)) + "\n\n" + rendered(ingredients_table(*result.shrink));
+  if (result.triage) {
+    return lines_block(triage_picture(*result.triage)) +
+           (result.triage->exclude.empty() ? "" : code_block(exclude_line(*result.triage)));
+  }
+  if (!result.tune) return "";
+  std::string out = escaped(tune_summary(result)) + "\n\n" + rendered(layouts_table(*result.tune));
+  for (const auto& [framework, flags, notes] : result.tune->frameworks)
+    out += fmt::format("**{}** {}\n\n{}", escaped(framework), escaped(join(notes, " ")),
+                       flags.empty() ? "" : code_block(flags));
+  return out;
+}
+
 }  // namespace
+
+std::string bug_report_text(const Report& report, const CaseResult& result) {
+  const ShrinkResult shrink = result.shrink.value_or(ShrinkResult{});
+  std::string findings;
+  for (const Finding& finding : result.verdict.findings) findings += finding_text(finding);
+  // Blocks, and no tables, so that it reads as well in a terminal.
+  std::string out =
+      fmt::format("# {} under {}\n\n{}This runs it, on {}:\n\n{}", escaped(shrink.finding), escaped(result.layout),
+                  lines_block(findings), count_of(result.world_size, "rank"), code_block(result.reproduce, "sh"));
+  out += "## Ingredients\n\n" + lines_block((shrink.needed.empty() ? "" : ingredients_table(shrink).render() + '\n') +
+                                            wrap(shrink_summary(result)));
+  if (!shrink.script_note.empty())
+    out += fmt::format("## Without isograd\n\n{}", lines_block(wrap(shrink.script_note)));
+  if (shrink.script) out += lines_block(*shrink.script, "python");
+  out += "## Environment\n\n" + lines_block(facts_table(report).render());
+  out.pop_back();
+  return out;
+}
 
 std::string markdown_text(const Report& report) {
   Results results = report.results();
@@ -90,14 +134,14 @@ std::string markdown_text(const Report& report) {
                          code_block(result.reproduce));
     return result.verdict.status == Status::Pass ? paragraphs(result.verdict.findings) : "";
   };
-  Table environment({"", ""});
-  for (const auto& [key, value] : environment_facts(report)) environment.add({key, value});
   const bool shared = std::ranges::any_of(report.cases, &CaseResult::oversubscribed);
   return fmt::format("## {}: isograd {}{}\n\n{}\n\n{}{}{}", verdict_word(report.summary.exit_status),
                      escaped(report.suite), report.shard ? ", shard " + escaped(*report.shard) : "",
-                     escaped(summary_line(report.summary)), findings_and_table(results, section, results_grid),
+                     escaped(summary_line(report.summary)),
+                     (report.cases.empty() ? "" : answer_section(report.cases.front())) +
+                         findings_and_table(results, section, results_grid),
                      shared ? "\\* Ranks shared cores or GPUs, so this is not the layout's speed.\n\n" : "",
-                     folded("Environment", rendered(environment)));
+                     folded("Environment", rendered(facts_table(report))));
 }
 
 std::string markdown_text(const Comparison& comparison) {

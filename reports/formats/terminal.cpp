@@ -197,7 +197,11 @@ std::string terminal_text(const Report& report) {
   const Results results = report.results();
   const fs::path folder =
       fs::is_directory(report.source) ? fs::path(report.source) : fs::path(report.source).parent_path();
-  std::string text;
+  std::string text = results.empty() ? "" : answer_text(*results.front(), folder);
+  if (!text.empty()) {
+    return fmt::format("{}{}\n{}\n", text, findings_text({results.begin() + 1, results.end()}, folder),
+                       printable(summary_line(report.summary)));
+  }
   if (!results.empty()) text = results.front()->bench ? bench_text(results, folder) : results_table(results);
   if (results.size() == 1 && results.front()->audit) text = checks_table(*results.front());
   return fmt::format("{}{}\n{}\n", text, findings_text(results, folder), printable(summary_line(report.summary)));

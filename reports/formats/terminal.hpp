@@ -22,6 +22,15 @@ std::string finding_text(const Finding& finding);
 std::string findings_text(const Results& results, const fs::path& folder);
 /// `folder` holds the report.
 std::string bench_text(const Results& results, const fs::path& folder);
+/// What `shrink`, `triage` or `tune` has found, with the case's findings. Empty for another command's case.
+std::string answer_text(const CaseResult& result, const fs::path& folder);
+/// The parts of that which other formats show too.
+Table ingredients_table(const ShrinkResult& shrink);
+std::string shrink_summary(const CaseResult& result);
+std::string triage_picture(const TriageResult& triage);
+std::string exclude_line(const TriageResult& triage);
+Table layouts_table(const TuneResult& tune);
+std::string tune_summary(const CaseResult& result);
 std::string summary_line(const Summary& summary);
 
 /// A table that answers one question across cases, with a conclusion drawn from the measurements: "ranks",

@@ -17,6 +17,8 @@ std::string csv_text(const Report& report);
 std::string csv_text(const Comparison& comparison);
 std::string html_text(const Report& report);
 std::string html_text(const Comparison& comparison);
+/// A ticket in Markdown, for the case that `shrink` has ended with.
+std::string bug_report_text(const Report& report, const CaseResult& result);
 /// An audit's figures, in Prometheus's text format.
 std::string prometheus_text(const CaseResult& result);
 

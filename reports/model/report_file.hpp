@@ -19,6 +19,8 @@ class ReportFile {
 
   /// `position` is the case's place in the suite, which the report keeps whatever the order of finishing.
   const CaseResult& add(size_t position, CaseResult result);
+  /// For a command that learns only as it goes how many results it has.
+  void expect(size_t results) { selected_ = static_cast<int>(results); }
   /// Keeps the first reason.
   void stop(const std::exception& error) { stopped_ = stopped_.value_or(reason_for(error)); }
   static std::string reason_for(const std::exception& error);

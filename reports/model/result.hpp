@@ -9,6 +9,9 @@
 #include "reports/model/audit_result.hpp"
 #include "reports/model/bench_result.hpp"
 #include "reports/model/findings.hpp"
+#include "reports/model/shrink_result.hpp"
+#include "reports/model/triage_result.hpp"
+#include "reports/model/tune_result.hpp"
 
 // What a run found. report.schema.json and docs/report.md describe the same.
 
@@ -212,6 +215,9 @@ struct CaseResult {
   Verdict verdict;
   std::optional<BenchResult> bench;
   std::optional<AuditResult> audit;
+  std::optional<ShrinkResult> shrink;
+  std::optional<TriageResult> triage;
+  std::optional<TuneResult> tune;
 
   /// Takes the verdict, and compares it with the expectation.
   void conclude(Verdict reached);
@@ -222,7 +228,7 @@ struct CaseResult {
     ISOGRAD_OPTIONAL_FIELDS(transports);
     ISOGRAD_FIELDS(oversubscribed, seconds, folder, config);
     Verdict::fields(self.verdict, field);
-    ISOGRAD_FIELDS(bench, audit);
+    ISOGRAD_FIELDS(bench, audit, shrink, triage, tune);
   }
 };
 

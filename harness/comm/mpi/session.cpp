@@ -77,12 +77,16 @@ class MpiCommunicator : public Communicator {
 
 }  // namespace
 
-MpiSession::MpiSession() {
+MpiSession::MpiSession(Use use) {
   // LibTorch has threads of its own, but only the main thread communicates.
   int granted = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &granted), "MPI_Init_thread");
   if (granted < MPI_THREAD_FUNNELED)
     fail("this MPI does not allow threads (MPI_THREAD_FUNNELED), which LibTorch starts");
+  if (use == Use::Pairs) {
+    world_ = std::make_shared<MpiCommunicator>(std::make_shared<Queues>(), MPI_COMM_WORLD);
+    return;
+  }
   MPI_Comm host = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host), "MPI_Comm_split_type");
   check_mpi(MPI_Comm_rank(host, &local_rank_), "MPI_Comm_rank");

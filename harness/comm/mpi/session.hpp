@@ -7,7 +7,10 @@ namespace isograd {
 /// MPI, from start to finish. It starts every job, whichever backend then carries the tensors.
 class MpiSession {
  public:
-  MpiSession();
+  /// With `Pairs`, no message is sent until a subgroup is made, and there is no local rank.
+  enum class Use { World, Pairs };
+
+  explicit MpiSession(Use use = Use::World);
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
   /// Leaves MPI running while an exception unwinds, since finishing would wait for the other ranks.

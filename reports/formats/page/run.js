@@ -87,6 +87,7 @@ function runPage(main, run) {
   fill(main, {}, [
     banner(run.status, `${run.word}: ${run.suite}${run.shard ? `, shard ${run.shard}` : ""}`, el("p", {}, run.summary), faint(`isograd, started ${run.started}`)),
     findingsSection(cases, link),
+    answerSection(cases[0]),
     cases.length > 0 && [matrixSection(cases, choose), view, scalingSection(cases), listSection(cases, link)],
     section("environment", "Environment", table([], run.environment, "prose")),
   ]);

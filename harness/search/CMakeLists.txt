@@ -1,0 +1,1 @@
+isograd_target(search SOURCES *.cpp USES reports spec)
