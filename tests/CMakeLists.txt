@@ -1,7 +1,7 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 isograd_target(test-plan PROGRAM
-  SOURCES bench/*.cpp judge/inquiry_test.cpp launch/*.cpp plan/*.cpp reports/*.cpp spec/*.cpp support/*.cpp
+  SOURCES bench/*.cpp judge/inquiry_test.cpp launch/*.cpp plan/*.cpp reports/*.cpp search/*.cpp spec/*.cpp support/*.cpp
   USES workflow GTest::gmock_main)
 add_test(NAME plan COMMAND test-plan WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 

@@ -99,6 +99,9 @@ class Parts {
         {"order", [](Draft& draft) { draft.layout.order.clear(); }}};
     for (const auto& [key, value] : parse_layout(spell_layout(c_.layout)).entries) {
       if (resets.contains(key)) all_.push_back({key, value, {resets.at(key)}});
+      // An engine may refuse 1F1B so few micro-batches.
+      if (key == "schedule" && c_.layout.schedule != ScheduleKind::GPipe)
+        all_.back().edits.emplace_back([](Draft& draft) { draft.layout.schedule = ScheduleKind::GPipe; });
     }
     add_layout_count("chunks", &Layout::chunks);
     add_layout_count("microbatches", &Layout::microbatches);

@@ -134,19 +134,21 @@ LinkSearch::Readings LinkSearch::read() const {
   return readings;
 }
 
-std::vector<Blame> LinkSearch::blame_ranks(Readings& unexplained) const {
+std::vector<Blame> LinkSearch::blame_ranks(Health health, Readings& unexplained) const {
   // A host's adapter carries only the links that leave it, so each rank has two ends.
   using End = std::pair<int, bool>;
   std::map<End, std::vector<Pair>> bad;
   std::map<End, int> sound;
   for (const auto& [pair, reading] : unexplained) {
     for (const int rank : {pair.first, pair.second}) {
-      if (is_bad(reading.health)) bad[{rank, crosses(pair)}].push_back(pair);
-      if (reading.health == Health::Sound) ++sound[{rank, crosses(pair)}];
+      if (reading.health == health) bad[{rank, crosses(pair)}].push_back(pair);
+      if (reading.health < health && reading.health != Health::Doubtful) ++sound[{rank, crosses(pair)}];
     }
   }
   std::vector<std::pair<End, std::vector<Pair>>> suspects(bad.begin(), bad.end());
-  std::ranges::stable_sort(suspects, std::greater(), [](const auto& suspect) { return suspect.second.size(); });
+  std::ranges::stable_sort(suspects, std::greater(), [&](const auto& suspect) {
+    return std::pair(!is_usable_[suspect.first.first], suspect.second.size());
+  });
   std::vector<Blame> blames;
   for (auto& [end, pairs] : suspects) {
     std::erase_if(pairs, [&](Pair pair) { return !unexplained.contains(pair); });
@@ -156,17 +158,15 @@ std::vector<Blame> LinkSearch::blame_ranks(Readings& unexplained) const {
       if (sound[{peer, end.second}] > 0) witnesses.insert(end.second ? rules_.hosts[peer] : peer);
     }
     if (witnesses.size() < 2 || std::ssize(pairs) <= sound[end]) continue;
-    Blame blame{Health::Slow, {end.first}, false, pairs};
+    Blame blame{health, {end.first}, false, pairs};
     int repeats = 0;
     for (const Pair& pair : pairs) {
       const Reading reading = unexplained.extract(pair).mapped();
-      blame.health = std::max(blame.health, reading.health);
       blame.share_of_usual = std::max(blame.share_of_usual, reading.share_of_usual);
       repeats += reading.bad_tries - 1;
     }
     // Slowness must outlast the survey, in which something else may have used the host's link.
-    blame.is_confirmed =
-        repeats + 1 >= tries_to_confirm(blame.health) || (blame.health == Health::Dead && pairs.size() > 2);
+    blame.is_confirmed = repeats + 1 >= tries_to_confirm(health) || (health == Health::Dead && pairs.size() > 2);
     blames.push_back(blame);
   }
   return blames;
@@ -174,9 +174,12 @@ std::vector<Blame> LinkSearch::blame_ranks(Readings& unexplained) const {
 
 std::vector<Blame> LinkSearch::blames() const {
   Readings unexplained = read();
-  std::vector<Blame> blames = blame_ranks(unexplained);
+  std::vector<Blame> blames;
+  for (const Health health : {Health::Dead, Health::Corrupt, Health::Slow})
+    append(blames, blame_ranks(health, unexplained));
   for (const auto& [pair, reading] : unexplained) {
-    if (!is_bad(reading.health)) continue;
+    // A rank that has been left out is to blame already.
+    if (!is_bad(reading.health) || !is_usable_[pair.first] || !is_usable_[pair.second]) continue;
     blames.push_back({reading.health,
                       {pair.first, pair.second},
                       reading.bad_tries >= tries_to_confirm(reading.health),

@@ -70,7 +70,7 @@ class LinkSearch {
   Readings read() const;
   Reading read(const Link& link, double usual) const;
   bool crosses(Pair pair) const { return rules_.hosts[pair.first] != rules_.hosts[pair.second]; }
-  std::vector<Blame> blame_ranks(Readings& unexplained) const;
+  std::vector<Blame> blame_ranks(Health health, Readings& unexplained) const;
   std::vector<Pair> second_looks() const;
 
   Rules rules_;

@@ -16,6 +16,7 @@ std::string identity_of(const Case& c) { return join(reproduce_arguments(c), " "
 std::string outcome_without(const CaseResult& result) {
   const Finding* cause = result.verdict.cause();
   if (cause == nullptr) return "passes";
+  if (result.verdict.status == Status::Unsupported) return fmt::format("gets no verdict ({})", cause->code.text());
   return fmt::format("gives {} instead", cause->code.text());
 }
 
@@ -134,6 +135,8 @@ bool Shrinker::take_parts() {
   }
   result_.needed.clear();
   controls_.clear();
+  std::ranges::stable_partition(
+      candidates, [](const Candidate& one) { return one.latest && one.latest->verdict.status != Status::Unsupported; });
   for (size_t part = 0; part < parts.size(); ++part) {
     const auto tried = std::ranges::find(candidates, part, &Candidate::part);
     const CaseResult* latest = tried != candidates.end() && tried->latest ? &*tried->latest : nullptr;
@@ -145,6 +148,9 @@ bool Shrinker::take_parts() {
     if (latest != nullptr && latest->verdict.status == Status::Pass && tried->c.engine == smallest_.engine)
       controls_.emplace_back(parts[part].name(), tried->c);
   }
+  // The nearest say the most.
+  std::ranges::stable_partition(controls_,
+                                [&](const auto& one) { return one.second.world_size() == smallest_.world_size(); });
   return false;
 }
 

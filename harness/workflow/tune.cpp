@@ -97,7 +97,7 @@ class Tuning {
     Metrics metrics = {};
     std::string dropped = {};
     int last_round = 0;
-    double score = 0;  ///< In the rounds that the field has run together. Less is better.
+    double score = 0;  ///< Less is better. It compares with those of runners that have had the same rounds.
   };
 
   double seconds_left() const { return arguments_.budget - (seconds_now() - started_); }
@@ -155,6 +155,7 @@ class Tuning {
     }
     // It runs again beside the others, if it is still among the best.
     field_.clear();
+    gauge_->last_round = 0;
   }
 
   double seconds_of_a_visit(const TimedCase& entry) const {
@@ -179,6 +180,7 @@ class Tuning {
             (seconds < 0 || (is_enough && predicted.seconds() > hopeless * best->predicted.seconds())))
           break;
         const bool is_gauge = gauge_ != nullptr && gauge_->timed.c.id == next.timed.c.id;
+        if (is_gauge) gauge_->timed.rounds.clear();
         added.push_back(is_gauge ? gauge_ : &runners_.emplace_back(std::move(next)));
         if (best == nullptr) best = added.back();
         waiting_.erase(waiting_.begin());
@@ -224,9 +226,8 @@ class Tuning {
       return;
     }
     runner.metrics = figures_of(timed, timed.rounds, {}).metrics;
-    const Metrics latest = figures_of(timed, {timed.rounds.back()}, {}).metrics;
-    const double figure = arguments_.goal == "energy" ? latest.energy_joules.value_or(INFINITY) : timed.step_estimate;
-    runner.score = (round > 1 ? runner.score : 0) + std::log(figure);
+    const double seconds = runner.metrics.step_seconds.value_or(StepSeconds{}).median;
+    runner.score = arguments_.goal == "energy" ? runner.metrics.energy_joules.value_or(INFINITY) : seconds;
     runner.last_round = round;
     if (runner.metrics.peak_memory_bytes > query_.memory_bytes)
       runner.dropped = "its measured memory is over the limit";
@@ -237,9 +238,9 @@ class Tuning {
     constexpr int last_round = 4;
     for (int round = 2; round <= last_round; ++round) {
       // The longer a lead has held, the less it need be.
-      const double decisive = (round - 1) * std::log(1 + 0.3 / (round - 1));
+      const double decisive = 1 + 0.3 / (round - 1);
       const double best = field_.empty() ? 0 : field_.front()->score;
-      std::erase_if(field_, [&](const Runner* runner) { return runner->score - best > decisive; });
+      std::erase_if(field_, [&](const Runner* runner) { return runner->score > best * decisive; });
       field_.resize(std::min(field_.size(), std::max<size_t>(most_timed >> (round - 1), 2)));
       rounds_.set_seconds(first_seconds * most_rounds * std::min(1 << (round - 1), 4));
       double seconds = 0;
@@ -252,7 +253,7 @@ class Tuning {
   std::vector<Runner*> by_standing() {
     std::vector<Runner*> all;
     for (Runner& runner : runners_) {
-      if (runner.last_round > 0 || !runner.dropped.empty()) all.push_back(&runner);
+      if (runner.metrics.step_seconds || !runner.dropped.empty()) all.push_back(&runner);
     }
     std::ranges::stable_sort(all, {},
                              [](const Runner* one) { return std::pair(!one->dropped.empty(), standing(one)); });

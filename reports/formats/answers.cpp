@@ -39,7 +39,8 @@ std::string triage_text(const CaseResult& result, const TriageResult& triage, co
     checks.add({check.name, outcomes.at(static_cast<size_t>(check.status)), check.note});
   }
   const bool is_clean = result.verdict.status == Status::Pass;
-  return fmt::format("{}\n{}{}\n{}\n", triage_picture(triage), checks.render(), findings_text({&result}, folder),
+  return fmt::format("{}\n{}{}\n{}\n", triage_picture(triage, result.oversubscribed && result.device == "cpu"),
+                     checks.render(), findings_text({&result}, folder),
                      triage.exclude.empty() ? (is_clean ? "Nothing is at fault." : "There is no host to exclude.")
                                             : "For Slurm: " + printable(exclude_line(triage)));
 }
@@ -72,7 +73,7 @@ std::string shrink_summary(const CaseResult& result) {
   return text;
 }
 
-std::string triage_picture(const TriageResult& triage) {
+std::string triage_picture(const TriageResult& triage, bool shares_cores) {
   if (triage.devices.empty()) return "";
   const Places places(triage);
   std::map<std::pair<size_t, size_t>, Health> between;
@@ -101,15 +102,16 @@ std::string triage_picture(const TriageResult& triage) {
   std::ranges::sort(shown);
 
   const bool by_rank = places.names.size() == triage.devices.size() && places.names.front() == "rank 0";
-  Strings headings = {">", by_rank ? "rank" : "host", "devices", ">step", ">best link"};
+  Strings headings = {">", by_rank ? "rank" : "host", "devices", shares_cores ? ">CPU time" : ">step", ">best link"};
   for (size_t column = 0; column < shown.size(); ++column)
     headings.push_back(std::string(1, static_cast<char>('a' + column)));
   Table table(headings);
   for (size_t row = 0; row < shown.size(); ++row) {
     const size_t place = shown[row];
-    const TriagedDevice& slowest = *std::ranges::max(places.devices[place], {}, &TriagedDevice::step_seconds);
+    const auto time = shares_cores ? &TriagedDevice::cpu_seconds : &TriagedDevice::step_seconds;
+    const TriagedDevice& slowest = *std::ranges::max(places.devices[place], {}, time);
     Strings cells = {headings[5 + row], places.names[place], health_name(worst[place]),
-                     cell(slowest.step_seconds, format_seconds),
+                     cell(slowest.*time, format_seconds),
                      cell(quickest[place], [](double speed) { return format_bytes(speed) + "/s"; })};
     for (const size_t other : shown) cells.emplace_back(1, health_mark(between[{place, other}]));
     table.add(cells);

@@ -94,7 +94,7 @@ std::string answer_section(const CaseResult& result) {
   if (result.shrink && !result.shrink->needed.empty())
     return escaped(shrink_summary(result)) + "\n\n" + rendered(ingredients_table(*result.shrink));
   if (result.triage) {
-    return lines_block(triage_picture(*result.triage)) +
+    return lines_block(triage_picture(*result.triage, result.oversubscribed && result.device == "cpu")) +
            (result.triage->exclude.empty() ? "" : code_block(exclude_line(*result.triage)));
   }
   if (!result.tune) return "";

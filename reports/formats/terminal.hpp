@@ -27,7 +27,7 @@ std::string answer_text(const CaseResult& result, const fs::path& folder);
 /// The parts of that which other formats show too.
 Table ingredients_table(const ShrinkResult& shrink);
 std::string shrink_summary(const CaseResult& result);
-std::string triage_picture(const TriageResult& triage);
+std::string triage_picture(const TriageResult& triage, bool shares_cores);
 std::string exclude_line(const TriageResult& triage);
 Table layouts_table(const TuneResult& tune);
 std::string tune_summary(const CaseResult& result);

@@ -24,7 +24,7 @@ IMPORTS = {
     "init_device_mesh": "from torch.distributed.device_mesh import init_device_mesh",
     "fully_shard": "from torch.distributed.fsdp import fully_shard",
     "ZeroRedundancyOptimizer": "from torch.distributed.optim import ZeroRedundancyOptimizer",
-    "DTensor": "from torch.distributed.tensor import DTensor",
+    "DTensor)": "from torch.distributed.tensor import DTensor",
     "Replicate": "from torch.distributed.tensor import Replicate",
     "Shard": "from torch.distributed.tensor import Shard",
     "tp.": "from torch.distributed.tensor import parallel as tp",
@@ -43,8 +43,8 @@ LIVE = """class Live(TorchDispatchMode):
     storages = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A wrapper such as DTensor comes back with its plain parts.
         result = op(*args, **(kwargs or {}))
         if type(result) is torch.Tensor:
             self.storages[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
@@ -312,9 +312,11 @@ class Script:
 
     def _training(self) -> str:
         c = self.case
+        alone = "loss_of(alone(data[0]), data[1])"
+        alone = f"({alone} * {self.passes})" if self.passes > 1 else alone
         work = _lines(
             self._passes(),
-            self.compares and f"(loss_of(alone(data[0]), data[1]){self._share().replace('/', '*')}).backward()",
+            self.compares and f"{alone}.backward()",
         )
         scopes = [f'torch.autocast("{self.device}", {DTYPES[c.precision]})'] if c.precision in DTYPES else []
         if scopes := scopes + ["Live()"] * self.leaks:
@@ -328,7 +330,8 @@ class Script:
             _block(
                 "torch.manual_seed(step)",
                 f"data = torch.randint({c.vocab}, {shape}){self._moved()}",
-                c.steps > 1 and f"for module in {models}:\n    module.zero_grad()",
+                self.updates and c.steps > 1 and "optimizer.zero_grad()",
+                self.compares and c.steps > 1 and "alone.zero_grad()",
                 work,
                 self.compares and self._comparison("the gradient of {name}", "grad"),
                 clips and f"for module in {models}:\n    nn.utils.clip_grad_norm_(module.parameters(), {c.clip_norm})",
