@@ -36,14 +36,15 @@ ALLOWED = {
     | harness("plan", "spec", "protocol", "comm", "parallel", "faults", "trace", "measure"),
     "harness/cluster": {"reports/model", *harness("plan", "spec", "protocol", "telemetry")},
     "harness/launch": {"reports/model", *harness("cluster", "protocol", "telemetry")},
+    "harness/search": {"reports/model", *harness("plan", "spec")},
     "harness/workflow": {"reports/model", "reports/formats"}
-    | harness("spec", "cluster", "launch", "judge", "bench", "protocol", "telemetry"),
+    | harness("spec", "cluster", "launch", "judge", "bench", "protocol", "search", "telemetry"),
     "harness/python": set(),
     "harness/cli": {
         "reports/model",
         "reports/compare",
         "reports/formats",
-        *harness("plan", "spec", "cluster", "launch", "judge", "workflow"),
+        *harness("plan", "spec", "cluster", "launch", "judge", "bench", "workflow"),
     },
 }
 WATCHED = {*ALLOWED, *TORCH, "mpi.h", "nccl.h", "cuda_runtime_api.h", "tests"}
@@ -109,8 +110,8 @@ def test_only_the_catalogue_spells_a_findings_code():
     assert set() < set(of_python) < codes
     # These are also plain words: a status, and a table's cell.
     spelled = f'"({"|".join(codes - {"unsupported", "slower"})})"'
-    # One fault has the name of its finding.
-    assert files_with(f'(?!"clip-before-unscale"){spelled}') == set()
+    # Two faults have the names of their findings.
+    assert files_with(f'(?!"clip-before-unscale"|"slow-link"){spelled}') == set()
     assert [path.name for path in (ROOT / "reports").rglob("*.js") if re.search(spelled, path.read_text())] == []
 
 

@@ -34,6 +34,7 @@ ALLOWED = {
         "isograd.jax",
         "isograd.engines",
     },
+    "isograd.reproducer": {"isograd.trace", "isograd.runtime"},
     "isograd.record_jax": {"jax", "numpy", "isograd.trace", "isograd.runtime", "isograd.jax"},
     "isograd.record": {"torch", "isograd", "isograd.trace", "isograd.runtime", "isograd.pytorch", ADAPTERS},
     "isograd.audit": {

@@ -72,7 +72,8 @@ class StepModel {
     }
     const double mean = all_compute / layout_.world_size();
     // Ranks that take turns fill each other's bubbles.
-    if (const double turns = mean * calibration_.ranks_per_core; turns + all_exposed > slowest.seconds())
+    if (const double turns = mean * calibration_.ranks_per_core;
+        turns > mean && turns + all_exposed > slowest.seconds())
       slowest = {turns, all_exposed};
     slowest.mean_compute_seconds = mean;
     slowest.peak_memory_bytes = peak;
@@ -95,7 +96,9 @@ class StepModel {
     const double passes = work.of_passes / calibration_.flops;
     const Traffic traffic = traffic_of(plan);
     const double busy = std::max(passes + traffic.blocking, traffic.behind_passes);
-    const double reduction = std::max(0.0, traffic.behind_backward - passes * 0.5 / layout_.passes());
+    // Nothing is left to hide the last unit's.
+    const double reduction = std::max(traffic.behind_backward / static_cast<double>(plan.units.size()),
+                                      traffic.behind_backward - passes * 0.5 / layout_.passes());
     const double filling = 2.0 * (layout_.pp - 1) * layout_.accumulate * traffic.of_a_send;
     return {passes + work.of_update / calibration_.flops, busy - passes + reduction + traffic.after_update + filling,
             (passes + traffic.blocking) * bubble / (1 - bubble)};

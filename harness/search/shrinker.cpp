@@ -7,7 +7,6 @@
 namespace isograd {
 namespace {
 
-constexpr int least_runs = 5;
 /// How much longer the smallest case must stand still than a trial, to count as hung.
 constexpr double full_patience = 5;
 
@@ -172,7 +171,8 @@ void Shrinker::combine(const Candidates& failing) {
 bool Shrinker::measure_rate() {
   if (result_.runs > 0) return false;
   trials_.say("repeating the smallest case");
-  while (result_.runs < (result_.failures == result_.runs ? least_runs : std::max(least_runs, 2 * repeats_))) {
+  const int least_runs = std::min(repeats_, 5);
+  while (result_.runs < (result_.failures == result_.runs ? least_runs : 2 * repeats_)) {
     const bool is_last = result_.runs + 1 == least_runs;
     Candidates same = {{smallest_}};
     const bool fails = attempt(same, 1, is_last ? full_patience : 1);

@@ -53,14 +53,18 @@ Machine Cluster::reach(const Programs& programs) {
     return survey(programs, needs);
   } catch (const std::runtime_error&) {
     stop_if_interrupted();
+    Launcher asked(programs.mpiexec, "");
+    asked.follow(needs.launch);
+    if (asked.hosts().size() < 2) throw;
     std::cerr << "not all hosts answer, so each is tried apart\n";
     unreachable = find_unreachable(programs, needs);
     for (const auto& [address, why] : unreachable) needs.left_out.push_back(address);
-    Launcher asked(programs.mpiexec, "");
-    asked.follow(needs.launch);
-    // It is then more likely this host's link, or the set-up.
-    if (asked.hosts().empty() || 2 * unreachable.size() > asked.hosts().size()) throw;
-    return survey(programs, needs);
+    if (2 * unreachable.size() <= asked.hosts().size()) return survey(programs, needs);
+    if (!unreachable.empty()) {
+      std::cerr << unreachable.size() << " of " << count_of(std::ssize(asked.hosts()), "host")
+                << " cannot be reached, so suspect this host's own link, or the set-up\n";
+    }
+    throw;
   }
 }
 

@@ -134,7 +134,8 @@ class TriageReport {
                               named(undecided)));
     }
     for (const int rank : undecided) result_.devices[rank].health = Health::Doubtful;
-    check("bits", evidence_.has_voted, !outvoted.empty() || !overruled.empty(), {}, "");
+    check("bits", evidence_.has_voted, !outvoted.empty() || !overruled.empty(), {},
+          evidence_.has_voted ? "the check is exact" : "no device got that far");
   }
 
   void add_slow_devices() {
@@ -171,16 +172,17 @@ class TriageReport {
       for (const Pair& pair : blame.pairs)
         dead = evidence_.dead_pairs.contains(pair) ? &evidence_.dead_pairs.at(pair) : dead;
     }
-    std::string symptom = "Whole numbers arrive changed";
-    if (health == Health::Slow) symptom = fmt::format("It has {}% of like links' speed", significant(100 * share, 2));
-    if (health == Health::Dead && dead != nullptr) symptom = fmt::format("A rank {}", dead->trouble);
-    Finding finding = finding_of(
-        {code, {}, {ranks.begin(), ranks.end()}}, "{}. {}, {}.",
-        of_ranks ? "the link of " + named({ranks.begin(), ranks.end()})
-                 : fmt::format("the link between {}{}", links.front(),
-                               links.size() > 1 ? fmt::format(", and {} more", links.size() - 1) : ""),
-        symptom,
-        of_ranks ? "with partners that work with others" : "and nothing points to one end more than the other");
+    std::string symptom = "changes whole numbers on their way";
+    if (health == Health::Slow)
+      symptom = fmt::format("has {}% of the speed of like links", significant(100 * share, 2));
+    if (health == Health::Dead && dead != nullptr) symptom = fmt::format("is dead: a rank on it {}", dead->trouble);
+    const std::vector all(ranks.begin(), ranks.end());
+    Finding finding =
+        of_ranks
+            ? finding_of({code, {}, all}, "the link of {} {}. Its partners work with others.", named(all), symptom)
+            : finding_of(
+                  {code, {}, all}, "the link between {} {}{}. Neither end stands out, and leaving one out avoids it.",
+                  links.front(), symptom, links.size() > 1 ? fmt::format(", like {} more", links.size() - 1) : "");
     if (health == Health::Dead && dead != nullptr) finding.details = dead->output;
     return finding;
   }
@@ -200,7 +202,7 @@ class TriageReport {
           fmt::format("{} of {}, in {}", result_.links.size(), count_of(ranks * (ranks - 1) / 2, "pair"),
                       count_of(result_.rounds, "round")));
     check("link_speed", search_.compares_speeds(), seen.contains(Health::Slow), {},
-          search_.compares_speeds() ? "" : "no two links are of one kind");
+          search_.compares_speeds() ? "against links of the same kind" : "no two links are of one kind");
   }
 
   void add_doubts() {

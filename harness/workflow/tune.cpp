@@ -73,7 +73,7 @@ class Tuning {
         base_(base),
         query_(query),
         calibration_(nominal_calibration(driver.machine, placement, query.world)),
-        rounds_(driver, first_seconds * most_rounds) {}
+        rounds_(driver, first_seconds_ * most_rounds) {}
 
   void run() {
     try {
@@ -89,7 +89,6 @@ class Tuning {
 
  private:
   static constexpr size_t most_timed = 8;
-  static constexpr double first_seconds = 0.3;  ///< Of a layout's timed steps in the first round.
 
   struct Runner {
     TimedCase timed;
@@ -137,6 +136,9 @@ class Tuning {
     listed_ = static_cast<int>(waiting_.size());
     std::cerr << count_of(listed_, "layout") << (listed_ == 1 ? " fits" : " fit") << "; measuring the products\n";
     fill_field(1);
+    if (field_.empty()) return;
+    // Its steps were counted from a guess, and may have been too few for the counters.
+    if (arguments_.goal == "energy" && !field_.front()->metrics.energy_joules) time(std::vector(field_), 1);
     if (field_.empty()) return;
     gauge_ = field_.front();
     CaseResult measured = gauge_->timed.result;
@@ -242,7 +244,7 @@ class Tuning {
       const double best = field_.empty() ? 0 : field_.front()->score;
       std::erase_if(field_, [&](const Runner* runner) { return runner->score > best * decisive; });
       field_.resize(std::min(field_.size(), std::max<size_t>(most_timed >> (round - 1), 2)));
-      rounds_.set_seconds(first_seconds * most_rounds * std::min(1 << (round - 1), 4));
+      rounds_.set_seconds(first_seconds_ * most_rounds * std::min(1 << (round - 1), 4));
       double seconds = 0;
       for (const Runner* runner : field_) seconds += seconds_of_a_visit(runner->timed);
       if (field_.size() < 2 || seconds > seconds_left() / 2) return;
@@ -356,6 +358,8 @@ class Tuning {
   const Case& base_;
   const LayoutQuery& query_;
   Calibration calibration_;
+  /// Of a layout's timed steps in the first round. A device's energy counter needs seconds.
+  double first_seconds_ = arguments_.goal == "energy" ? 2 : 0.3;
   Rounds rounds_;
   std::vector<CollectiveResult> links_;
   std::vector<RankedLayout> waiting_;

@@ -36,6 +36,14 @@ def test_the_smoke_suite_passes(tmp_path):
             assert rank["reserved_memory_bytes"] > rank["peak_memory_bytes"] > rank["resting_memory_bytes"] > 0
 
 
+def test_triage_names_a_device_and_tries_the_others_link(tmp_path):
+    arguments = ["--model", "mlp-tiny", "--set", "layers=1", "--inject", "bit-flip@1", "--slowdown", 100]
+    [case] = run(tmp_path / "out", *arguments, command="triage", env={"STANDIN_DEVICES": "3"}).cases
+    assert [(found["code"], found["ranks"]) for found in case["findings"]] == [("corrupt-device", [1])]
+    assert "standin:1" in case["findings"][0]["message"]
+    assert [(link["from"], link["to"], link["health"]) for link in case["triage"]["links"]] == [(0, 2, "sound")]
+
+
 def test_experts_cut_sequences_and_low_precisions_pass(tmp_path):
     common = {"model": "moe-tiny", "layers": 2, "batch": 4, "seq_len": 8, "steps": 2, "timed_steps": 0, "packing": True}
     cases = [
