@@ -75,6 +75,11 @@ std::vector<Part> parts_for(const Machine& machine, const Programs& programs, co
         gpus > 1 ? fmt::format("ddp={}", gpus) : "single", "--steps", "1", "--set",
         fmt::format("batch={}", on_gpus ? 16 * gpus : 8), "--set", on_gpus ? "timed_steps=2500" : "timed_steps=10",
         "--device", device}},
+      {"triage",
+       {"triage", "--world", fmt::to_string(std::max<size_t>(gpus, 2)), "--device", device, "--share-devices",
+        "--backend", on_gpus ? "nccl" : "mpi"}},
+      {"tune", run("tune", {"--model", on_gpus ? "llama-small" : "mlp-tiny", "--world", gpus == 1 ? "1" : "2",
+                            "--budget", on_gpus ? "30" : "5"})},
       {"faults", run("run", {"faults"})}};
   for (const EngineSpec& engine : engines() | std::views::drop(1)) {
     parts.insert(std::ranges::find(parts, "verify", &Part::name),

@@ -120,7 +120,8 @@ class StepModel {
       const auto calls = static_cast<double>(predicted.calls.at(key));
       const double each = call_seconds(group, operation, static_cast<double>(bytes) / calls);
       // Within a host, a CPU rank's own core does the copying.
-      const bool overlaps = calibration_.on_gpus || on_a_host(group) < group.size();
+      const bool overlaps =
+          calibration_.on_gpus || (calibration_.across_hosts.ranks > 0 && on_a_host(group) < group.size());
       const bool is_state = of_state.contains(group.name) && operation != "send" && operation != "all_to_all";
       if (group.name == plan.pp.name && operation == "send") traffic.of_a_send = each;
       if (is_state && operation != "all_gather") {

@@ -171,6 +171,7 @@ LayoutList list_layouts(const LayoutQuery& query, const Calibration& calibration
 
 std::vector<RankedLayout> in_order_of_trial(std::vector<RankedLayout> ranked) {
   constexpr double handicap = 0.04;
+  std::ranges::stable_sort(ranked, {}, [](const RankedLayout& one) { return one.predicted.seconds(); });
   std::map<std::vector<int>, int> earlier;
   std::map<std::string, double> order;
   for (const auto& [layout, predicted] : ranked)

@@ -37,10 +37,19 @@ int64_t room_of_a_rank(const Machine& machine, const Case& c, const Placement& p
   return static_cast<int64_t>(std::max(room, 0.0));
 }
 
-/// Before anything is measured. Its rate only chooses the layout that is timed first.
+LinkTimes nominal_links(int ranks_on_a_host, double bytes_per_second) {
+  LinkTimes times{2, ranks_on_a_host};
+  for (const char* operation : {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"})
+    times.seconds[operation] = {{1, 2e-5}, {1 << 24, (1 << 24) * bus_factor(operation, 2) / bytes_per_second}};
+  return times;
+}
+
+/// Before anything is measured. It only orders --list, and chooses the layout that is timed first.
 Calibration nominal_calibration(const Machine& machine, const Placement& placement, int world) {
   const bool on_gpus = placement.device != "cpu";
   Calibration calibration{on_gpus, on_gpus ? 4e14 : 5e10, machine.spread(world).front()};
+  calibration.within_hosts = nominal_links(2, on_gpus ? 2e11 : 5e9);
+  calibration.across_hosts = nominal_links(1, on_gpus ? 2.5e10 : 1e9);
   const Host& host = machine.hosts.front();
   const auto devices = static_cast<double>(on_gpus ? std::ssize(host.libraries.gpus) : host.cores());
   if (on_gpus ? placement.shares_devices : placement.shares_cores) {
@@ -128,13 +137,14 @@ class Tuning {
                                     row.operation, row.bytes, numbered("rank", row.wrong_ranks)));
     }
     bench_of(probe.result).collectives = links_;
+    calibration_.within_hosts = calibration_.across_hosts = {};
     add_links(probe.result, calibration_);
   }
 
   void measure_products() {
-    waiting_ = in_order_of_trial(list_layouts(query_, calibration_).fitting);
-    listed_ = static_cast<int>(waiting_.size());
-    std::cerr << count_of(listed_, "layout") << (listed_ == 1 ? " fits" : " fit") << "; measuring the products\n";
+    list(/*is_wary=*/false);
+    std::cerr << count_of(std::ssize(listed_), "layout") << (listed_.size() == 1 ? " fits" : " fit")
+              << "; measuring the products\n";
     fill_field(1);
     if (field_.empty()) return;
     // Its steps were counted from a guess, and may have been too few for the counters.
@@ -148,16 +158,37 @@ class Tuning {
       throw FindingError(finding_of({Code::Unsupported}, "--goal energy needs the devices' energy, but {}.",
                                     gauge_->metrics.unmeasured.at("energy_joules")));
     }
-    waiting_ = in_order_of_trial(list_layouts(query_, calibration_).fitting);
-    for (Runner& runner : runners_) {
+    for (Runner& runner : runners_)
       runner.predicted = predict_step(base_.workload, runner.timed.c.layout, calibration_);
-      if (&runner != gauge_)
-        std::erase_if(waiting_,
-                      [&](const RankedLayout& one) { return one.layout.text() == runner.timed.c.layout.text(); });
-    }
     // It runs again beside the others, if it is still among the best.
     field_.clear();
     gauge_->last_round = 0;
+    list(/*is_wary=*/false);
+  }
+
+  /// Memory is only estimated. Once a layout has taken more than the limit, those that leave as much room come in too,
+  /// or with `is_wary` in place of the others.
+  void list(bool is_wary) {
+    double excess = 1;
+    for (const Runner& runner : runners_) {
+      const auto peak = runner.metrics.peak_memory_bytes.value_or(0);
+      if (peak > query_.memory_bytes)
+        excess = std::max(excess, static_cast<double>(peak) / static_cast<double>(runner.predicted.peak_memory_bytes));
+    }
+    std::vector<RankedLayout> all;
+    if (excess > 1) {
+      LayoutQuery tighter = query_;
+      tighter.memory_bytes = static_cast<int64_t>(static_cast<double>(query_.memory_bytes) / excess);
+      all = list_layouts(tighter, calibration_).fitting;
+    }
+    if (!is_wary || all.empty()) append(all, list_layouts(query_, calibration_).fitting);
+    std::set<std::string> known;
+    for (const Runner& runner : runners_) {
+      if (runner.last_round > 0 || !runner.dropped.empty()) known.insert(runner.timed.c.layout.text());
+    }
+    for (const RankedLayout& one : all) listed_.insert(one.layout.text());
+    std::erase_if(all, [&](const RankedLayout& one) { return !known.insert(one.layout.text()).second; });
+    waiting_ = in_order_of_trial(std::move(all));
   }
 
   double seconds_of_a_visit(const TimedCase& entry) const {
@@ -177,10 +208,9 @@ class Tuning {
         const auto& [layout, predicted] = waiting_.front();
         Runner next{entry_of(with_layout(base_, layout.text()), predicted.seconds()), predicted};
         seconds -= seconds_of_a_visit(next.timed);
-        const bool is_enough = field_.size() + added.size() >= fewest_rounds;
-        if (best != nullptr &&
-            (seconds < 0 || (is_enough && predicted.seconds() > hopeless * best->predicted.seconds())))
-          break;
+        const size_t count = field_.size() + added.size();
+        if (best != nullptr && seconds < (count == 1 ? -seconds_left() / 2 : 0)) break;
+        if (best != nullptr && count >= 3 && predicted.seconds() > hopeless * best->predicted.seconds()) break;
         const bool is_gauge = gauge_ != nullptr && gauge_->timed.c.id == next.timed.c.id;
         if (is_gauge) gauge_->timed.rounds.clear();
         added.push_back(is_gauge ? gauge_ : &runners_.emplace_back(std::move(next)));
@@ -190,7 +220,10 @@ class Tuning {
       const size_t wanted = field_.size() + added.size();
       append(field_, added);
       time(added, 1);
-      has_lost_some = field_.size() < wanted && seconds_left() > 0;
+      // With no layout at all, an answer is worth more than the budget.
+      has_lost_some =
+          field_.size() < wanted && (seconds_left() > 0 || (field_.empty() && runners_.size() < 3 * most_timed));
+      if (has_lost_some) list(/*is_wary=*/true);
     }
   }
 
@@ -316,7 +349,7 @@ class Tuning {
   }
 
   void add_tuning(CaseResult& result) {
-    TuneResult& tune = result.tune.emplace(TuneResult{arguments_.goal, listed_});
+    TuneResult& tune = result.tune.emplace(TuneResult{arguments_.goal, static_cast<int>(listed_.size())});
     if (arguments_.memory_bytes > 0) tune.memory_limit_bytes = arguments_.memory_bytes;
     std::vector<double> errors;
     for (const Runner* runner : by_standing()) {
@@ -363,7 +396,7 @@ class Tuning {
   Rounds rounds_;
   std::vector<CollectiveResult> links_;
   std::vector<RankedLayout> waiting_;
-  int listed_ = 0;
+  std::set<std::string> listed_;
   std::deque<Runner> runners_;
   std::vector<Runner*> field_;  ///< Those that can still win, the best first.
   Runner* gauge_ = nullptr;     ///< It gave the rate of the products.
@@ -390,7 +423,14 @@ ExitStatus tune_command(const TuneArguments& arguments, const Request& request) 
   const Machine machine = find_machine(request, arguments.world, single.engine->needs_python());
   const Json replicas = {{"layout", fmt::format("ddp={}", arguments.world)}, {"engine", single.engine->name}};
   const Placement placement = machine.place(request.devices, resolve_case(replicas));
-  query.memory_bytes = std::min(query.memory_bytes, room_of_a_rank(machine, resolve_case(replicas), placement));
+  // A list for a given limit may be meant for another cluster.
+  if (!arguments.only_lists || arguments.memory_bytes == 0)
+    query.memory_bytes = std::min(query.memory_bytes, room_of_a_rank(machine, resolve_case(replicas), placement));
+  if (query.memory_bytes == 0) {
+    refuse(
+        "{} do not fit the memory of these hosts; give more with --hosts, or predict with `isograd plan --calibration`",
+        count_of(arguments.world, "rank"));
+  }
   const LayoutList list = list_layouts(query, nominal_calibration(machine, placement, arguments.world));
   require_some(list, query);
   if (arguments.only_lists) {

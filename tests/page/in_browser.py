@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driver import isograd, run_cases
+from driver import isograd, run, run_cases
 from saved import MARKUP, night, report, save, set_outcome, set_speed
 from selenium import webdriver
 from selenium.webdriver import ActionChains
@@ -167,3 +167,21 @@ def test_a_year_of_history_with_its_changes(page, tmp_path):
     assert [mark.get_attribute("d").count("M") for mark in page.all("#track-speed .step")] == [2, 1]
     assert (len(page.all("#overall svg")), len(page.all("#track-memory svg")), page.all("img")) == (1, 1, [])
     assert page.is_sound()
+
+
+def test_a_triage_draws_its_devices_and_links(page, tmp_path):
+    done = run(tmp_path, "--world", 4, "--model", "mlp-tiny", "--inject", "bit-flip@0,slow-link@1-2", command="triage")
+    page.open(done.folder / "report.html")
+    assert page.is_sound()
+    assert "--exclude=" in page.one("#triage pre").text
+    titles = [title.get_attribute("textContent") for title in page.all("#cluster title")]
+    assert titles == ["rank 0: corrupt", "rank 1: sound", "rank 2: sound", "rank 3: sound"]
+    assert "slow" in page.one("#links tbody tr").text
+
+
+def test_a_tuning_draws_speed_against_memory(page, tmp_path):
+    done = run(tmp_path, "--model", "mlp-tiny", "--world", 2, "--budget", 4, command="tune")
+    page.open(done.folder / "report.html")
+    assert page.is_sound()
+    assert len(page.all("#trade circle")) == len(done.cases[0]["tune"]["layouts"]) > 1
+    assert "--global-batch-size" in page.one("#flags").text
