@@ -54,6 +54,8 @@ class Launch {
   Strings transports();
   /// Until the work is done, or else the job is lost, which gives a finding. Throws if a signal comes first.
   std::optional<Finding> follow(const Supervision& supervision);
+  /// One look of those that follow() takes. A finding means that the job is lost.
+  std::optional<Finding> check(double timeout);
 
   /// Whether one of the ranks has said that this is why it ends.
   bool failed_of(FlightRecord::Failure failure) const;
@@ -79,8 +81,6 @@ class Launch {
     double at;
   };
 
-  /// A finding means that the job is lost.
-  std::optional<Finding> check(double timeout);
   void gather_locations();
   /// Whether any rank has got anywhere since the last look.
   bool note_progress(const RankStates& ranks, double now);

@@ -47,34 +47,50 @@ class Questioning {
              true},
             nearest_existing(needs.out)) {}
 
-  /// Returns why not all have answered.
-  std::optional<Finding> await() {
-    const auto is_done = [&] {
-      while (const std::optional<Json> answer = launch_.done(answers.size())) answers.push_back(decode<Host>(*answer));
-      // At the usual patience, the launch itself says more.
-      return std::ssize(answers) == ranks_ || (patience_ < Needs{}.patience && seconds_now() - started_ > patience_);
-    };
-    if (std::optional<Finding> trouble = launch_.follow({is_done, [&] { return patience_; }, 0.02})) return trouble;
-    if (std::ssize(answers) < ranks_)
-      return finding_of({Code::LaunchFailed}, "no answer came within the --timeout of {}.", format_seconds(patience_));
-    launch_.finish();
-    return std::nullopt;
+  /// Side by side, since ranks on other hosts get on only while their launch is looked at.
+  static void await(std::deque<Questioning>& all) {
+    constexpr double pause = 0.02;
+    // Only the pauses count, so that time spent on one launch's failure is not held against another.
+    for (double waited = 0;; waited += pause) {
+      const auto ended = std::ranges::count_if(all, [&](Questioning& one) { return one.has_ended(waited); });
+      // A batch scheduler's signal ends the ranks too, which is no fault of their hosts.
+      stop_if_interrupted();
+      if (ended == std::ssize(all)) break;
+      sleep_for(pause);
+    }
+    for (Questioning& one : all) {
+      if (!one.trouble) one.launch_.finish();
+    }
   }
 
-  std::vector<Host> answers;  ///< One for each rank.
+  std::vector<Host> answers;       ///< One for each rank.
+  std::optional<Finding> trouble;  ///< Or else why not.
 
  private:
+  bool has_ended(double waited) {
+    if (trouble || std::ssize(answers) == ranks_) return true;
+    trouble = launch_.check(patience_);
+    while (const std::optional<Json> answer = launch_.done(answers.size())) answers.push_back(decode<Host>(*answer));
+    // At the usual patience, the launch itself says more.
+    if (!trouble && patience_ < Needs{}.patience && waited > patience_)
+      trouble =
+          finding_of({Code::LaunchFailed}, "no answer came within the --timeout of {}.", format_seconds(patience_));
+    if (std::ssize(answers) == ranks_) trouble.reset();
+    return trouble || std::ssize(answers) == ranks_;
+  }
+
   int ranks_;
   double patience_;
-  double started_ = seconds_now();
   Launch launch_;
 };
 
 std::vector<Host> ask_ranks(const Machine& machine, int ranks, const Needs& needs) {
   supervise_signals();
-  Questioning questioning(machine, ranks, needs);
-  if (const auto trouble = questioning.await()) give_up(*trouble, machine.programs, nearest_existing(needs.out));
-  return questioning.answers;
+  std::deque<Questioning> launches;
+  const Questioning& only = launches.emplace_back(machine, ranks, needs);
+  Questioning::await(launches);
+  if (only.trouble) give_up(*only.trouble, machine.programs, nearest_existing(needs.out));
+  return only.answers;
 }
 
 /// This host, with the launcher that is asked for.
@@ -139,8 +155,9 @@ std::map<std::string, Finding> find_unreachable(const Programs& programs, const 
       machine.hosts.assign(machine.launcher.hosts().size(), {});
       launches.emplace_back(machine, machine.hosts.size(), needs);
     }
+    Questioning::await(launches);
     for (int64_t index = 0; index < count; ++index) {
-      const std::optional<Finding> trouble = launches[index].await();
+      const std::optional<Finding>& trouble = launches[index].trouble;
       if (!trouble) continue;
       const std::vector<HostEntry> hosts = hosts_of(index);
       if (hosts.size() == 1) unreachable.emplace(hosts.front().address, *trouble);

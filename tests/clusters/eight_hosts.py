@@ -54,6 +54,13 @@ def test_a_cable_that_is_pulled(eight, tmp_path):
         assert triage(eight, tmp_path) == ({"dead-host": [3]}, ["node4"])
 
 
+def test_silent_hosts_cast_no_blame_on_those_after_them(eight, tmp_path):
+    """Their packets vanish, so no error ends the wait for them."""
+    with eight.cut_off("node2", "node1"), eight.cut_off("node5", "node1"):
+        _, exclude = triage(eight, tmp_path)
+    assert exclude == ["node2", "node5"]
+
+
 def test_a_cable_that_is_pulled_meanwhile(eight, tmp_path):
     process = eight.begin(tmp_path, "triage", "--hosts", "node[1-8]", "--timeout", 8)
     assert any(line.startswith("round 2") for line in process.stdout)
