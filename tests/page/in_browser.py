@@ -177,6 +177,7 @@ def test_a_triage_draws_its_devices_and_links(page, tmp_path):
     titles = [title.get_attribute("textContent") for title in page.all("#cluster title")]
     assert titles == ["rank 0: corrupt", "rank 1: sound", "rank 2: sound", "rank 3: sound"]
     assert "slow" in page.one("#links tbody tr").text
+    assert not page.all("#matrix")
 
 
 def test_a_tuning_draws_speed_against_memory(page, tmp_path):

@@ -54,30 +54,32 @@ function triageSection({ triage }) {
 
 function tradeChart(layouts) {
   const points = layouts.map((one, index) => ({
-    number: index + 1, timed: known(one.step_seconds), layout: one.layout,
+    number: index + 1, kind: one.dropped ? 2 : known(one.step_seconds) ? 0 : 1, layout: one.layout,
     memory: one.peak_memory_bytes ?? one.predicted_memory_bytes, step: one.step_seconds ?? one.predicted_seconds,
   }));
   const across = ticksOf(...extent(points.map(({ memory }) => memory)));
   const slot = (memory) => ((memory - across[0]) / (across.at(-1) - across[0])) * (across.length - 1);
-  const series = [{ name: "timed", colour: colours[0] }, { name: "predicted", colour: "var(--idle)" }];
+  const series = [{ name: "timed", colour: colours[0] }, { name: "predicted", colour: "var(--idle)" }, { name: "ruled out", colour: "var(--bad)" }];
   return chart({
     slots: across.length, name: (index) => bytes(across[index]), across: "a rank's peak memory", series, format: seconds,
     range: extent(points.map(({ step }) => step)), readout: () => "A step's time. The numbers are rows of the table.",
-    draw: (x, y) => points.map(({ number, timed, layout, memory, step }) => [
-      shape("circle", { cx: x(slot(memory)), cy: y(step), r: 4, fill: series[timed ? 0 : 1].colour }, shape("title", {}, layout)),
+    draw: (x, y) => points.map(({ number, kind, layout, memory, step }) => [
+      shape("circle", { cx: x(slot(memory)), cy: y(step), r: 4, fill: series[kind].colour }, shape("title", {}, layout)),
       shape("text", { x: x(slot(memory)) + 6, y: y(step) + 4 }, String(number)),
     ]),
   });
 }
 
+const brokenAt = (places, text) => text.split(places).map((part) => el("span", { class: "unbroken" }, part));
+
 function tuneSection({ tune }) {
   const [headings, ...rows] = tune.table;
   const aligned = headings.map((heading, index) => (index > 0 && heading ? `>${heading}` : heading));
   return section("tune", "Layouts by speed and memory", el("p", {}, tune.summary),
-    rows.length > 0 && [table([">", ...aligned], rows.map((row, index) => [String(index + 1), ...row])), el("div", { class: "panels" },
+    rows.length > 0 && [table([">", ...aligned], rows.map(([layout, ...rest], index) => [String(index + 1), brokenAt(/(?<=,)/, layout), ...rest])), el("div", { class: "panels" },
       panel("trade", "Speed against memory", tradeChart(tune.layouts)),
       tune.frameworks.length > 0 && panel("flags", "The choice in other frameworks", tune.frameworks.map(({ framework, flags, notes }) =>
-        [el("p", {}, el("strong", {}, framework), " ", notes.join(" ")), flags && el("pre", { class: "command" }, flags)])))]);
+        [el("p", {}, el("strong", {}, framework), " ", notes.join(" ")), flags && el("pre", { class: "command" }, brokenAt(/(?<= )(?=--)/, flags))])))]);
 }
 
 const answerSection = (c) => (c?.shrink ? shrinkSection(c) : c?.triage ? triageSection(c) : c?.tune ? tuneSection(c) : null);

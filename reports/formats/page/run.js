@@ -76,7 +76,7 @@ function runPage(main, run) {
     view.replaceChildren();
     fill(view, {}, [el("h2", {}, "Case"), caseView(c)]);
     main.querySelector('.mark[aria-pressed="true"]')?.removeAttribute("aria-pressed");
-    main.querySelector(`.mark[data-index="${c.index}"]`).setAttribute("aria-pressed", "true");
+    main.querySelector(`.mark[data-index="${c.index}"]`)?.setAttribute("aria-pressed", "true");
   }
   function choose(c) {
     show(c);
@@ -88,7 +88,8 @@ function runPage(main, run) {
     banner(run.status, `${run.word}: ${run.suite}${run.shard ? `, shard ${run.shard}` : ""}`, el("p", {}, run.summary), faint(`isograd, started ${run.started}`)),
     findingsSection(cases, link),
     answerSection(cases[0]),
-    cases.length > 0 && [matrixSection(cases, choose), view, scalingSection(cases), listSection(cases, link)],
+    // A triage has no layout.
+    cases[0]?.triage ? view : cases.length > 0 && [matrixSection(cases, choose), view, scalingSection(cases), listSection(cases, link)],
     section("environment", "Environment", table([], run.environment, "prose")),
   ]);
   const linked = cases.find((c) => `#${encodeURIComponent(c.id)}` === location.hash);
