@@ -39,14 +39,19 @@ void require_known_command(const CLI::App& app, const Strings& arguments) {
     refuse("{} is not a command; {}", quote(arguments[1]), suggest(arguments[1], commands));
 }
 
-int dispatch(const Strings& arguments) {
+/// Those that isograd gives to copies of itself.
+std::optional<int> run_inner_command(const Strings& arguments) {
   if (arguments.size() > 2 && arguments[1] == limit_holder_command)
     return hold_power_limits({arguments.begin() + 2, arguments.end()});
   if (arguments.size() > 3 && arguments[1] == keeper_command)
     return keep_rank({arguments[2]}, {arguments.begin() + 3, arguments.end()});
-
   if (arguments.size() == 4 && arguments[1] == describe_host_command)
     return describe_host(arguments[2], {arguments[3]});
+  return std::nullopt;
+}
+
+int dispatch(const Strings& arguments) {
+  if (const std::optional<int> status = run_inner_command(arguments)) return *status;
 
   CLI::App app("Checks that parallel training computes what one device would, and measures what it costs.", "isograd");
   app.set_version_flag("--version", fmt::format("isograd {}", version));

@@ -119,9 +119,7 @@ class StepModel {
       const Group& group = *groups.at(parts.front());
       const auto calls = static_cast<double>(predicted.calls.at(key));
       const double each = call_seconds(group, operation, static_cast<double>(bytes) / calls);
-      // Within a host, a CPU rank's own core does the copying.
-      const bool overlaps =
-          calibration_.on_gpus || (calibration_.across_hosts.ranks > 0 && on_a_host(group) < group.size());
+      const bool overlaps = can_overlap(group);
       const bool is_state = of_state.contains(group.name) && operation != "send" && operation != "all_to_all";
       if (group.name == plan.pp.name && operation == "send") traffic.of_a_send = each;
       if (is_state && operation != "all_gather") {
@@ -133,6 +131,11 @@ class StepModel {
       }
     }
     return traffic;
+  }
+
+  /// Within a host, a CPU rank's own core does the copying.
+  bool can_overlap(const Group& group) const {
+    return calibration_.on_gpus || (calibration_.across_hosts.ranks > 0 && on_a_host(group) < group.size());
   }
 
   /// How many of its ranks share the first one's host.

@@ -158,18 +158,22 @@ std::vector<Blame> LinkSearch::blame_ranks(Health health, Readings& unexplained)
       if (sound[{peer, end.second}] > 0) witnesses.insert(end.second ? rules_.hosts[peer] : peer);
     }
     if (witnesses.size() < 2 || std::ssize(pairs) <= sound[end]) continue;
-    Blame blame{health, {end.first}, false, pairs};
-    int repeats = 0;
-    for (const Pair& pair : pairs) {
-      const Reading reading = unexplained.extract(pair).mapped();
-      blame.share_of_usual = std::max(blame.share_of_usual, reading.share_of_usual);
-      repeats += reading.bad_tries - 1;
-    }
-    // Slowness must outlast the survey, in which something else may have used the host's link.
-    blame.is_confirmed = repeats + 1 >= tries_to_confirm(health) || (health == Health::Dead && pairs.size() > 2);
-    blames.push_back(blame);
+    blames.push_back(blame_rank(health, end.first, pairs, unexplained));
   }
   return blames;
+}
+
+Blame LinkSearch::blame_rank(Health health, int rank, const std::vector<Pair>& pairs, Readings& unexplained) {
+  Blame blame{health, {rank}, false, pairs};
+  int repeats = 0;
+  for (const Pair& pair : pairs) {
+    const Reading reading = unexplained.extract(pair).mapped();
+    blame.share_of_usual = std::max(blame.share_of_usual, reading.share_of_usual);
+    repeats += reading.bad_tries - 1;
+  }
+  // Slowness must outlast the survey, in which something else may have used the host's link.
+  blame.is_confirmed = repeats + 1 >= tries_to_confirm(health) || (health == Health::Dead && pairs.size() > 2);
+  return blame;
 }
 
 std::vector<Blame> LinkSearch::blames() const {

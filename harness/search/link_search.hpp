@@ -71,6 +71,7 @@ class LinkSearch {
   Reading read(const Link& link, double usual) const;
   bool crosses(Pair pair) const { return rules_.hosts[pair.first] != rules_.hosts[pair.second]; }
   std::vector<Blame> blame_ranks(Health health, Readings& unexplained) const;
+  static Blame blame_rank(Health health, int rank, const std::vector<Pair>& pairs, Readings& unexplained);
   std::vector<Pair> second_looks() const;
 
   Rules rules_;

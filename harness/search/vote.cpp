@@ -22,6 +22,12 @@ std::vector<std::vector<Camp>> camps_of(const Devices& devices) {
   return kinds;
 }
 
+bool has_majority(const std::vector<Camp>& camps) {
+  size_t voters = 0;
+  for (const Camp& camp : camps) voters += camp.size();
+  return 2 * camps.front().size() > voters;
+}
+
 }  // namespace
 
 std::vector<int> representatives(const Devices& devices) {
@@ -37,9 +43,7 @@ Vote count_votes(const Devices& devices, const std::map<int, Hearing>& hearings)
   Vote vote;
   const auto heard = [&](const Camp& camp) { return hearings.contains(camp[0]) ? hearings.at(camp[0]) : Hearing{}; };
   for (std::vector<Camp>& camps : camps_of(devices)) {
-    size_t voters = 0;
-    for (const Camp& camp : camps) voters += camp.size();
-    if (2 * camps.front().size() > voters && !heard(camps.front()).fails) {
+    if (has_majority(camps) && !heard(camps.front()).fails) {
       for (const Camp& camp : camps | std::views::drop(1)) append(vote.outvoted, camp);
       continue;
     }

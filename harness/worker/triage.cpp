@@ -73,7 +73,8 @@ class TriageRank {
     };
     const std::vector members = {launched(std::min(own_, other)), launched(std::max(own_, other))};
     if (!session_) fail("the ranks are paired before they are connected");
-    return rank().exchange_with(session_->world()->subgroup("pair", members), plant);
+    const CommunicatorPtr link = session_->world()->subgroup("pair", members);
+    return rank().exchange_with(link, plant);
   }
 
   [[noreturn]] static void hang() {

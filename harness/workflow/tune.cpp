@@ -196,27 +196,33 @@ class Tuning {
     return (rounds_.steps_of_a_round(entry) + 4) * entry.step_estimate;
   }
 
+  /// Takes from those that wait, until the field would have that size or the rest are not worth the time.
+  std::vector<Runner*> next_runners(size_t size) {
+    constexpr double hopeless = 1.5;
+    std::vector<Runner*> added;
+    // Later rounds take about as long as this one twice, and the judge needs time too.
+    double seconds = seconds_left() / 4;
+    const Runner* best = field_.empty() ? nullptr : field_.front();
+    while (field_.size() + added.size() < size && !waiting_.empty()) {
+      const auto& [layout, predicted] = waiting_.front();
+      Runner next{entry_of(with_layout(base_, layout.text()), predicted.seconds()), predicted};
+      seconds -= seconds_of_a_visit(next.timed);
+      const size_t count = field_.size() + added.size();
+      if (best != nullptr && seconds < (count == 1 ? -seconds_left() / 2 : 0)) break;
+      if (best != nullptr && count >= 3 && predicted.seconds() > hopeless * best->predicted.seconds()) break;
+      const bool is_gauge = gauge_ != nullptr && gauge_->timed.c.id == next.timed.c.id;
+      if (is_gauge) gauge_->timed.rounds.clear();
+      added.push_back(is_gauge ? gauge_ : &runners_.emplace_back(std::move(next)));
+      if (best == nullptr) best = added.back();
+      waiting_.erase(waiting_.begin());
+    }
+    return added;
+  }
+
   /// Times the next layouts until so many can win, or there are none worth the time.
   void fill_field(size_t size) {
-    constexpr double hopeless = 1.5;
     for (bool has_lost_some = true; has_lost_some && field_.size() < size && !waiting_.empty();) {
-      std::vector<Runner*> added;
-      // Later rounds take about as long as this one twice, and the judge needs time too.
-      double seconds = seconds_left() / 4;
-      const Runner* best = field_.empty() ? nullptr : field_.front();
-      while (field_.size() + added.size() < size && !waiting_.empty()) {
-        const auto& [layout, predicted] = waiting_.front();
-        Runner next{entry_of(with_layout(base_, layout.text()), predicted.seconds()), predicted};
-        seconds -= seconds_of_a_visit(next.timed);
-        const size_t count = field_.size() + added.size();
-        if (best != nullptr && seconds < (count == 1 ? -seconds_left() / 2 : 0)) break;
-        if (best != nullptr && count >= 3 && predicted.seconds() > hopeless * best->predicted.seconds()) break;
-        const bool is_gauge = gauge_ != nullptr && gauge_->timed.c.id == next.timed.c.id;
-        if (is_gauge) gauge_->timed.rounds.clear();
-        added.push_back(is_gauge ? gauge_ : &runners_.emplace_back(std::move(next)));
-        if (best == nullptr) best = added.back();
-        waiting_.erase(waiting_.begin());
-      }
+      const std::vector<Runner*> added = next_runners(size);
       const size_t wanted = field_.size() + added.size();
       append(field_, added);
       time(added, 1);

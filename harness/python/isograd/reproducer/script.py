@@ -80,7 +80,8 @@ class Script:
     def __init__(self, case: Json, job: Json) -> None:
         placement = job["placement"]
         c = self.case = SimpleNamespace(**case)
-        self.finding, self.symptom, self.world = job["finding"], job["symptom"], c.world
+        self.symptom: str = job["symptom"]
+        self.finding, self.world = job["finding"], c.world
         self.device, self.backend = placement["device"], "nccl" if placement["backend"] == "nccl" else "gloo"
         self.leaks, self.checks_update = self.symptom == "memory", self.symptom == "update"
         self.compares = self.symptom in ("gradients", "update")
