@@ -110,6 +110,10 @@ class Tuning {
 
   double seconds_left() const { return arguments_.budget - (seconds_now() - started_); }
 
+  bool lacks_energy(const Runner* runner) const {
+    return arguments_.goal == "energy" && !runner->metrics.energy_joules;
+  }
+
   TimedCase entry_of(const Case& c, double estimate) const {
     const Suite suite{"tune", {}, {}, {c}};
     const PlacedSuite placed(suite, driver_.request, driver_.machine);
@@ -147,14 +151,11 @@ class Tuning {
               << "; measuring the products\n";
     fill_field(1);
     if (field_.empty()) return;
-    // Its steps were counted from a guess, and may have been too few for the counters.
-    if (arguments_.goal == "energy" && !field_.front()->metrics.energy_joules) time(std::vector(field_), 1);
-    if (field_.empty()) return;
     gauge_ = field_.front();
     CaseResult measured = gauge_->timed.result;
     measured.verdict = figures_of(gauge_->timed, gauge_->timed.rounds, {});
     calibration_.flops = fit_flops(gauge_->timed.c, measured, calibration_);
-    if (arguments_.goal == "energy" && !gauge_->metrics.energy_joules) {
+    if (lacks_energy(gauge_)) {
       throw FindingError(finding_of({Code::Unsupported}, "--goal energy needs the devices' energy, but {}.",
                                     gauge_->metrics.unmeasured.at("energy_joules")));
     }
@@ -222,9 +223,12 @@ class Tuning {
   /// Times the next layouts until so many can win, or there are none worth the time.
   void fill_field(size_t size) {
     for (bool has_lost_some = true; has_lost_some && field_.size() < size && !waiting_.empty();) {
-      const std::vector<Runner*> added = next_runners(size);
+      std::vector<Runner*> added = next_runners(size);
       const size_t wanted = field_.size() + added.size();
       append(field_, added);
+      time(added, 1);
+      // Their steps were counted from a guess, and may have been too few for the counters.
+      std::erase_if(added, [&](const Runner* runner) { return !runner->dropped.empty() || !lacks_energy(runner); });
       time(added, 1);
       // With no layout at all, an answer is worth more than the budget.
       has_lost_some =
@@ -272,6 +276,8 @@ class Tuning {
     runner.last_round = round;
     if (runner.metrics.peak_memory_bytes > query_.memory_bytes)
       runner.dropped = "its measured memory is over the limit";
+    else if (gauge_ != nullptr && lacks_energy(&runner) && timed.rounds.size() > 1)
+      runner.dropped = "its energy is not known, since " + runner.metrics.unmeasured.at("energy_joules");
   }
 
   /// Each round has half of the layouts, for twice as long.
