@@ -42,7 +42,7 @@ void ask_nvml(Host& host) {
 }  // namespace
 
 Host Host::here(const fs::path& worker) {
-  const Output answer = run_briefly({worker, "--probe"});
+  const Output answer = run_briefly({worker, "--probe"}, "", without_ucx());
   if (answer.status != 0)
     fail("{} {}: {}", worker.string(), describe_ending(answer.status), printable(trim(answer.errors)));
   utsname names{};

@@ -6,6 +6,9 @@
 
 namespace isograd {
 
+/// For a worker that sends nothing through UCX. MPI loads it all the same, and its hooks on memory spin for 0.4 s.
+inline std::map<std::string, std::string> without_ucx() { return {{"UCX_MEM_EVENTS", "no"}}; }
+
 /// What one host has.
 struct Host {
   /// Asks the worker, and NVML. Throws if the worker cannot start.

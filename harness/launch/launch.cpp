@@ -69,6 +69,9 @@ Command launch_command(const Machine& machine, const RankProgram& program, const
     command.signal_if_orphaned = SIGTERM;
   } else {
     command.environment.insert(on_one_host.begin(), on_one_host.end());
+    const bool is_over_ob1 =
+        on_one_host.contains("OMPI_MCA_pml") && machine.local.libraries.versions.at("mpi").starts_with("Open MPI");
+    if (is_over_ob1 && !program.is_script) command.environment.merge(unless_set(without_ucx()));
     // What a killed launcher leaves behind is then removed with the folder.
     command.environment.merge(unless_set({{"OMPI_MCA_btl_vader_backing_directory", shared_memory}}));
     command.environment["TMPDIR"] = shared_memory;

@@ -137,12 +137,16 @@ bool Pipe::read_into(std::string& text, double seconds) const {
   return true;
 }
 
-Output run_briefly(const Strings& arguments, const std::string& input) {
+Output run_briefly(const Strings& arguments, const std::string& input,
+                   const std::map<std::string, std::string>& environment) {
   Pipe question;
   Pipe answer;
   Pipe errors;
-  Process process(
-      {.arguments = arguments, .input = question.reader(), .output = answer.writer(), .errors = errors.writer()});
+  Process process({.arguments = arguments,
+                   .environment = environment,
+                   .input = question.reader(),
+                   .output = answer.writer(),
+                   .errors = errors.writer()});
   answer.close_writer();
   if (write(question.writer(), input.data(), input.size()) != std::ssize(input))
     fail("cannot write to {}", printable(arguments.front()));

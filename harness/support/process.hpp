@@ -71,7 +71,8 @@ struct Output {
 };
 
 /// Runs a program that answers a question, with `input` on its standard input. Throws if it takes minutes.
-Output run_briefly(const std::vector<std::string>& arguments, const std::string& input = "");
+Output run_briefly(const std::vector<std::string>& arguments, const std::string& input = "",
+                   const std::map<std::string, std::string>& environment = {});
 
 /// "was killed by signal 9 (SIGKILL)", or "exited with status 1".
 std::string describe_ending(int wait_status);

@@ -13,6 +13,7 @@ void run_export(const JobCase& job) {
   Pipe question;
   Pipe answer;
   Process worker({.arguments = {Programs::locate().worker, "--export"},
+                  .environment = without_ucx(),
                   .input = question.reader(),
                   .output = answer.writer(),
                   .errors = STDERR_FILENO});
