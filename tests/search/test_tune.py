@@ -58,10 +58,9 @@ def test_a_calibration_needs_links(tmp_path):
 def test_energy_decides_if_that_is_the_goal(tmp_path):
     gpus = Gpus(tmp_path, 2)
     arguments = [*WORKLOAD, "--layout", "tp=2", "--goal", "energy"]
-    done = run(tmp_path / "out", *arguments, "--budget", 16, command="tune", env=gpus.under_ranks(0, 1))
-    # On a loaded machine the budget may last for just one of the two.
-    joules = [one["energy_joules"] for one in done.cases[0]["tune"]["layouts"] if one["rounds"]]
-    assert (done.status, joules, joules[0] > 0) == (0, sorted(joules), True)
+    done = run(tmp_path / "out", *arguments, "--budget", 30, command="tune", env=gpus.under_ranks(0, 1))
+    first, second = done.cases[0]["tune"]["layouts"]
+    assert (done.status, first["energy_joules"] <= second["energy_joules"]) == (0, True)
     gpus.set(0, has_energy=None, demand=None)
     blind = run(tmp_path / "blind", *arguments, command="tune", env=gpus.under_ranks(0, 1))
     assert (blind.status, list(findings(blind.cases[0]))) == (3, ["unsupported"])
